@@ -56,7 +56,7 @@ def _refuse_other_accelerator() -> None:
 
 
 def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zcore"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "zcore"
 
 
 def _sources(pattern: str) -> list[Path]:
@@ -91,14 +91,14 @@ def _compile(compiler: list[str], library: Path, lock: int) -> None:
     partial = library.with_suffix(".partial")
     # One translation unit, because parsing torch's headers is most of the work.
     unit = "".join(f'#include "{source.name}"\n' for source in _sources("*.cpp"))
-    headers = ["-iquote", str(_SOURCES), "-isystem", str(_TORCH / "include")]
+    headers = ["-isystem", str(_TORCH / "include")]
     libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
     result = subprocess.run(
         [*compiler, *_flags(), *headers, "-x", "c++", "-", "-o", str(partial), *libraries],
         input=unit,
         text=True,
         capture_output=True,
-        cwd=_SOURCES,
+        cwd=_SOURCES,  # where the unit's includes are found
         pass_fds=[lock],  # a compiler that outlives this process keeps the next build off its output
     )
     if result.returncode:

@@ -1,37 +1,37 @@
 """The device's capacity and counters, in exact bytes."""
 
-from typing import Any
-
 import torch
 
 from zcore import ZcoreError
-
-_UNLIMITED = 2**63 - 1
+from zcore_zoo.simdevice._install import is_installed
 
 
 def set_capacity(nbytes: int | None) -> None:
     """Make allocations beyond `nbytes` in all raise `torch.OutOfMemoryError`. `None` lifts the limit."""
-    if nbytes is not None and not (isinstance(nbytes, int) and 0 <= nbytes <= _UNLIMITED):
+    if nbytes is not None and not (isinstance(nbytes, int) and 0 <= nbytes < 2**63):
         raise ZcoreError(f"the capacity is a whole number of bytes or None, not {nbytes!r}.")
-    _native().set_capacity(_UNLIMITED if nbytes is None else nbytes)
+    _require_device()
+    torch.ops.sim.set_capacity(nbytes)
 
 
 def used() -> int:
     """The bytes that live tensors hold."""
-    return _native().used()
+    _require_device()
+    return torch.accelerator.memory_allocated()
 
 
 def peak() -> int:
     """The highest `used()` since `install()` or `reset_peak()`."""
-    return _native().peak()
+    _require_device()
+    return torch.accelerator.max_memory_allocated()
 
 
 def reset_peak() -> None:
     """Start `peak()` again from `used()`."""
-    _native().reset_peak()
+    _require_device()
+    torch.accelerator.reset_peak_memory_stats()
 
 
-def _native() -> Any:
-    if not hasattr(torch, "sim"):
+def _require_device() -> None:
+    if not is_installed():
         raise ZcoreError("the simulated device is not installed in this process. Call simdevice.install() first.")
-    return torch.ops.sim
