@@ -1,0 +1,5 @@
+import sys
+
+from zcore._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Turns a user's model into a prepared one, and follows its calls."""

@@ -1,0 +1,180 @@
+"""Follows a prepared model's calls. The outermost call of any of its modules is a forward pass."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._model import compiled, state_dict
+from zcore._model.native import NativeReads, ParameterTable
+from zcore._runtime.runtime import Runtime
+from zcore._runtime.units import Unit
+from zcore._settings import DTYPES
+from zcore._tensors.paged import PagedTensor
+
+
+def cast_inputs(dtype: torch.dtype | None, module: object, args: Any, kwargs: Any) -> Any:
+    if dtype is None:
+        return args, kwargs
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    def changes(value: Any) -> bool:
+        leaves = private.tree_leaves(value)
+        return any(isinstance(t, torch.Tensor) and t.is_floating_point() and t.dtype != dtype for t in leaves)
+
+    def convert(value: Any) -> Any:  # a container with nothing to cast, such as a cache, keeps its identity
+        return private.tree_map_only(torch.Tensor, cast, value) if changes(value) else value
+
+    return tuple(map(convert, args)), {key: convert(value) for key, value in kwargs.items()}
+
+
+def _nothing(*arguments: object) -> None:
+    return None
+
+
+class _Hook:
+    """In a copy or a pickle of the model, which is a plain model, it turns into `substitute`."""
+
+    def __init__(self, run: Callable[..., Any], substitute: Callable[..., Any] = _nothing) -> None:
+        self._run, self._substitute = run, substitute
+
+    @torch.compiler.disable
+    def __call__(self, *arguments: Any) -> Any:
+        return self._run(*arguments)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (self._substitute,)
+
+
+class PreparedModel:
+    def __init__(self, runtime: Runtime, model: torch.nn.Module) -> None:
+        self.runtime, self.model = runtime, model
+        self.name = f"model {len(runtime.models)}"
+        self.dtype = None if runtime.settings.precision == "fp32" else DTYPES[runtime.settings.precision]
+        self.native = NativeReads(runtime)
+        self.outermost: ModuleCalls | None = None
+        self._calls: dict[torch.nn.Module, ModuleCalls] = {}
+        self._modules: list[torch.nn.Module] = []
+        self._structure: list[object] = []
+        self._unprepared: str | None = None
+
+    def refresh(self) -> None:
+        """Hook the modules as they are now."""
+        for calls in self._calls.values():
+            calls.unhook()
+        self._unprepared = None
+        named = dict(self.model.named_modules())
+        self._modules = list(named.values())
+        inside_compiled: set[torch.nn.Module] = set()
+        for name, module in named.items():
+            for key, parameter in module.named_parameters(name, recurse=False):
+                if parameter.requires_grad and not _is_weight(parameter) and isinstance(parameter, torch.nn.Parameter):
+                    self._unprepared = key
+            if next(module.parameters(), None) is None:
+                continue
+            if module not in self._calls:
+                self._calls[module] = ModuleCalls(self, module, f"{name} of {self.name}" if name else self.name)
+                state_dict.hook(module, is_root=module is self.model)
+            table = private.parameters_of(module)
+            if not isinstance(table, ParameterTable):
+                private.replace_parameters(module, ParameterTable(table, self.native))
+            if module in inside_compiled:
+                continue
+            if module is not self.model and (entry := private.compiled_entry(module)):
+                compiled.wrap(module, entry, self._calls[module].around)
+                inside_compiled.update(module.modules())
+            else:
+                self._calls[module].hook()
+        self._structure = self._read_structure()
+        self.native.changed = False
+
+    def check_structure(self) -> None:
+        """Notice modules and parameters that were compiled, added or replaced since the last pass."""
+        if self.native.changed or self._read_structure() != self._structure:
+            self.refresh()
+        if self._unprepared and torch.is_grad_enabled():
+            name, self.native.changed = self._unprepared, True
+            raise ZcoreError(
+                f"{name} was added or replaced after prepare, so the ranks would each train their own. "
+                "Call engine.prepare(model) again."
+            )
+
+    def _read_structure(self) -> list[object]:
+        return [private.structure_of(module) for module in self._modules]
+
+
+class ModuleCalls:
+    def __init__(self, model: PreparedModel, module: torch.nn.Module, name: str) -> None:
+        self._model, self._module, self._name = model, module, name
+        self._handles: list[Any] = []
+        self._units: Sequence[Unit] | None = None
+        self._casts = False  # recomputation must do as the forward pass did
+
+    def hook(self) -> None:
+        if not self._handles:
+            model = self._model
+            cast = functools.partial(cast_inputs, model.dtype if self._module is model.model else None)
+            self._handles = [
+                self._module.register_forward_pre_hook(_Hook(self._enter, cast), prepend=True, with_kwargs=True),
+                self._module.register_forward_hook(_Hook(self._leave), always_call=True),
+            ]
+
+    def unhook(self) -> None:
+        self._units = None
+        # The root's hooks may be running now, and are never traced.
+        while self._handles and self._module is not self._model.model:
+            self._handles.pop().remove()
+
+    def around(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """What the hooks do, for a module that must have none."""
+        args, kwargs = self._enter(self._module, args, kwargs) or (args, kwargs)
+        output = None
+        try:
+            return (output := call(*args, **kwargs))
+        finally:
+            self._leave(self._module, args, output)
+
+    def _enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        model = self._model
+        passes = model.runtime.passes
+        if private.in_backward():
+            if model.runtime.settings.stage > 1:
+                passes.current()  # before reentrant checkpointing starts a backward of its own
+        elif passes.in_forward and model.outermost is not self:
+            self._casts = module is model.model
+        else:  # entering the outermost module again means that its last call was interrupted
+            if module is model.model:
+                model.check_structure()
+            self._casts = True
+            passes.begin_forward(self._name, self._declared_units(), module.training)
+            model.outermost = self
+            model.native.begin()
+        return cast_inputs(model.dtype, module, args, kwargs) if self._casts else None
+
+    def _leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        model = self._model
+        if model.outermost is self:
+            model.outermost = None
+            model.runtime.passes.end_forward()
+            model.native.end(output)
+
+    def _declared_units(self) -> Sequence[Unit]:
+        if self._units is None:
+            self._units = units_of(self._module)
+        return self._units
+
+
+def units_of(module: torch.nn.Module) -> list[Unit]:
+    """A module's units in the order of their definition. One that holds a tied weight appears each time."""
+    weights = (getattr(p, "_zcore_weight", None) for _, p in module.named_parameters(remove_duplicate=False))
+    return [unit for unit, _ in itertools.groupby(weight.unit for weight in weights if weight is not None)]
+
+
+def _is_weight(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, PagedTensor) and parameter._zcore_weight is not None

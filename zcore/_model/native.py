@@ -1,0 +1,100 @@
+"""Keeps weights resident for native code, which reads their memory without going through an operator."""
+
+import bisect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._runtime.runtime import Runtime
+from zcore._tensors.paged import PagedTensor
+from zcore._tensors.store import Source
+
+_RECENT = 3  # nodes that may be made between looking a weight up and the C++ Function that takes it
+
+
+class NativeReads:
+    """In forward, a weight is paged in when a module looks it up; in backward, before a custom Function runs."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.changed = False  # whether a parameter has been set since the model was last looked over
+        self._first_node = 0
+        self._lookups: list[tuple[int, Source]] | None = None
+
+    def begin(self) -> None:
+        self._first_node = private.next_node_number()
+        self._lookups = [] if torch.is_grad_enabled() and self._runtime.settings.stage == 3 else None
+
+    @torch.compiler.disable
+    def look_up(self, parameter: PagedTensor) -> None:
+        if self._runtime.passes.running():
+            parameter._zcore_source.hand_out()
+            if self._lookups is not None:
+                self._lookups.append((private.next_node_number(), parameter._zcore_source))
+
+    def end(self, output: object) -> None:
+        lookups, self._lookups = self._lookups, None
+        if lookups is None:
+            return
+        nodes = list({tensor.grad_fn for tensor in _tensors_of(output, depth=4)} - {None})
+        seen: set[Any] = {None, *nodes}
+        while nodes:
+            node: Any = nodes.pop()
+            number = private.node_number(node)
+            if number < self._first_node:
+                continue
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                node.register_prehook(_hand_out_saved)  # type: ignore[attr-defined]
+            elif private.is_custom(node):  # what a C++ Function saved cannot be seen
+                start, stop = (bisect.bisect(lookups, n, key=lambda l: l[0]) for n in (number - _RECENT - 1, number))
+                sources = [source for _, source in lookups[start:stop]]
+                node.register_prehook(lambda grads, sources=sources: _hand_out(sources))
+            for earlier, _ in node.next_functions:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    nodes.append(earlier)
+
+
+def _hand_out(sources: list[Source]) -> None:
+    for source in sources:
+        source.hand_out()
+
+
+def _hand_out_saved(grads: object) -> None:
+    node = private.current_node()
+    kept = _tensors_of([private.saved_by(node), vars(node)], depth=3, objects=False)
+    _hand_out([tensor._zcore_source for tensor in kept if isinstance(tensor, PagedTensor)])
+
+
+def _tensors_of(value: object, depth: int, objects: bool = True) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and not isinstance(value, torch.nn.Module):
+        members: Any = value.values() if isinstance(value, Mapping) else value
+        if members is value and not isinstance(value, list | tuple):
+            members = getattr(value, "__dict__", {}).values() if objects else ()
+        for member in members:
+            yield from _tensors_of(member, depth - 1, objects)
+
+
+class ParameterTable(dict[str, Any]):
+    """A module's table of parameters, which reports lookups and changes."""
+
+    def __init__(self, parameters: Mapping[str, Any], reads: NativeReads) -> None:
+        super().__init__(parameters)
+        self._reads = reads
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = super().__getitem__(name)
+        if isinstance(parameter, PagedTensor):
+            self._reads.look_up(parameter)
+        return parameter
+
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        self._reads.changed |= parameter is not self.get(name)
+        super().__setitem__(name, parameter)
+
+    def __reduce__(self) -> Any:
+        return dict, (), None, None, iter(self.items())

@@ -1,0 +1,1 @@
+"""Runs the user's optimizer over sharded weights."""

@@ -1,0 +1,126 @@
+"""An element-wise optimizer steps on this rank's shards, and its state is sharded like the weights."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from zcore._errors import ZcoreError
+from zcore._optim.stand_ins import Member, PartialSteps, stand_in
+from zcore._runtime.runtime import Runtime
+from zcore._runtime.units import Weight
+from zcore._runtime.weights import state_store
+from zcore._strategies.offload import ShardUpdate
+from zcore._strategies.tiers import Slot
+from zcore._tensors.paged import paged, plain, whole_store
+from zcore._tensors.store import Cell, Store
+
+_BATCH = 1 << 25  # elements per call, which bounds the optimizer's temporaries and the copies between tiers
+_COUNTERS = ("step", "mu_product", "eta", "mu")  # tells them from the state of a scalar parameter
+
+
+def shard_state(runtime: Runtime, weight: Weight, state: dict[str, Any]) -> None:
+    """Shard whatever is still whole in a parameter's state. Collective."""
+    data = weight.data
+    for key, value in state.items():
+        if not isinstance(value, torch.Tensor) or value.shape != data.layout.shape:
+            continue
+        store = whole_store(value)
+        if store is not None and (store.layout, store.holders, store.unit) == (data.layout, data.holders, None):
+            continue
+        if value.dim() or key not in _COUNTERS:
+            flat = data.layout.flatten(plain(value).to_dense()).to(runtime.device)
+            shard = runtime.shard_of(runtime.from_first_holder(flat, data.holders), data.holders)
+            shard = shard.to(weight.exact_dtype) if shard.is_floating_point() else shard
+            state[key] = paged(state_store(weight, f"{key} of {weight.name}", shard))
+
+
+class ShardStep:
+    """The `Step` that an offload strategy is given."""
+
+    def __init__(self, runtime: Runtime, steps: PartialSteps, members: Sequence[Member]) -> None:
+        self._runtime, self._steps, self.optimizer = runtime, steps, steps.optimizer
+        self._members = {self._describe(member): member for member in members}
+        self.shards = list(self._members)
+
+    def run(self, shards: Sequence[ShardUpdate]) -> None:
+        for batch in _batches(shards):
+            stand_ins = [self._stand_in(shard) for shard in batch]
+            self._steps.run(stand_ins)
+            for shard, done in zip(batch, stand_ins, strict=True):
+                for slot in (shard.weight, shard.working):
+                    if slot is not None:
+                        slot.write(done.tensor.detach())
+                shard.state = {key: self._keep(shard, key, value) for key, value in done.state.items()}
+
+    def finish(self) -> None:
+        """Show the state to the user as whole tensors, and to the other ranks."""
+        runtime = self._runtime
+        for shard, member in self._members.items():
+            data, state = member.weight.data, self.optimizer.state[member.parameter]
+            for key in state.keys() - shard.state.keys():
+                del state[key]
+            for key, value in shard.state.items():
+                store = whole_store(state.get(key))
+                if not isinstance(value, Slot):
+                    state[key] = value
+                elif store is not None and store.cell.slot is value:
+                    runtime.pager.forget(store)
+                else:
+                    name, dtype = f"{key} of {member.weight.name}", value.read().dtype
+                    store = Store(runtime, name, data.layout, dtype, data.device, data.holders, Cell(value))
+                    state[key] = paged(runtime.shelf.add(store))
+            if not state:
+                del self.optimizer.state[member.parameter]
+
+    def _describe(self, member: Member) -> ShardUpdate:
+        weight, data = member.weight, member.weight.data
+        assert weight.grad is not None
+        state = self.optimizer.state.get(member.parameter, {})
+        shard_state(self._runtime, weight, state)
+        return ShardUpdate(
+            options=member.options,
+            numel=data.shard_size(len(data.holders.row)),
+            weight=data.exact.cell.open(),
+            working=None if data.master is None else data.cell.open(),
+            grad=weight.grad.cell.open(),
+            grad_scale=weight.grad.cell.factor,
+            state={key: store.cell.open() if (store := whole_store(v)) else v for key, v in state.items()},
+            tier=self._runtime.tiers[weight.unit.placement.optimizer],
+        )
+
+    def _stand_in(self, shard: ShardUpdate) -> Any:
+        member, device = self._members[shard], shard.tier.device
+        assert member.weight.grad is not None
+        member.weight.grad.cell.apply_factor()
+        shard.grad_scale = 1.0
+        state = {key: value.read() if isinstance(value, Slot) else value for key, value in shard.state.items()}
+        return stand_in(member, shard.weight.read().to(device), shard.grad.read().to(device), state)
+
+    def _keep(self, shard: ShardUpdate, key: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.shape == (shard.numel,):
+            slot = shard.state.get(key)
+            if not isinstance(slot, Slot):
+                return shard.tier.put(value.detach())
+            slot.write(value)
+            return slot
+        contents = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(each, torch.Tensor) and each.dim() for each in contents):
+            raise ZcoreError(
+                f'{type(self.optimizer).__name__} is declared "elementwise", but its state "{key}" is neither a '
+                'scalar nor one tensor of the parameter\'s shape. Declare it "per_tensor".'
+            )
+        return value
+
+
+def _batches(shards: Sequence[ShardUpdate]) -> Iterator[list[ShardUpdate]]:
+    batch: list[ShardUpdate] = []
+    size = 0
+    for shard in shards:
+        if batch and size + shard.numel > _BATCH:
+            yield batch
+            batch, size = [], 0
+        batch.append(shard)
+        size += shard.numel
+    if batch:
+        yield batch

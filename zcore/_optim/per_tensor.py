@@ -1,0 +1,92 @@
+"""An optimizer that works tensor by tensor gets each one whole, on the one rank that owns it and keeps its state."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zcore._optim.stand_ins import Member, PartialSteps, stand_in
+from zcore._runtime.runtime import Runtime
+from zcore._runtime.units import Weight
+from zcore._tensors.store import Holders, Store
+
+
+class Owners:
+    def __init__(self, runtime: Runtime, optimizer: torch.optim.Optimizer, name: str) -> None:
+        self._runtime, self._optimizer, self._name = runtime, optimizer, name
+        self._owners: dict[Weight, int] = {}  # places in the row of its holders
+        self._loads: collections.Counter[tuple[Holders, int]] = collections.Counter()
+
+    def divide(self, members: Sequence[Member]) -> None:
+        """Give new parameters to the least loaded ranks, and keep only the state that this rank owns."""
+        state = self._optimizer.state
+        for member in sorted(members, key=lambda member: -member.weight.data.numel):
+            weight, holders = member.weight, member.weight.unit.holders
+            if weight not in self._owners:
+                self._owners[weight] = min(range(len(holders.row)), key=lambda index: self._loads[holders, index])
+                self._loads[holders, self._owners[weight]] += weight.data.numel
+            if self._owners[weight] == holders.index:
+                self._runtime.shelf.parcels[self._key(weight)] = state.get(member.parameter)
+            else:
+                state.pop(member.parameter, None)
+
+    def state_elsewhere(self, weight: Weight) -> dict[str, Any] | None:
+        holders = weight.unit.holders
+        owner = self._owners.get(weight, holders.index)
+        return None if owner == holders.index else self._runtime.shelf.fetch_parcel(holders, owner, self._key(weight))
+
+    def step(self, steps: PartialSteps, members: Sequence[Member]) -> None:
+        """In rounds of one tensor for each rank, so that all work at once and little is whole."""
+        queues: dict[tuple[Holders, int], list[Member]] = {}
+        for member in sorted(members, key=lambda member: -member.weight.data.numel):
+            queues.setdefault((member.weight.unit.holders, self._owners[member.weight]), []).append(member)
+        for round_ in itertools.zip_longest(*queues.values()):
+            self._round(steps, [member for member in round_ if member is not None])
+        if not any(self._owners[member.weight] == member.weight.unit.holders.index for member in members):
+            steps.run([])  # its counters advance on every rank
+
+    def _round(self, steps: PartialSteps, members: Sequence[Member]) -> None:
+        mine = {}
+        for member in members:
+            weight = member.weight
+            assert weight.grad is not None
+            values, gradient = (self._collect(store, self._owners[weight]) for store in (weight.data.exact, weight.grad))
+            if values is not None and gradient is not None:
+                device = self._runtime.tiers[weight.unit.placement.optimizer].device
+                values, gradient = (weight.data.layout.view(flat.to(device)) for flat in (values, gradient))
+                mine[member] = stand_in(member, values, gradient, self._optimizer.state.get(member.parameter, {}))
+        if mine:
+            steps.run(mine.values())
+        for member in members:
+            done = mine.get(member)
+            if done is not None and done.state:
+                self._optimizer.state[member.parameter] = done.state
+                self._runtime.shelf.parcels[self._key(member.weight)] = done.state
+            self._spread(member.weight, None if done is None else done.tensor.detach())
+
+    def _collect(self, store: Store, owner: int) -> torch.Tensor | None:
+        holders, shard = store.holders, store.payload.to(store.device)
+        rows = shard.new_empty(len(holders.row), len(shard)) if owner == holders.index else None
+        if len(shard):
+            parts = None if rows is None else list(rows.view(torch.uint8))
+            dist.gather(shard.view(torch.uint8), parts, group=holders.group, group_dst=owner)
+        return None if rows is None else rows.view(-1)[: store.numel]
+
+    def _spread(self, weight: Weight, values: torch.Tensor | None) -> None:
+        data, holders = weight.data, weight.unit.holders
+        shard = torch.empty(data.shard_size(len(holders.row)), dtype=data.exact.dtype, device=data.device)
+        if len(shard):
+            parts = None
+            if values is not None:
+                rows = shard.new_zeros(len(holders.row), len(shard))
+                data.layout.view(rows).copy_(values)
+                parts = list(rows.view(torch.uint8))
+            dist.scatter(shard.view(torch.uint8), parts, group=holders.group, group_src=self._owners[weight])
+        for store in {data, data.exact}:
+            store.cell.write(shard)
+
+    def _key(self, weight: Weight) -> str:
+        return f"{self._name}: {weight.index}"

@@ -1,0 +1,85 @@
+"""Runs an optimizer's own code on other tensors than its parameters."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from zcore import _torch_private as private
+from zcore._runtime.units import Weight
+
+
+@attrs.define(eq=False)
+class Member:
+    """One parameter of an optimizer."""
+
+    parameter: torch.Tensor
+    options: dict[str, Any]
+    weight: Weight
+
+
+@attrs.define(eq=False)
+class StandIn:
+    tensor: torch.Tensor
+    options: dict[str, Any]
+    state: dict[str, Any]
+
+
+def stand_in(member: Member, values: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> StandIn:
+    tensor = torch.nn.Parameter(values)
+    tensor.grad = gradient
+    vars(tensor).update({k: v for k, v in vars(member.parameter).items() if not k.startswith("_zcore")})
+    counts_on_device = member.options.get("fused") or member.options.get("capturable")
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and (value.dim() or counts_on_device or not value.is_cpu):
+            state[key] = value.to(values.device)
+    return StandIn(tensor, member.options, state)
+
+
+@contextlib.contextmanager
+def standing_in(optimizer: torch.optim.Optimizer, stand_ins: Iterable[StandIn]) -> Iterator[None]:
+    """Inside, the optimizer has only these tensors. Afterwards each has the state that it was left with."""
+    stand_ins = list(stand_ins)
+    lists = [(group["params"], group["params"][:]) for group in optimizer.param_groups]
+    state = optimizer.state
+    shared = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
+    optimizer.state = defaultdict(dict, shared | {each.tensor: each.state for each in stand_ins if each.state})
+    try:
+        for current, _ in lists:  # in place, because LBFGS and wrappers keep the list itself
+            current.clear()
+        for each in stand_ins:
+            each.options["params"].append(each.tensor)
+        yield
+    finally:
+        for current, original in lists:
+            current[:] = original
+        left, optimizer.state = optimizer.state, state
+        for each in stand_ins:
+            each.state = left.get(each.tensor, {})
+        state.update({key: value for key, value in left.items() if not isinstance(key, torch.Tensor)})
+
+
+class PartialSteps:
+    """One step, taken in several calls. Counters that the optimizer keeps outside its tensors' state advance once."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.optimizer, self._args, self._kwargs = optimizer, args, kwargs
+        tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
+        self._before = [(table, _numbers(table)) for table in tables]
+        self._stepped = False
+
+    def run(self, stand_ins: Iterable[StandIn]) -> None:
+        for table, numbers in self._before if self._stepped else ():
+            for key in _numbers(table).keys() - numbers.keys():
+                del table[key]
+            table.update(numbers)
+        self._stepped = True
+        with standing_in(self.optimizer, stand_ins):
+            private.bare_step(self.optimizer)(self.optimizer, *self._args, **self._kwargs)
+
+
+def _numbers(table: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in table.items() if isinstance(value, int | float)}

@@ -1,0 +1,1 @@
+"""How ranks find each other, meet and report trouble. Nothing here knows of models."""

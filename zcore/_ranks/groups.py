@@ -1,0 +1,84 @@
+"""Starts torch.distributed where the user has not, and makes the engine's private groups."""
+
+import atexit
+import contextlib
+import datetime
+import os
+import socket
+import struct
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+
+
+def backend_for(device: torch.device) -> str:
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    return "gloo" if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
+
+
+def ensure_process_group(device: torch.device, timeout: float) -> None:
+    if dist.is_initialized():
+        return
+    try:
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            dist.init_process_group(backend_for(device), timeout=datetime.timedelta(seconds=timeout))
+        else:
+            dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
+    except (RuntimeError, ValueError) as error:
+        raise ZcoreError(f"The ranks could not find each other: {error} Start every rank with torchrun.") from error
+    atexit.register(_destroy_process_group, os.getpid())
+
+
+def _destroy_process_group(owner: int) -> None:
+    if os.getpid() == owner and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def reachable_address() -> str:
+    """An address of this machine that the other ranks can reach: loopback, if they are all here."""
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
+        with contextlib.suppress(OSError, ImportError), socket.socket() as probe:
+            import fcntl
+
+            get_address = 0x8915  # SIOCGIFADDR
+            return socket.inet_ntoa(fcntl.ioctl(probe, get_address, struct.pack("256s", interface.encode()))[20:24])
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size()):
+        return "127.0.0.1"
+    with contextlib.suppress(OSError):
+        master = os.environ.get("MASTER_ADDR") or socket.gethostname()
+        family, kind, _, _, address = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # sends nothing; it only chooses the route
+            return probe.getsockname()[0]
+    return "127.0.0.1"
+
+
+class Groups:
+    """Process groups over the engine's ranks, which carry nothing of the user's."""
+
+    def __init__(self, parent: dist.ProcessGroup, name: str, device: torch.device, timeout: float) -> None:
+        self._job_ranks = dist.get_process_group_ranks(parent)
+        self._name, self._backend, self._timeout = name, backend_for(device), timeout
+        self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
+
+    def of(self, ranks: Sequence[int]) -> dist.ProcessGroup:
+        key = tuple(ranks)
+        if key not in self._made:
+            members = [self._job_ranks[rank] for rank in key]
+            name = f"zcore-{self._name}-{hash(key):x}"
+            self._made[key] = private.new_group(members, name, self._backend, self._timeout)
+        return self._made[key]
+
+    def usable(self) -> bool:
+        """False once the user has destroyed all process groups."""
+        return all(map(private.group_exists, self._made.values()))
+
+    def close(self) -> None:
+        while self._made:
+            _, group = self._made.popitem()
+            if private.group_exists(group):
+                dist.destroy_process_group(group)

@@ -1,0 +1,189 @@
+"""Requests from one rank to a thread on another.
+
+These are plain sockets, because a wait in gloo can be neither interrupted nor timed out without breaking its
+group, and does not notice that a sender has died. A message is JSON and raw bytes; nothing is unpickled.
+"""
+
+import contextlib
+import hmac
+import json
+import secrets
+import socket
+import struct
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from zcore._errors import ZcoreError
+
+Message = dict[str, Any]
+Buffers = Sequence[memoryview]
+Handler = Callable[[int, Message, bytearray], tuple[Message, Buffers]]
+"""Takes the sender, its request and its bytes. Returns the reply and its bytes."""
+
+_FRAME = struct.Struct("!QQ")
+_GREETING = struct.Struct("!32sI")
+_GREETING_SECONDS = 10
+
+
+class Unreachable(ZcoreError):
+    """A rank has died or does not answer."""
+
+    def __init__(self, message: str, dead: bool = False) -> None:
+        super().__init__(message)
+        self.dead = dead
+
+
+class Links:
+    def __init__(self, rank: int, directory: dist.Store, timeout: float) -> None:
+        self.handlers: dict[str, Handler] = {}
+        self.on_hang_up: Callable[[int], None] = lambda rank: None
+        self._rank, self._directory, self._timeout = rank, directory, timeout
+        self._token = secrets.token_bytes(32)  # only who can read the job's store may ask anything
+        self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
+        self._serving: dict[socket.socket, threading.Thread] = {}
+        self._listener: tuple[socket.socket, threading.Thread] | None = None
+
+    def listen(self, host: str) -> None:
+        server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._listener = server, threading.Thread(target=self._accept, args=(server,), name="zcore", daemon=True)
+        self._listener[1].start()
+        self._directory.set(f"address/{self._rank}", json.dumps([host, server.getsockname()[1], self._token.hex()]))
+
+    def has_listened(self, rank: int) -> bool:
+        return self._directory.check([f"address/{rank}"])
+
+    def call(
+        self,
+        rank: int,
+        verb: str,
+        request: Message,
+        *,
+        send: Buffers = (),
+        into: Buffers = (),
+        timeout: float | None = None,
+    ) -> tuple[Message, bytearray]:
+        """Run a rank's handler and return its reply. The reply's bytes go to `into` if that is given."""
+        timeout = timeout or self._timeout
+        connection = None
+        try:
+            try:
+                connection = self._idle[rank].pop()
+            except IndexError:
+                connection = self._connect(rank, timeout)
+            connection.settimeout(timeout)
+            _send(connection, {"verb": verb, "request": request}, send)
+            reply, data = _receive(connection, into)
+        except BaseException as error:
+            if connection is not None:
+                connection.close()
+            if isinstance(error, TimeoutError):
+                raise Unreachable(f"rank {rank} has not answered for {timeout:.3g} s") from None
+            if isinstance(error, OSError):
+                raise Unreachable(f"rank {rank} has died or left ({error})", dead=True) from None
+            raise
+        self._idle[rank].append(connection)
+        if "error" in reply:
+            raise ZcoreError(reply["error"])
+        return reply["reply"], data
+
+    def close(self) -> None:
+        if self._listener is not None:
+            (server, thread), self._listener = self._listener, None
+            with contextlib.suppress(OSError):
+                server.shutdown(socket.SHUT_RDWR)
+            server.close()
+            thread.join(1)
+        self.on_hang_up = lambda rank: None
+        for connection, thread in list(self._serving.items()):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RD)  # a reply that is on its way still goes out
+            thread.join(1)
+        for connections in self._idle.values():
+            while connections:
+                connections.pop().close()
+        self.handlers.clear()
+
+    def _connect(self, rank: int, timeout: float) -> socket.socket:
+        deadline = time.monotonic() + timeout
+        while not self.has_listened(rank):  # the store's own wait cannot be interrupted
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            time.sleep(0.005)
+        host, port, token = json.loads(self._directory.get(f"address/{rank}"))
+        connection = socket.create_connection((host, port), timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(_GREETING.pack(bytes.fromhex(token), self._rank))
+        return connection
+
+    def _accept(self, server: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = server.accept()
+                thread = threading.Thread(target=self._serve, args=(connection,), name="zcore", daemon=True)
+                self._serving[connection] = thread
+                thread.start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        sender = None
+        with connection, contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.settimeout(_GREETING_SECONDS)
+            token, rank = _GREETING.unpack(_read(connection, _GREETING.size))
+            if hmac.compare_digest(token, self._token):
+                sender = rank
+                connection.settimeout(None)
+                while True:
+                    self._answer(connection, rank)
+        del self._serving[connection]
+        if sender is not None:
+            self.on_hang_up(sender)
+
+    def _answer(self, connection: socket.socket, sender: int) -> None:
+        message, data = _receive(connection, ())
+        try:
+            reply, buffers = self.handlers[message["verb"]](sender, message["request"], data)
+        except ZcoreError as error:
+            _send(connection, {"error": str(error)}, ())
+        except Exception as error:
+            _send(connection, {"error": f"rank {self._rank} failed to answer rank {sender}: {error!r}"}, ())
+        else:
+            _send(connection, {"reply": reply}, buffers)
+
+
+def _send(connection: socket.socket, message: Message, buffers: Buffers) -> None:
+    text = json.dumps(message).encode()
+    connection.sendall(_FRAME.pack(len(text), sum(buffer.nbytes for buffer in buffers)) + text)
+    for buffer in buffers:
+        connection.sendall(buffer)
+
+
+def _receive(connection: socket.socket, into: Buffers) -> tuple[Message, bytearray]:
+    text_size, data_size = _FRAME.unpack(_read(connection, _FRAME.size))
+    message = json.loads(_read(connection, text_size))
+    if not into or "error" in message:
+        return message, _read(connection, data_size)
+    expected = sum(buffer.nbytes for buffer in into)
+    if expected != data_size:
+        raise ZcoreError(f"Another rank sent {data_size} bytes of a tensor that has {expected} here.")
+    for buffer in into:
+        _fill(connection, buffer)
+    return message, bytearray()
+
+
+def _read(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    _fill(connection, memoryview(data))
+    return data
+
+
+def _fill(connection: socket.socket, buffer: memoryview) -> None:
+    while buffer.nbytes:
+        count = connection.recv_into(buffer)
+        if not count:
+            raise ConnectionError("its connection closed")
+        buffer = buffer[count:]

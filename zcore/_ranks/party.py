@@ -1,0 +1,242 @@
+"""One rank's membership of the engine's group: its meetings, its failure and its leaving."""
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import attrs
+import torch.distributed as dist
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._ranks.coordinator import Coordinator
+from zcore._ranks.groups import reachable_address
+from zcore._ranks.links import Buffers, Links, Message, Unreachable
+from zcore._ranks.meetings import Answer, Kind, Request, Verdict, contrast
+from zcore._ranks.whereabouts import Whereabouts, whereabouts
+
+_ANSWER_SECONDS = 2.0  # for requests that need no work
+
+Facts = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
+"""What must be equal on all ranks. Give a function where helping another rank may change it."""
+
+
+class Member(Protocol):
+    """The part of a rank that has models. A party holds it weakly, so that a dropped engine is collected."""
+
+    def describe(self, request: Request) -> None:
+        """Fill in what every request says about this rank's state."""
+
+    def attend(self, answer: Answer) -> None:
+        """Do this rank's part of a meeting, other than what it asked for itself."""
+
+    def stand_in(self) -> None:
+        """Settle gradients on behalf of a main thread that is blocked."""
+
+
+class Party:
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.rank, self.size, self.timeout = group.rank(), group.size(), timeout
+        self.member: Callable[[], Member | None] = lambda: None
+        self.on_close: list[Callable[[], None]] = []
+        self.lock = threading.RLock()  # one meeting at a time, stand-ins included
+        self.number = 0  # of the last meeting of all ranks
+        self.closed = False
+        self._failure: str | None = None
+        self._thread, self._process = threading.get_ident(), os.getpid()
+        self._leaving: threading.Thread | None = None
+        self._user_groups = list(dict.fromkeys([dist.group.WORLD or group, group]))
+        store = group.get_group_store()
+        launches = store.add(f"zcore/launches/{self.rank}", 1)
+        self.links = Links(self.rank, dist.PrefixStore(f"zcore/{launches}", store), timeout)
+        self.links.handlers.update(meet=self._on_meet, fail=self._on_fail, locate=self._on_locate)
+        self.links.handlers.update(summon=self._on_summon)
+        self._coordinator: Coordinator | None = None
+        if self.rank == 0:
+            self._coordinator = Coordinator(self.size, timeout, self._locate, self._summon)
+            self.links.on_hang_up = self._coordinator.hung_up
+        if self.size > 1:
+            self.links.listen(reachable_address())
+        _parties.add(self)
+
+    def meet(self, request: Request, facts: Facts = {}) -> Answer:
+        """Wait for the others, helping with whatever they ask for first."""
+        with self.lock:
+            self.check()
+            while True:
+                request.facts = facts() if callable(facts) else facts
+                request.collectives = [private.collectives_issued(group) for group in self._user_groups]
+                self._tell_member(lambda member: member.describe(request))
+                answer = self._ask(request)
+                if answer.error:
+                    raise ZcoreError(self._fail(answer.error, request.subject) if answer.fatal else answer.error)
+                self.number = max(self.number, answer.number)
+                self._tell_member(lambda member: member.attend(answer))  # noqa: B023
+                if answer.verdict in (Verdict.GO, Verdict.ALONE):
+                    return answer
+                request.dropped = []
+
+    def agree(self, subject: str, facts: Facts = {}, advice: str = "", value: Any = None) -> Any:
+        """Meet all ranks and check that their facts are equal. Returns their values, if any gave one."""
+        return self.meet(Request(kind=Kind.TOGETHER, subject=subject, advice=advice, value=value), facts).value
+
+    @contextlib.contextmanager
+    def all_or_none(self, subject: str) -> Iterator[None]:
+        """Run a block that may fail on some ranks only, and then fail on all of them."""
+        try:
+            yield
+        except Exception as error:
+            text = str(error) if isinstance(error, ZcoreError) else repr(error)
+            with contextlib.suppress(ZcoreError):  # this rank's own error says more
+                self.agree(subject, value=text)
+            raise
+        errors = {rank: text for rank, text in enumerate(self.agree(subject) or ()) if text}
+        if errors:
+            raise ZcoreError(f"{subject} failed on {contrast(errors, ': ')}")
+
+    @contextlib.contextmanager
+    def irreversible(self, subject: str) -> Iterator[None]:
+        """Run this rank's part of joint work. An error leaves the ranks out of step, so it ends the engine."""
+        try:
+            yield
+        except BaseException as error:
+            if self._failure or self.closed:
+                raise
+            if isinstance(error, Unreachable) or _is_transport_error(error):
+                raise ZcoreError(self._fail(self._diagnose(), subject)) from error
+            self._fail(f"rank {self.rank} raised {error!r} during {subject}")
+            raise
+
+    def call(self, rank: int, verb: str, request: Message, subject: str, **options: Any) -> bytearray:
+        try:
+            return self.links.call(rank, verb, request, **options)[1]
+        except Unreachable as error:
+            raise ZcoreError(self._fail(str(error), subject)) from None
+
+    def check(self) -> None:
+        if self.closed:
+            raise ZcoreError("The engine is closed, and its weights are gone. Call state_dict() before close().")
+        if self._failure:
+            raise ZcoreError(f"The engine has stopped. {self._failure}")
+
+    def start_leaving(self, error: BaseException | None = None) -> None:
+        """Go on serving until no rank needs this one, then close. After an error, do not wait."""
+        if self._leaving is None and not self.closed and os.getpid() == self._process:
+            if error is not None:
+                self._fail(f"rank {self.rank} raised {error!r}")
+            self._leaving = threading.Thread(target=self._leave, name="zcore", daemon=True)
+            self._leaving.start()
+
+    def finish_leaving(self) -> None:
+        if self._leaving is not None and os.getpid() == self._process:
+            self._leaving.join()
+
+    def _leave(self) -> None:
+        with contextlib.suppress(ZcoreError):
+            self.meet(Request(kind=Kind.EXIT, subject="the others to finish", passive=True))
+        self.closed = True
+        self.links.close()
+        self._user_groups.clear()
+        while self.on_close:
+            self.on_close.pop()()
+
+    def _tell_member(self, action: Callable[[Member], None]) -> None:
+        if (member := self.member()) is not None:
+            action(member)
+
+    def _ask(self, request: Request) -> Answer:
+        try:
+            if self._coordinator:
+                return self._coordinator.arrive(0, request)
+            # Rank 0 keeps the time. This limit is for when rank 0 itself is frozen.
+            limit = self.timeout * (1000 if request.kind == Kind.EXIT else 1) + 2 * _ANSWER_SECONDS
+            return Answer(**self.links.call(0, "meet", attrs.asdict(request, recurse=False), timeout=limit)[0])
+        except Unreachable as error:
+            return Answer(verdict=Verdict.ALONE, error=str(error), fatal=True)
+        except BaseException as error:
+            self._fail(f"rank {self.rank} raised {error!r} while it waited for {request.subject}")
+            raise
+
+    def _fail(self, reason: str, subject: str | None = None) -> str:
+        """Stop the engine on all ranks, and return the message for this one."""
+        if self._failure is None:
+            self._failure = f"Rank {self.rank} waited for {subject}, but {reason}." if subject else f"{reason}."
+            if self._coordinator:
+                self._coordinator.fail(reason)
+            else:
+                with contextlib.suppress(ZcoreError):
+                    self.links.call(0, "fail", {"reason": reason}, timeout=_ANSWER_SECONDS)
+        return self._failure
+
+    def _diagnose(self) -> str:
+        """Find the rank that a collective failed for."""
+        places = {rank: self._locate(rank) for rank in range(self.size) if rank != self.rank}
+        failure = self._coordinator.failure if self._coordinator else None
+        if not self._coordinator:
+            with contextlib.suppress(ZcoreError):
+                failure = self.links.call(0, "fail", {"reason": None}, timeout=_ANSWER_SECONDS)[0]["reason"]
+        dead = {rank: place for rank, place in places.items() if place.dead}
+        story = contrast({rank: place.text for rank, place in (dead or places).items()}, " ")
+        return failure or (story if dead else f"it failed or passed timeout={self.timeout:g} s: {story}")
+
+    def _locate(self, rank: int) -> Whereabouts:
+        if rank == self.rank:
+            return whereabouts(self._thread, self._user_groups)
+        if not self.links.has_listened(rank):
+            return Whereabouts("has not called zcore.launch")
+        try:
+            return Whereabouts(**self.links.call(rank, "locate", {}, timeout=_ANSWER_SECONDS)[0])
+        except Unreachable as error:
+            return Whereabouts("has died", dead=True) if error.dead else Whereabouts("does not respond")
+
+    def _summon(self, rank: int) -> object:
+        return self._on_summon(0, {}, bytearray()) if rank == self.rank else self.links.call(rank, "summon", {})
+
+    def _on_meet(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        assert self._coordinator
+        return attrs.asdict(self._coordinator.arrive(sender, Request(**request)), recurse=False), ()
+
+    def _on_fail(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        assert self._coordinator
+        if request["reason"]:
+            self._coordinator.fail(request["reason"])
+        return {"reason": self._coordinator.failure}, ()
+
+    def _on_locate(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        return attrs.asdict(whereabouts(self._thread, self._user_groups)), ()
+
+    def _on_summon(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        def stand_in() -> None:
+            if self.lock.acquire(blocking=False):
+                try:
+                    with contextlib.suppress(ZcoreError):  # a fatal one is raised by the main thread's next call
+                        self._tell_member(lambda member: member.stand_in())
+                finally:
+                    self.lock.release()
+
+        threading.Thread(target=stand_in, name="zcore", daemon=True).start()
+        return {}, ()
+
+
+def _is_transport_error(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
+
+
+_parties: "weakref.WeakSet[Party]" = weakref.WeakSet()
+
+
+def _leave_all() -> None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    parties = list(_parties)
+    for party in parties:
+        party.start_leaving(uncaught)
+    for party in parties:
+        party.finish_leaving()
+
+
+# Unlike atexit, this also runs in children of multiprocessing, and while threads can still be started.
+threading._register_atexit(_leave_all)  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""The engine at work: paging, schedules, gradients and writes."""

@@ -1,0 +1,212 @@
+"""Takes gradients from autograd to shards of their mean over the ranks."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._ranks.meetings import Kind, Request
+from zcore._runtime.units import Unit, Weight
+from zcore._settings import DTYPES
+from zcore._strategies.sharding import Wait
+from zcore._tensors.paged import PagedParameter, PagedTensor, paged, plain, take_local_gradient
+from zcore._tensors.sharded import ShardedTensor
+from zcore._tensors.store import Cell, Store
+
+if TYPE_CHECKING:
+    from zcore._runtime.runtime import Runtime
+
+
+@torch.compiler.disable
+def on_gradient(parameter: PagedParameter) -> None:
+    weight = parameter._zcore_weight
+    if weight is not None and (gradient := take_local_gradient(parameter)) is not None:
+        weight.data.runtime.gradients.arrive(weight, gradient)
+
+
+class Gradients:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._travel_dtype = DTYPES[runtime.settings.reduce_dtype]
+        self._touched: set[int] = set()
+        self._holding: set[Weight] = set()  # those with an unreduced gradient
+        self._unsettled = False
+
+    def arrive(self, weight: Weight, gradient: torch.Tensor) -> None:
+        runtime = self._runtime
+        runtime.party.check()
+        runtime.loss_scale.require_scaled_backward()
+        if gradient.requires_grad:
+            raise ZcoreError(
+                f"backward(create_graph=True) cannot keep a graph in the sharded gradient of {weight.name}. "
+                "Use torch.autograd.grad(..., create_graph=True), which can."
+            )
+        current = runtime.passes.current() if runtime.settings.stage > 1 else None
+        self.hold(weight, gradient)
+        if current is not None:
+            current.gradient_arrived(weight)
+
+    def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
+        """Add a whole gradient of this rank's to what it has yet to send."""
+        gradient = plain(gradient) if isinstance(gradient, PagedTensor) else gradient
+        with private.unobserved():
+            flat = weight.data.layout.flatten(gradient.to_dense())
+            if weight.unreduced is not None:
+                flat = weight.unreduced.to(weight.exact_dtype).add_(flat)
+        weight.unreduced = flat
+        self._touched.add(weight.index)
+        self._holding.add(weight)
+        self._unsettled = True
+
+    def start_reduce(self, weights: Sequence[Weight]) -> Wait:
+        """Reduce some of a unit's gradients, with zeros for any that this rank lacks. Collective."""
+        runtime, holders = self._runtime, weights[0].unit.holders
+        self._unsettled = True
+        tensors = [ShardedTensor(self._take_unreduced(weight)) for weight in weights]
+        reduced = runtime.sharding.start_reduce(tensors, holders.group, runtime.pool.empty)
+
+        def wait() -> None:
+            reduced()
+            for weight, tensor in zip(weights, tensors, strict=True):
+                if holders.replicas is not None:
+                    dist.all_reduce(tensor.payload, group=holders.replicas)
+                self._accumulate(weight, tensor.payload)
+
+        return wait
+
+    def deliver(self, weight: Weight) -> None:
+        """Send a gradient to its owners by the served path."""
+        with private.unobserved():
+            self._runtime.shelf.deliver(weight.index, weight.data, self._take_unreduced(weight))
+
+    def deliver_all(self) -> None:
+        for weight in sorted(self._holding, key=lambda weight: weight.index):
+            self.deliver(weight)
+
+    def get(self, weight: Weight) -> torch.Tensor | None:
+        self.settle()
+        if weight.grad is not None and weight.grad_tensor is None:
+            weight.grad_tensor = paged(weight.grad)
+        return weight.grad_tensor
+
+    def settle(self, passive: bool = False) -> None:
+        """Wait until every rank's backwards so far are in the shards."""
+        if self._unsettled or passive:
+            party = self._runtime.party
+            with party.lock:
+                if not passive:
+                    self._runtime.passes.end()
+                if self._unsettled or passive:  # a stand-in may just have done it
+                    party.meet(Request(kind=Kind.GRADIENTS, subject="the gradients", passive=passive))
+
+    def describe(self, request: Request) -> None:
+        request.touched = f"{sum(1 << index for index in self._touched):x}"
+        request.holding = bool(self._holding)
+
+    def attend(self, touched: str, anyone_holds: bool) -> None:
+        """Do this rank's part of settling, for the weights that have had a gradient on any rank."""
+        runtime, mask = self._runtime, int(touched, 16)
+        weights = [weight for weight in runtime.weights if mask >> weight.index & 1]
+        if anyone_holds:
+            self._reduce_all(weights)
+        deliveries = runtime.shelf.take_deliveries()
+        for weight in weights:
+            part = deliveries.pop(weight.index, None)
+            if part is not None or (weight.grad or weight.pending) is None:
+                size = weight.data.shard_size(len(weight.unit.holders.row))
+                shard = torch.zeros(size, dtype=weight.exact_dtype, device="cpu")
+                if part is not None:
+                    shard[: len(part)] = part
+                self._accumulate(weight, shard)
+            if weight.grad is None:
+                assert weight.pending is not None
+                weight.grad = runtime.shelf.add(weight.pending)
+            if runtime.loss_scale.enabled:
+                weight.finite = weight.grad.cell.open().read().isfinite().all().to(runtime.device)
+        for weight in runtime.weights:
+            weight.pending = None
+        self._touched.clear()
+        self._unsettled = False
+
+    def new_store(self, weight: Weight, shard: torch.Tensor, factor: float = 1.0) -> Store:
+        runtime, data = self._runtime, weight.data
+        cell = Cell(runtime.tiers[weight.unit.placement.gradients].put(shard.to(weight.exact_dtype)), factor)
+        store = Store(runtime, f"{weight.name}.grad", data.layout, weight.exact_dtype, data.device, data.holders, cell)
+        store.is_gradient = True
+        return store
+
+    def clip(self, weights: Sequence[Weight], max_norm: float, norm_type: float) -> torch.Tensor:
+        runtime = self._runtime
+        self.settle()
+        facts = {"max_norm": max_norm, "norm_type": norm_type}
+        with runtime.together("clip_grad_norm_", lambda: facts | self.facts(weights), GRADIENT_ADVICE):
+            stores = [weight.grad for weight in weights if weight.grad is not None]
+            norm = self._norm(stores, norm_type)
+            coefficient = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+            for store in stores:
+                runtime.pager.forget(store)
+                store.cell.factor = coefficient * store.cell.factor
+        return norm
+
+    def facts(self, weights: Sequence[Weight]) -> dict[str, str]:
+        """Tells whether all ranks have kept, cleared and replaced the same gradients."""
+        keys = [weight.grad.key for weight in weights if weight.grad is not None]
+        digest = hash(tuple(tuple(map(int, str(key).split("."))) for key in keys))
+        return {"which gradients there are": f"{len(keys)} of {len(weights)}, set {digest & 0xFFFFFFFF:x}"}
+
+    def _norm(self, stores: Sequence[Store], order: float) -> torch.Tensor:
+        runtime = self._runtime
+        terms = [torch.zeros((), dtype=torch.float32, device=runtime.device)]
+        for store in stores:
+            shard = store.cell.open().read()
+            if len(shard):
+                dtype = torch.promote_types(shard.dtype, torch.float32)
+                norm = torch.linalg.vector_norm(shard, order, dtype=dtype).to(runtime.device) * store.cell.factor
+                terms.append(norm if order == math.inf else norm**order / len(store.holders.mesh.rows))
+        everyone = runtime.groups.of(range(runtime.party.size))
+        if order != math.inf:
+            total = torch.stack(terms).sum()
+            dist.all_reduce(total, group=everyone)
+            return total ** (1 / order)
+        largest = torch.stack(terms).max()
+        both = torch.stack([largest, largest.isnan().to(largest.dtype)])  # MAX may drop a NaN
+        dist.all_reduce(both, dist.ReduceOp.MAX, group=everyone)
+        return torch.where(both[1] > 0, math.nan, both[0])
+
+    def _reduce_all(self, weights: Sequence[Weight]) -> None:
+        by_unit: dict[Unit, list[Weight]] = {}
+        for weight in weights:
+            by_unit.setdefault(weight.unit, []).append(weight)
+        earlier: Wait = lambda: None  # noqa: E731
+        for members in by_unit.values():
+            wait = self.start_reduce(members)
+            earlier()
+            earlier = wait
+        earlier()
+
+    def _take_unreduced(self, weight: Weight) -> torch.Tensor:
+        flat, weight.unreduced = weight.unreduced, None
+        self._holding.discard(weight)
+        data = weight.data
+        dtype = self._travel_dtype if data.dtype in DTYPES.values() else data.dtype
+        if flat is not None and flat.dtype == dtype:
+            return flat
+        buffer = self._runtime.pool.empty(data.numel, dtype, data.device)
+        return buffer.zero_() if flat is None else buffer.copy_(flat)
+
+    def _accumulate(self, weight: Weight, shard: torch.Tensor) -> None:
+        runtime = self._runtime
+        factor = 1 / (runtime.party.size * runtime.loss_scale.value)
+        store = weight.grad or weight.pending
+        if store is None:
+            weight.pending = self.new_store(weight, shard, factor)
+        else:
+            runtime.pager.forget(store)
+            store.cell.add(shard, factor)
+
+
+GRADIENT_ADVICE = "Every rank must clear and assign the same gradients, and use the same optimizer settings."

@@ -1,0 +1,190 @@
+"""Makes stores whole when they are read, and lets them go again."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+import torch
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._runtime.units import Unit
+from zcore._strategies.sharding import Wait
+from zcore._strategies.tiers import MemorySlot
+from zcore._tensors.layout import checksum
+from zcore._tensors.sharded import ShardedTensor
+from zcore._tensors.store import Source, Store
+
+if TYPE_CHECKING:
+    from zcore._runtime.runtime import Runtime
+
+_WINDOW = 2  # residences that stay after their use
+_WIDEST = 8  # and when one native call may be reading them all
+_HOST = torch.device("cpu")
+
+
+@attrs.define(eq=False)
+class Residence:
+    """Stores that came in together and leave together."""
+
+    stores: list[Store]
+    handed_out: tuple[int, int] | None = None
+    """The moment at which code was given one of them, if no operator has used it since."""
+
+
+def _moment() -> tuple[int, int]:
+    """Changes with each node that autograd makes or runs, so it is constant around one native call."""
+    node = private.current_node()
+    return private.next_node_number(), -1 if node is None else private.node_number(node)
+
+
+class Pager:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._window: dict[Residence, None] = {}  # the least recently used first
+        self._latest: Residence | None = None
+        self._watched: dict[Store, int] = {}
+
+    def read(self, store: Store) -> torch.Tensor:
+        if store.is_gradient:
+            self._runtime.gradients.settle()
+        whole = store.whole
+        if whole is None:
+            whole = self._page_in(store)
+        residence = store.residence
+        if residence is not None:
+            residence.handed_out = None
+            if residence is not self._latest:
+                self._window[residence] = self._window.pop(residence)
+                self._latest = residence
+        return whole
+
+    def hand_out(self, store: Store) -> None:
+        self.read(store)
+        if store.residence is not None:
+            store.residence.handed_out = _moment()
+
+    def watch(self, source: Source) -> None:
+        """Note values whose address was taken outside a pass, where native code may well write to it."""
+        if isinstance(source, Store) and source not in self._watched and not self._runtime.passes.running():
+            self._watched[source] = checksum(source.read())
+            self.hand_out(source)
+
+    def exact_copy(self, store: Store, device: torch.device | None = None) -> torch.Tensor:
+        """A store's values in fresh flat memory, never by way of a lossy strategy."""
+        if store.is_gradient:
+            self._runtime.gradients.settle()
+        with private.unobserved():
+            if store.whole is not None and not (self._runtime.sharding.tolerance and store.prepared):
+                return store.whole.to(device or store.device, copy=True)
+            flat = torch.empty(store.numel, dtype=store.dtype, device=_HOST)
+            self._runtime.shelf.fetch([store], [flat])
+            return flat.to(device or store.device)
+
+    def copies_stay_paged(self, source: Source) -> bool:
+        """Outside a pass and autocast, a copy is the user's to keep, so it is a plain tensor."""
+        if isinstance(source, Store) and (source.unit is None or source.unit.always_whole):
+            return False
+        return self._runtime.passes.running() or private.autocast_is_on()
+
+    def forget(self, store: Store) -> None:
+        """Let a store go."""
+        if store in self._watched:
+            self._check_unwritten(store)
+        store.hide()
+        residence, store.residence = store.residence, None
+        if residence is not None:
+            residence.stores.remove(store)
+            if not residence.stores:
+                del self._window[residence]
+
+    def clear(self) -> None:
+        for residence in list(self._window):
+            self._evict(residence)
+        for store in list(self._watched):
+            self._check_unwritten(store)
+
+    def pin(self, unit: Unit) -> None:
+        unit.pins += 1
+        if unit.pins == 1 and not unit.always_whole:
+            for store in unit.stores:
+                self.forget(store)
+
+    def unpin(self, unit: Unit) -> None:
+        unit.pins -= 1
+        if not unit.pins and not unit.always_whole:
+            for store in unit.stores:
+                self.forget(store)
+
+    def refresh(self, stores: Iterable[Store]) -> None:
+        """After shards have changed: gather the stores that are always whole, and forget the rest. Collective."""
+        by_unit: dict[Unit, list[Store]] = {}
+        for store in dict.fromkeys(stores):
+            if store.unit is not None and store.unit.always_whole:
+                by_unit.setdefault(store.unit, []).append(store)
+            else:
+                self.forget(store)
+        runtime, earlier = self._runtime, None
+        for unit, changed in by_unit.items():
+            tensors = [store.in_transit() for store in changed]
+            wait = runtime.sharding.start_gather(tensors, unit.holders.group, runtime.pool.empty)
+            if earlier:
+                self._keep_whole(*earlier)
+            earlier = changed, tensors, wait
+        if earlier:
+            self._keep_whole(*earlier)
+
+    def _keep_whole(self, stores: Sequence[Store], tensors: Sequence[ShardedTensor], wait: Wait) -> None:
+        wait()
+        for store, tensor in zip(stores, tensors, strict=True):
+            whole, slot = tensor.payload, store.cell.slot
+            store.show(whole)
+            # The shard becomes a view of the whole, so that it costs no memory of its own.
+            mine = whole[store.held_by(store.holders.index)]
+            if isinstance(slot, MemorySlot) and slot.tensor.device == whole.device and len(mine) == len(slot.tensor):
+                if self._runtime.sharding.tolerance:
+                    mine.copy_(slot.tensor)
+                slot.tensor = mine
+
+    def _page_in(self, store: Store) -> torch.Tensor:
+        runtime, unit = self._runtime, store.unit
+        store.cell.open()
+        current = runtime.passes.current() if unit is not None and store in unit.stores else None
+        stores = unit.stores if unit is not None and current is not None else [store]
+        self._make_room()
+        with private.unobserved():
+            wholes = current.take(unit) if unit is not None and current is not None else None
+            if wholes is None:
+                wholes = [runtime.pool.empty(each.numel, each.dtype, _HOST) for each in stores]
+                runtime.shelf.fetch(stores, wholes)
+                wholes = [whole.to(store.device) for whole in wholes]
+        residence = None if unit is not None and unit.pins else Residence([])
+        for each, whole in zip(stores, wholes, strict=True):
+            if each.whole is None:  # one that is already here may have had its address taken
+                each.show(whole)
+                each.residence = residence
+                if residence is not None:
+                    residence.stores.append(each)
+        if residence is not None:
+            self._window[residence] = None
+        assert store.whole is not None
+        return store.whole
+
+    def _make_room(self) -> None:
+        if len(self._window) >= _WINDOW:
+            now = _moment()
+            for residence in list(self._window)[: 1 - _WINDOW]:
+                if residence.handed_out != now or len(self._window) >= _WIDEST:
+                    self._evict(residence)
+
+    def _evict(self, residence: Residence) -> None:
+        for store in residence.stores[::-1]:
+            self.forget(store)
+
+    def _check_unwritten(self, store: Store) -> None:
+        before = self._watched.pop(store)
+        if store.whole is not None and checksum(store.whole) != before:
+            raise ZcoreError(
+                f"{store.name} was changed through its raw pointer, which cannot reach the other ranks. "
+                'Write to it with copy_(). For an optimizer with native code, set zcore_update = "elementwise".'
+            )

@@ -1,0 +1,149 @@
+"""Opens and closes passes, and learns their schedules from one step to the next."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._ranks.meetings import Kind, Request, Verdict
+from zcore._runtime.schedule import Entry, Pass
+from zcore._runtime.units import Unit
+
+if TYPE_CHECKING:
+    from zcore._runtime.runtime import Runtime
+
+# A rank waits for the others about as long as going alone would cost it.
+_LEAST_PATIENCE = 2.0
+_SERVED_BYTES_PER_SECOND = 5e8
+
+
+class Passes:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._open: tuple[Pass, str] | None = None
+        self._learned: dict[str, list[Entry]] = {}
+        self.in_forward = False
+        # A backward is known by what led up to it: the optimizer that stepped last, the forwards since the
+        # backward before, and how many backwards have followed those.
+        self._optimizer = 0
+        self._forwards: dict[str, Sequence[Unit]] = {}
+        self._backwards = 0
+
+    def running(self) -> bool:
+        return self.in_forward or private.in_backward()
+
+    def current(self) -> Pass | None:
+        """The open pass. Nothing announces a backward, so its first need opens it."""
+        if self._open is None and private.in_backward():
+            self._begin_backward()
+        return self._open[0] if self._open else None
+
+    def begin_forward(self, name: str, units: Sequence[Unit], training: bool) -> None:
+        grad = torch.is_grad_enabled()
+        subject = f"the forward pass of {name}{'' if training else ' in eval mode'}{'' if grad else ' without grad'}"
+        self.end()
+        if grad:
+            if self._backwards:
+                self._forwards, self._backwards = {}, 0
+            self._forwards[subject] = units
+        self._begin_gathering(subject, units)
+        self.in_forward = True
+
+    def end_forward(self) -> None:
+        self.in_forward = False
+        self.end()
+        if not torch.is_grad_enabled():  # otherwise backward starts with what forward used last
+            self._runtime.pager.clear()
+
+    def gather(self, units: Sequence[Unit]) -> None:
+        """Page in units, in a pass of their own unless one is running."""
+        own = not self.running()
+        if own:
+            self._begin_gathering(f"the gathering of units {[unit.index for unit in units[:1]]}+{len(units)}", units)
+        try:
+            for unit in units:
+                for store in unit.stores:
+                    store.read()
+        finally:
+            if own:
+                self.end()
+
+    def _begin_gathering(self, subject: str, units: Sequence[Unit]) -> None:
+        self._runtime.pager.clear()
+        if missing := [[unit.index] for unit in units if not _is_resident(unit)]:
+            self._begin(Kind.FORWARD, subject, lambda: missing)
+
+    def stepped(self, optimizer: int) -> None:
+        self._optimizer = optimizer
+        if not private.in_backward():
+            self._forwards, self._backwards = {}, 0
+
+    def help_with(self, schedule: Sequence[Entry]) -> None:
+        """Take part in a pass that only other ranks are running."""
+        Pass(self._runtime, schedule).finish()
+
+    def end(self) -> None:
+        if self._open is not None:
+            (current, subject), self._open = self._open, None
+            self._runtime.party.check()
+            self._learned[subject] = current.finish()
+
+    def _begin(self, kind: Kind, subject: str, guess: Callable[[], list[Entry]]) -> Pass:
+        runtime, party = self._runtime, self._runtime.party
+        proposal = self._learned.get(subject) or guess()
+        traffic = sum(runtime.unit_sizes[entry[0]] for entry in proposal) * (party.size - 1)
+        patience = min(_LEAST_PATIENCE + traffic / _SERVED_BYTES_PER_SECOND, party.timeout / 2)
+        answer = party.meet(Request(kind=kind, subject=subject, value=proposal, patience=patience))
+        current = Pass(runtime, answer.value if answer.verdict == Verdict.GO else [])
+        self._open = current, subject
+        current.start()
+        return current
+
+    def _begin_backward(self) -> None:
+        self.in_forward = False
+        subject = f"backward pass {self._backwards} after optimizer {self._optimizer} and {', '.join(self._forwards)}"
+        current = weakref.ref(self._begin(Kind.BACKWARD, subject, self._guess_backward))
+        self._backwards += 1
+
+        def finish() -> None:
+            if self._open is not None and self._open[0] is current():
+                self.end()
+                self._runtime.pager.clear()
+
+        def abandon() -> None:
+            with contextlib.suppress(ZcoreError):  # the engine has stopped, and says so at its next use
+                finish()
+
+        def callback() -> None:
+            finish()
+
+        # A backward that raises drops its callbacks uncalled. The other ranks still need this one's collectives.
+        weakref.finalize(callback, abandon).atexit = False
+        private.after_backward(callback)
+
+    def _guess_backward(self) -> list[Entry]:
+        if self._backwards > 1:
+            return []
+        units = self._runtime.units
+        used = [] if self._forwards else list(units)
+        for subject, declared in self._forwards.items():
+            traced = [units[entry[0]] for entry in self._learned.get(subject, ())]
+            seen = set(traced)
+            used += [unit for unit in declared if unit not in seen] + traced
+        first_use = {unit: place for place, unit in reversed(list(enumerate(used)))}
+        schedule: list[Entry] = []
+        for place, unit in reversed(list(enumerate(used))):
+            if not _is_resident(unit) or (len(used) - place > 2 and not unit.always_whole and not unit.pins):
+                schedule.append([unit.index])
+            bits = [weight.bit for weight in unit.weights if weight.parameter.requires_grad]
+            if bits and first_use[unit] == place and self._runtime.settings.stage > 1:
+                schedule.append([unit.index, len(bits), sum(bits)])
+        return schedule
+
+
+def _is_resident(unit: Unit) -> bool:
+    return unit.always_whole or all(weight.data.whole is not None for weight in unit.weights)

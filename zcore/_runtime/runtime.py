@@ -1,0 +1,155 @@
+"""The parts of an engine, and what they share. Every paged tensor keeps it alive."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._ranks.groups import Groups
+from zcore._ranks.meetings import Answer, Kind, Request, Verdict
+from zcore._ranks.party import Facts, Party
+from zcore._runtime.gradients import Gradients
+from zcore._runtime.initializer import Initializer
+from zcore._runtime.loss_scale import LossScale
+from zcore._runtime.pager import Pager
+from zcore._runtime.passes import Passes
+from zcore._runtime.pool import Pool
+from zcore._runtime.shelf import Shelf
+from zcore._runtime.units import Unit, Weight
+from zcore._runtime.writer import Writer
+from zcore._settings import Settings
+from zcore._strategies.offload import OffloadStrategy
+from zcore._strategies.placement import PlacementStrategy
+from zcore._strategies.sharding import ShardingStrategy
+from zcore._strategies.tiers import Tier
+from zcore._strategies.topology import Mesh, TopologyStrategy
+from zcore._tensors.sharded import ShardedTensor
+from zcore._tensors.store import Holders
+
+
+@attrs.frozen(kw_only=True)
+class Strategies:
+    sharding: ShardingStrategy
+    placement: PlacementStrategy
+    offload: OffloadStrategy
+    topology: TopologyStrategy
+
+
+class Runtime:
+    def __init__(
+        self, settings: Settings, strategies: Strategies, tiers: Mapping[str, Tier], party: Party, groups: Groups
+    ) -> None:
+        self.settings, self.strategies, self.sharding = settings, strategies, strategies.sharding
+        self.tiers, self.party, self.groups = tiers, party, groups
+        self.device = tiers["device"].device
+        self.units: list[Unit] = []
+        self.unit_sizes: list[int] = []
+        self.weights: list[Weight] = []
+        self.models: dict[torch.nn.Module, Any] = {}
+        self.optimizers = 0
+        self.owned_state: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers, whose state goes at close
+        self.pool = Pool()
+        self.shelf = Shelf(party, self.device)
+        self.loss_scale = LossScale(settings.precision == "fp16")
+        self.pager = Pager(self)
+        self.passes = Passes(self)
+        self.gradients = Gradients(self)
+        self.writer = Writer(self)
+        self.initializer = Initializer(self)
+        self._holders: dict[Mesh, Holders] = {}
+        party.member = weakref.ref(self)
+        party.on_close += [self.pool.close, self.shelf.close]
+        weakref.finalize(self, _abandoned, self.shelf, party).atexit = False
+
+    @contextlib.contextmanager
+    def together(self, subject: str, facts: Facts = {}, advice: str = "") -> Iterator[None]:
+        """Change shards jointly: meet all ranks, and let them read the result once the block is done."""
+        self.passes.end()
+        with self.party.lock:
+            self.party.agree(subject, facts, advice)
+            with self._publishing(subject):
+                yield
+
+    @contextlib.contextmanager
+    def joint_work(self, subject: str) -> Iterator[None]:
+        with self.party.irreversible(subject), private.unobserved():
+            yield
+
+    def holders(self, mesh: Mesh) -> Holders:
+        """Make a mesh's process groups. All its ranks call this together."""
+        if mesh not in self._holders:
+            row = next(row for row in mesh.rows if self.party.rank in row)
+            index = row.index(self.party.rank)
+            group = self.groups.of(row)
+            replicas = self.groups.of([other[index] for other in mesh.rows]) if len(mesh.rows) > 1 else None
+            self._holders[mesh] = Holders(mesh, row, index, group, replicas)
+        return self._holders[mesh]
+
+    def shard_of(self, flat: torch.Tensor, holders: Holders) -> torch.Tensor:
+        tensor = ShardedTensor(flat)
+        self.sharding.shard([tensor], holders.group)
+        return tensor.payload
+
+    def from_first_holder(self, flat: torch.Tensor, holders: Holders) -> torch.Tensor:
+        """The values that the mesh's first rank has. Collective."""
+        if flat.numel() == 0 or (len(holders.row) == 1 and holders.replicas is None):
+            return flat
+        if self.party.rank != holders.mesh.rows[0][0]:
+            flat = torch.empty_like(flat)
+        for group in (holders.group, holders.replicas):
+            if group is not None:
+                dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
+        return flat
+
+    def close(self) -> None:
+        with contextlib.suppress(ZcoreError):
+            self.passes.end()
+        self.party.start_leaving()
+        self.party.finish_leaving()
+        self.pager.clear()
+        for weight in self.weights:
+            weight.data.hide()
+            weight.unreduced = weight.pending = weight.grad = weight.grad_tensor = None
+        for optimizer in self.owned_state:
+            optimizer.state.clear()
+
+    # What a party asks of its member.
+
+    def describe(self, request: Request) -> None:
+        request.passive |= not self.groups.usable()
+        request.dropped = self.shelf.take_dropped()
+        self.gradients.describe(request)
+
+    def attend(self, answer: Answer) -> None:
+        self.shelf.free(answer.freed)
+        if answer.verdict == Verdict.FLUSH:
+            self.gradients.deliver_all()
+        elif answer.kind == Kind.GRADIENTS:
+            with self._publishing("the gradients"):
+                self.gradients.attend(*answer.value)
+        elif answer.verdict == Verdict.HELP:
+            self.passes.help_with(answer.value)
+
+    def stand_in(self) -> None:
+        with contextlib.nullcontext() if self.device.type == "cpu" else torch.accelerator.device_index(self.device.index):
+            self.gradients.settle(passive=True)
+
+    @contextlib.contextmanager
+    def _publishing(self, subject: str) -> Iterator[None]:
+        try:
+            with self.joint_work(subject):
+                yield
+        finally:
+            self.shelf.publish(self.party.number)
+
+
+def _abandoned(shelf: Shelf, party: Party) -> None:
+    shelf.publish(math.inf)
+    party.start_leaving()

@@ -1,0 +1,151 @@
+"""What this rank holds for the others, and the served path by which they reach it.
+
+The serving threads know only the shelf, so it can go on serving after this rank has dropped its engine.
+"""
+
+import contextlib
+import io
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from zcore._errors import ZcoreError
+from zcore._ranks.links import Buffers, Message
+from zcore._ranks.party import Party
+from zcore._tensors.layout import bytes_of
+from zcore._tensors.store import Cell, Holders, Store
+
+_HOST = torch.device("cpu")
+_APART = 1 << 26  # bytes of delivered gradients that are kept apart by sender, to be summed in a repeatable order
+
+
+class Shelf:
+    def __init__(self, party: Party, device: torch.device) -> None:
+        self._party, self._device = party, device
+        self._cells: dict[str, Cell] = {}
+        self._dropped: deque[str] = deque()  # appended to by destructors, in any thread
+        self._serial = (0, 0)
+        self.parcels: dict[str, Any] = {}  # optimizer state that one rank owns whole
+        self._inbox: dict[int, dict[int, torch.Tensor]] = {}  # by weight, then by sender
+        self._inbox_bytes = 0
+        # A request names the last joint change that its sender made, and waits until this rank has made it too.
+        # This rank cannot be further ahead, because the next change needs the sender.
+        self._published: float = 0
+        self._changed = threading.Condition()
+        self._ready: torch.Event | None = None
+        self._stream = None if device.type == "cpu" else torch.Stream(device)
+        party.links.handlers.update(read=self._on_read, deliver=self._on_deliver, parcel=self._on_parcel)
+
+    def add(self, store: Store) -> Store:
+        """Give a store its key. All ranks add the same stores, in the same order, after a meeting."""
+        meeting, count = self._serial
+        self._serial = (meeting, count + 1) if meeting == self._party.number else (self._party.number, 0)
+        store.key = "{}.{}".format(*self._serial)
+        self._cells[store.key] = store.cell
+        return store
+
+    def drop(self, key: str) -> None:
+        self._dropped.append(key)
+
+    def take_dropped(self) -> list[str]:
+        return [self._dropped.popleft() for _ in range(len(self._dropped))]
+
+    def free(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            del self._cells[key]
+
+    def publish(self, number: float) -> None:
+        """Announce that this rank has done its part of a meeting."""
+        if self._stream is not None:
+            self._ready = torch.accelerator.current_stream(self._device).record_event()
+        with self._changed:
+            self._published = max(self._published, number)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        for cell in self._cells.values():
+            cell.slot = None
+        for table in (self._cells, self.parcels, self._inbox):
+            table.clear()
+
+    def fetch(self, stores: Sequence[Store], into: Sequence[torch.Tensor]) -> None:
+        """Read whole tensors that have the same holders into flat host memory. No other rank need take part."""
+        holders = stores[0].holders
+        for index, rank in enumerate(holders.row):
+            parts = [flat[store.held_by(index)] for store, flat in zip(stores, into, strict=True)]
+            if index == holders.index:
+                for store, part in zip(stores, parts, strict=True):
+                    part.copy_(store.payload[: len(part)])
+            elif any(len(part) for part in parts):
+                wanted = [(store.key, len(part)) for store, part in zip(stores, parts, strict=True)]
+                self._call(rank, "read", {"stores": wanted}, stores[0].name, into=[bytes_of(part) for part in parts])
+
+    def deliver(self, weight: int, store: Store, gradient: torch.Tensor) -> None:
+        """Send each holder of a weight its part of a whole gradient."""
+        gradient = gradient.cpu()
+        request = {"weight": weight, "dtype": str(gradient.dtype).removeprefix("torch.")}
+        for row in store.holders.mesh.rows:
+            for index, rank in enumerate(row):
+                part = gradient[store.held_by(index)]
+                if rank == self._party.rank:
+                    self._accept(rank, weight, part.clone())
+                elif len(part):
+                    self._call(rank, "deliver", request, f"the gradient of {store.name}", send=[bytes_of(part)])
+
+    def take_deliveries(self) -> dict[int, torch.Tensor]:
+        with self._changed:
+            inbox, self._inbox, self._inbox_bytes = self._inbox, {}, 0
+        totals = {}
+        for weight, parts in inbox.items():
+            totals[weight], *others = (parts.pop(sender) for sender in sorted(parts))
+            for part in others:
+                totals[weight].add_(part)
+        return totals
+
+    def fetch_parcel(self, holders: Holders, owner: int, key: str) -> Any:
+        data = self._call(holders.row[owner], "parcel", {"key": key}, "optimizer state")
+        return torch.load(io.BytesIO(data), map_location=_HOST, weights_only=True)
+
+    def _call(self, rank: int, verb: str, request: Message, subject: str, **options: Any) -> bytearray:
+        return self._party.call(rank, verb, request | {"after": self._published}, subject, **options)
+
+    @contextlib.contextmanager
+    def _caught_up(self, request: Message) -> Iterator[None]:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._published >= request["after"], self._party.timeout):
+                raise ZcoreError(f"rank {self._party.rank} did not finish its last step or write within the timeout.")
+        # A stream of its own, because the main one may be held up by a collective that waits for the sender.
+        with torch.no_grad(), self._stream or contextlib.nullcontext():
+            if self._stream is not None and self._ready is not None:
+                self._stream.wait_event(self._ready)
+            yield
+
+    def _on_read(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        with self._caught_up(request):
+            if any(key not in self._cells for key, _ in request["stores"]):
+                raise ZcoreError(f"rank {self._party.rank} no longer has its part of a tensor that rank {sender} read.")
+            return {}, [bytes_of(self._cells[key].values()[:count].cpu()) for key, count in request["stores"]]
+
+    def _on_parcel(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        file = io.BytesIO()
+        with self._caught_up(request):
+            torch.save(self.parcels.get(request["key"]), file)
+        return {}, [file.getbuffer()]
+
+    def _on_deliver(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        with self._caught_up(request):
+            self._accept(sender, request["weight"], torch.frombuffer(data, dtype=getattr(torch, request["dtype"])))
+        return {}, ()
+
+    def _accept(self, sender: int, weight: int, part: torch.Tensor) -> None:
+        part = part.to(torch.promote_types(part.dtype, torch.float32))
+        with self._changed:
+            parts = self._inbox.setdefault(weight, {})
+            if sender in parts or (parts and self._inbox_bytes > _APART):
+                parts[sender if sender in parts else min(parts)].add_(part)
+            else:
+                parts[sender] = part
+                self._inbox_bytes += part.nbytes

@@ -1,0 +1,263 @@
+"""Carries writes to paged tensors back to the shards. Every rank must make the same ones."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._ranks.meetings import name_ranks
+from zcore._runtime.units import Weight
+from zcore._runtime.weights import ensure_master, working_store
+from zcore._tensors.dispatch import Arguments, Keywords, substitute, tensors_in
+from zcore._tensors.layout import Layout, checksum
+from zcore._tensors.paged import PagedTensor, over, plain, real, repoint, whole_store
+from zcore._tensors.store import Copy, Source, Store
+from zcore._torch_private import Operator
+
+if TYPE_CHECKING:
+    from zcore._runtime.runtime import Runtime
+
+_OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
+_ELEMENTWISE = {"copy_", "fill_", "zero_", "clamp_", "clamp_min_", "clamp_max_", "nan_to_num_", "lerp_", "neg_"}
+_ELEMENTWISE |= {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_"}
+_ADVICE = "Every rank must make the same writes: seed random ones alike, and average what depends on the batch."
+
+
+class Writer:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._draft: Store | None = None  # inside engine.init(), the one store whose writes are still local
+
+    def write(
+        self, targets: list[torch.Tensor], op: Operator, run: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        """Run an operator that writes to `targets`, of which some are paged."""
+        name = private.operator_name(op).removeprefix("_foreach_")
+        sources = list(dict.fromkeys(t._zcore_source for t in targets if isinstance(t, PagedTensor)))
+        operands = tensors_in([*args, *kwargs.values()])
+        for source in sources:
+            _before_change(source)
+        covered = whole_store(targets[0]) if len(targets) == 1 else None
+        if covered and covered.prepared and name in _ELEMENTWISE and all(_aligned(t, covered) for t in operands):
+            self._write_shards(covered, op, args, kwargs)
+            return None if private.returns_nothing(op) else targets[0]
+
+        # Under mixed precision the write goes to the master, so that it is neither rounded nor lost.
+        exact = all(isinstance(t, PagedTensor) and t.dtype == t._zcore_source.dtype for t in targets)
+        blank = bool(covered) and name in _OVERWRITE and sum(isinstance(t, PagedTensor) for t in operands) == 1
+        drafts = {source: self._draft_of(source, exact, blank) for source in sources}
+        widened = {source.dtype: draft.dtype for source, draft in drafts.items()} if exact else {}
+        originals: dict[int, torch.Tensor] = {}
+
+        def unpage(tensor: torch.Tensor) -> torch.Tensor:
+            if not isinstance(tensor, PagedTensor):
+                return tensor.to(widened.get(tensor.dtype, tensor.dtype))
+            if tensor._zcore_source not in drafts:
+                return real(tensor).to(widened.get(tensor.dtype, tensor.dtype))
+            view = over(tensor, drafts[tensor._zcore_source])
+            originals[id(view)] = tensor
+            return view
+
+        real_args, real_kwargs = substitute(unpage, args, kwargs, torch.Tensor)
+        result = run(*real_args, **real_kwargs)
+        for view in tensors_in([*real_args, *real_kwargs.values()]):
+            if view.shape != originals.get(id(view), view).shape:
+                raise ZcoreError(f"{name} would resize a sharded tensor. Assign the result to .data instead.")
+        for source, draft in drafts.items():
+            if isinstance(source, Store) and source is not self._draft:
+                self._commit(source, draft)
+        if isinstance(result, tuple):
+            return tuple(originals.get(id(each), each) for each in result)
+        return originals.get(id(result), result)
+
+    def commit_draft(self) -> None:
+        store, self._draft = self._draft, None
+        if store is not None and store.whole is not None:
+            self._commit(store, store.whole)
+
+    def discard_draft(self) -> None:
+        store, self._draft = self._draft, None
+        if store is not None:
+            store.hide()
+
+    def assign(self, tensor: PagedTensor, value: torch.Tensor) -> None:
+        """`tensor.data = value`."""
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        old, given, weight = whole_store(tensor), whole_store(value), tensor._zcore_weight
+        if old is not None and old is given:
+            return
+        if weight is not None:
+            self._assign_weight(weight, value)
+            repoint(weight.parameter, weight.data)  # type: ignore[arg-type]
+            if tensor is not weight.parameter:  # the master that an optimizer was given
+                repoint(tensor, weight.data.exact)
+        elif old is not None and not old.prepared:
+            self.commit_draft()
+            if given is None or given.prepared:
+                values = plain(value)
+                with self._runtime.together(f"an assignment to {old.name}", _describe(values), _ADVICE):
+                    given = self._runtime.initializer.new_store(old.name, values)
+            repoint(tensor, given)
+        elif old is not None and old.unit is None and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):
+            tensor.detach().copy_(value.detach())
+        else:
+            raise ZcoreError("Only a parameter's .data can be replaced, not that of a view of it. Use copy_().")
+
+    def assign_gradient(self, weight: Weight, value: torch.Tensor | None) -> None:
+        """`parameter.grad = value`."""
+        runtime, data = self._runtime, weight.data
+        runtime.gradients.settle()
+        if value is None:
+            weight.grad = weight.grad_tensor = weight.finite = None
+            return
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"assigned grad expected to be a Tensor or None but got {type(value).__name__}")
+        if value.shape != data.layout.shape or value.dtype not in (data.dtype, weight.exact_dtype):
+            raise RuntimeError(
+                f"The gradient of {weight.name} must be {list(data.layout.shape)} {weight.exact_dtype}, "
+                f"not {list(value.shape)} {value.dtype}."
+            )
+        given = whole_store(value)
+        if given is not None and given.is_gradient and _aligned(value, data):
+            weight.grad, weight.grad_tensor = given, value
+            return
+        flat = data.layout.flatten(plain(value).to_dense())
+        self._require_same(f"an assignment to {weight.name}.grad", data, flat)
+        with runtime.together(f"an assignment to {weight.name}.grad"):
+            weight.grad = runtime.shelf.add(runtime.gradients.new_store(weight, runtime.shard_of(flat, data.holders)))
+            weight.grad_tensor = None
+
+    def _assign_weight(self, weight: Weight, value: torch.Tensor) -> None:
+        runtime, old, given = self._runtime, weight.data, whole_store(value)
+        subject = f"an assignment to {weight.name}.data"
+        if value.dtype not in (old.dtype, weight.exact_dtype) or value.device != old.device:
+            raise ZcoreError(
+                f"{weight.name} cannot become {value.dtype} on {value.device} after prepare: it is {old.dtype} on "
+                f"{old.device}. Cast the model before prepare, or use the settings precision and device."
+            )
+        gradient = runtime.gradients.get(weight)
+        if given is not None and given.unit is not None and given.holders is old.holders and given.dtype == old.dtype:
+            with runtime.together(subject, {"the tensor": given.key}, _ADVICE):
+                weight.data, given.unit = given, weight.unit
+                runtime.pager.refresh([given])
+        else:
+            layout = Layout.of(value)
+            flat = layout.flatten(plain(value))
+            self._require_same(subject, old, flat)
+            with runtime.together(subject, _describe(value), _ADVICE):
+                shard = runtime.shard_of(flat, old.holders)
+                weight.data = working_store(runtime, weight.unit, weight.name, layout, shard.to(old.dtype))
+                if old.master is not None:
+                    if layout == old.layout:  # an element that is as it was keeps its low bits
+                        same = shard == old.payload.to(shard.device)
+                        shard = torch.where(same, old.master.payload.to(shard.device), shard)
+                    ensure_master(weight, shard.to(weight.exact_dtype, copy=True))
+                runtime.pager.refresh([weight.data])
+        if gradient is not None and weight.data.layout != old.layout:
+            self.assign_gradient(weight, gradient if gradient.shape == value.shape else None)
+
+    def _draft_of(self, source: Source, exact: bool, blank: bool) -> torch.Tensor:
+        """Whole memory for an operator to write to, which no other rank sees until it is committed."""
+        if not isinstance(source, Store) or source is self._draft:
+            return source.read()
+        runtime, store = self._runtime, source.exact if exact else source
+        deferred = runtime.initializer.active and not source.prepared
+        if deferred:
+            self.commit_draft()
+        if blank:
+            with private.unobserved():
+                draft = torch.empty(store.numel, dtype=store.dtype, device=store.device)
+        else:
+            draft = runtime.pager.exact_copy(store)
+        if deferred:
+            runtime.pager.forget(source)
+            source.show(draft)
+            self._draft = source
+        return draft
+
+    def _commit(self, store: Store, draft: torch.Tensor) -> None:
+        runtime, subject = self._runtime, f"a write to {store.name}"
+        if store.prepared:
+            self._require_same(subject, store, draft)
+        with runtime.together(subject):
+            if not store.prepared:
+                draft = runtime.from_first_holder(draft, store.holders)
+            shard = runtime.shard_of(draft, store.holders)
+            for each in _family(store):
+                each.cell.write(shard)
+                if each.whole is not None and each.unit is not None and (each.unit.always_whole or each.unit.pins):
+                    each.whole.copy_(draft)
+                else:
+                    runtime.pager.forget(each)
+
+    def _write_shards(self, store: Store, op: Operator, args: Arguments, kwargs: Keywords) -> None:
+        """Run an element-wise write on each rank's own shards, with nothing gathered."""
+        runtime, exact = self._runtime, store.exact
+
+        def describe(tensor: torch.Tensor) -> object:
+            return other.key if (other := whole_store(tensor)) else tensor.item()
+
+        def local(tensor: torch.Tensor) -> torch.Tensor:
+            other = whole_store(tensor)
+            values = shard if other is store else other.exact.payload if other else tensor
+            values = values.to(shard.device, shard.dtype if values.dtype == store.dtype else values.dtype)
+            return values[:count] if other else values
+
+        stores = [whole_store(tensor) for tensor in tensors_in([*args, *kwargs.values()])]
+        if any(other is not None and other.is_gradient for other in stores):
+            runtime.gradients.settle()
+        trial_args, trial_kwargs = substitute(_specimen, args, kwargs, torch.Tensor)
+        op(*trial_args, **trial_kwargs)  # raises for bad arguments, before anything has changed
+        facts = {"the operation": f"{op}{substitute(describe, args, kwargs, torch.Tensor)}"}
+        with runtime.together(f"a write to {store.name}", facts, _ADVICE):
+            exact.cell.apply_factor()
+            shard, held = exact.payload, store.held_by(store.holders.index)
+            count = held.stop - held.start  # the padding stays zero
+            args, kwargs = substitute(local, args, kwargs, torch.Tensor)
+            op(*args, **kwargs)
+            for each in _family(store):
+                each.cell.write(shard)
+            runtime.pager.refresh(_family(store))
+
+    def _require_same(self, subject: str, store: Store, flat: torch.Tensor) -> None:
+        self._runtime.passes.end()
+        reports = self._runtime.party.agree(subject, value=[store.holders.mesh.rows[0][0], checksum(flat)])
+        if others := [rank for rank, (first, digest) in enumerate(reports) if digest != reports[first][1]]:
+            raise ZcoreError(
+                f"Refused {subject}: the values on {name_ranks(others)} differ from those on "
+                f"rank {reports[others[0]][0]}. {_ADVICE}"
+            )
+
+
+def _family(store: Store) -> Sequence[Store]:
+    """A store with its master or its working copy, which change together."""
+    other = store.master or store.working()
+    return [store] if other is None else [store, other]
+
+
+def _before_change(source: Source) -> None:
+    if isinstance(source, Copy):
+        source.make_real()
+    for each in _family(source) if isinstance(source, Store) else [source]:
+        each.keep_copies()
+
+
+def _aligned(tensor: torch.Tensor, store: Store) -> bool:
+    """Whether a tensor is a scalar, or is cut into shards just as the store is."""
+    if not isinstance(tensor, PagedTensor):
+        return tensor.dim() == 0
+    other = whole_store(tensor)
+    return other is not None and other.prepared and other.holders is store.holders and other.layout == store.layout
+
+
+def _specimen(tensor: torch.Tensor) -> torch.Tensor:
+    """A host tensor of one element that an operator accepts exactly if it accepts the real one."""
+    store = whole_store(tensor)
+    return torch.ones(1, dtype=store.exact.dtype, device="cpu") if store else tensor.cpu()
+
+
+def _describe(tensor: torch.Tensor) -> dict[str, str]:
+    return {"its shape": f"{list(tensor.shape)} {tensor.dtype}"}

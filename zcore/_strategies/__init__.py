@@ -1,0 +1,1 @@
+"""What a plugin implements, and the trivial strategies of the kernel."""

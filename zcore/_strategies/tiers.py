@@ -1,0 +1,55 @@
+"""Tiers: the places where shards wait between uses."""
+
+import abc
+
+import attrs
+import torch
+
+
+class Slot(abc.ABC):
+    """One flat tensor in a tier. Its room is given back when the slot is dropped."""
+
+    @abc.abstractmethod
+    def read(self) -> torch.Tensor:
+        """The values, on the tier's device. This may be a copy: call `write` after changing it.
+
+        It is also called from the threads that serve other ranks, though never during a `write`.
+        """
+
+    @abc.abstractmethod
+    def write(self, values: torch.Tensor) -> None:
+        """Replace the values with these, which may have any device and dtype."""
+
+
+class Tier(abc.ABC):
+    """The kernel provides "device" and "host". An offload strategy may add others, such as a disk."""
+
+    device: torch.device = torch.device("cpu")
+    """Where its slots are read to, and so where an optimizer that keeps its state here runs."""
+
+    capacity: int
+    """The bytes that this rank may use."""
+
+    @abc.abstractmethod
+    def put(self, values: torch.Tensor) -> Slot:
+        """Take over a flat tensor."""
+
+
+@attrs.define(eq=False)
+class MemorySlot(Slot):
+    tensor: torch.Tensor
+
+    def read(self) -> torch.Tensor:
+        return self.tensor
+
+    def write(self, values: torch.Tensor) -> None:
+        if values is not self.tensor:
+            self.tensor.copy_(values)
+
+
+class MemoryTier(Tier):
+    def __init__(self, device: torch.device, capacity: int) -> None:
+        self.device, self.capacity = device, capacity
+
+    def put(self, values: torch.Tensor) -> Slot:
+        return MemorySlot(values.to(self.device))

@@ -1,0 +1,1 @@
+"""Tensors whose memory is spread over ranks."""

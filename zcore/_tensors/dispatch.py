@@ -1,0 +1,187 @@
+"""Runs operators on paged tensors. How to treat each operator is worked out once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._tensors.paged import PagedTensor, paged, real
+from zcore._tensors.store import Copy
+from zcore._torch_private import Operator
+
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
+_Handler = Callable[[Operator, Arguments, Keywords], Any]
+
+_NEED_NO_VALUES = {
+    *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
+    "is_same_size",
+    "is_pinned",
+    "is_set_to",
+}
+_CHANGE_GEOMETRY = {"resize_", "resize_as_", "set_"}
+_UPDATE_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # their schemas omit the write
+
+_handlers: dict[Operator, _Handler] = {}
+
+
+@torch.compiler.disable
+def run_operator(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    handler = _handlers.get(op)
+    if handler is None:
+        handler = _handlers[op] = _choose_handler(op)
+    return handler(op, args, kwargs)
+
+
+PagedTensor._run_operator = staticmethod(run_operator)
+
+
+def substitute(function: Callable[[Any], Any], args: Arguments, kwargs: Keywords, cls: type = PagedTensor) -> Any:
+    """Apply a function to the tensors among an operator's arguments, which nest lists at most two deep."""
+
+    def each(values: Any) -> list[Any]:
+        return [function(v) if isinstance(v, cls) else each(v) if isinstance(v, list | tuple) else v for v in values]
+
+    return each(args), dict(zip(kwargs, each(kwargs.values()), strict=True)) if kwargs else kwargs
+
+
+def tensors_in(values: Arguments) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    substitute(found.append, values, {}, torch.Tensor)
+    return found
+
+
+def _choose_handler(op: Operator) -> _Handler:
+    if not isinstance(op, Operator):
+        return _read
+    name = private.operator_name(op)
+    written = [(index, key) for index, (key, is_written) in enumerate(private.arguments(op)) if is_written]
+    if op.namespace == "c10d":
+        return _collective
+    if name == "record_stream":
+        return _read
+    if name in _NEED_NO_VALUES:
+        return _without_values
+    if name in _CHANGE_GEOMETRY or torch.Tag.inplace_view in op.tags:
+        return _change_geometry
+    if op.is_view and private.is_composite(op):
+        return _decompose  # reshape, to and others that may or may not copy; they arrive whole in inference mode
+    if op.is_view:
+        return _detach if name == "detach" else _view
+    if name in ("clone", "_to_copy"):
+        return _copy
+    if name in _UPDATE_STATISTICS:
+        return _batch_norm
+    handler = functools.partial(_write, written) if written else _read
+    return functools.partial(_one_at_a_time, handler) if name.startswith("_foreach_") else handler
+
+
+def _read(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    args, kwargs = substitute(real, args, kwargs)
+    return op(*args, **kwargs)
+
+
+def _without_values(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    with private.no_torch_dispatch():
+        return op(*args, **kwargs)
+
+
+def _decompose(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    return private.decompose(op, args, kwargs)
+
+
+def _view(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    if not isinstance(args[0], PagedTensor):
+        return _read(op, args, kwargs)
+    with private.no_torch_dispatch():
+        result = op(*args, **kwargs)
+        many = isinstance(result, list)
+        views = [private.as_subclass(PagedTensor, view) for view in (result if many else (result,))]
+    for view in views:
+        view._zcore_source = args[0]._zcore_source
+    return views if many else views[0]
+
+
+def _detach(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    if private.is_custom(private.current_node()):
+        args[0]._zcore_source.hand_out()  # this is how a saved tensor is unpacked after recomputation
+    return _view(op, args, kwargs)
+
+
+def _copy(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    tensor = args[0]
+    source = tensor._zcore_source
+    stays = (kwargs.get("device") or source.device) == source.device and not kwargs.get("pin_memory")
+    if not (stays and tensor.numel() <= source.numel and source.runtime.pager.copies_stay_paged(source)):
+        return _read(op, args, kwargs)
+    with private.no_torch_dispatch():
+        order = kwargs.get("memory_format") or torch.preserve_format
+        like = torch.empty_like(tensor, dtype=kwargs.get("dtype"), device="meta", memory_format=order)
+    origin = _view(torch.ops.aten.alias.default, args[:1], {})  # assigning to `tensor.data` will not affect it
+    copy = Copy(source, lambda: real(origin), like)
+    copy.read()
+    return paged(copy)
+
+
+def _write(written: list[tuple[int, str]], op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    targets = tensors_in([args[index] if index < len(args) else kwargs.get(key) for index, key in written])
+    return _write_to(targets, op, op, args, kwargs)
+
+
+def _write_to(targets: list[torch.Tensor], op: Operator, run: Any, args: Arguments, kwargs: Keywords) -> Any:
+    for target in targets:
+        if isinstance(target, PagedTensor):
+            return target._zcore_source.runtime.writer.write(targets, op, run, args, kwargs)
+    args, kwargs = substitute(real, args, kwargs)
+    return run(*args, **kwargs)
+
+
+def _batch_norm(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    training = args[5]
+    return _write_to(tensors_in(args[3:5]) if training else [], op, op, args, kwargs)
+
+
+def _collective(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        private.wait_for(result)
+        return result
+
+    writes = private.operator_name(op).endswith("_")
+    targets = tensors_in(args[:1]) if writes else []
+    return _write_to(targets, op, run if any(isinstance(t, PagedTensor) for t in targets) else op, args, kwargs)
+
+
+def _one_at_a_time(handler: _Handler, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a foreach operator element by element, so that its lists are never all resident."""
+    count = len(args[0])
+    if any(isinstance(arg, torch.Tensor) and arg.dim() for arg in args):  # a tensor of scalars, one for each
+        return handler(op, args, kwargs)
+
+    def pick(value: Any, index: int) -> Any:
+        return value[index : index + 1] if isinstance(value, list | tuple) and len(value) == count else value
+
+    results = [
+        handler(op, [pick(arg, index) for arg in args], {key: pick(value, index) for key, value in kwargs.items()})
+        for index in range(count)
+    ]
+    return None if private.returns_nothing(op) else [tensor for result in results for tensor in result]
+
+
+def _change_geometry(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    tensor, name = args[0], private.operator_name(op)
+    if not isinstance(tensor, PagedTensor):
+        return _read(op, args, kwargs)
+    if op is torch.ops.aten.set_.source_Tensor:
+        tensor.data = args[1]
+    elif name in _CHANGE_GEOMETRY or isinstance(tensor, torch.nn.Parameter):
+        shape = args[1].shape if name == "resize_as_" else args[1] if name == "resize_" else None
+        if shape is None or list(shape) != list(tensor.shape):
+            raise ZcoreError(f"{name}() cannot change a sharded tensor in place. Assign the new tensor to .data.")
+    else:
+        _without_values(op, args, kwargs)
+    return tensor

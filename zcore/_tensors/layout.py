@@ -1,0 +1,57 @@
+"""How a tensor's elements lie in flat memory."""
+
+import ctypes
+import zlib
+
+import attrs
+import torch
+
+from zcore import _torch_private as private
+
+
+@attrs.frozen
+class Layout:
+    """A shape and dense strides. Shards cut the flat memory, so a transposed or channels-last tensor stays one."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Layout":
+        if tensor.is_contiguous():
+            return Layout(tensor.shape, tensor.stride())
+        with private.no_torch_dispatch():
+            return Layout(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+
+    def matches(self, tensor: torch.Tensor) -> bool:
+        if tensor.shape != self.shape:
+            return False
+        strides = tensor.stride()
+        return strides == self.strides or all(
+            size < 2 or mine == other for size, mine, other in zip(self.shape, self.strides, strides, strict=True)
+        )
+
+    def view(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.as_strided(self.shape, self.strides)
+
+    def flatten(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor of this shape in this order of memory: a view where it already is."""
+        tensor = tensor.resolve_conj().resolve_neg()
+        if self.matches(tensor):
+            return tensor.as_strided((tensor.numel(),), (1,))
+        flat = tensor.new_empty(tensor.numel())
+        self.view(flat).copy_(tensor)
+        return flat
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous host tensor. The view keeps the tensor alive."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    array.tensor = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(bytes_of(tensor.cpu().contiguous()))

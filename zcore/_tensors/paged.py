@@ -1,0 +1,185 @@
+"""Tensors with their whole shape and no memory, and what Python code may do with them besides operators."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._tensors.store import Source, Store
+
+if TYPE_CHECKING:
+    from zcore._runtime.units import Weight
+
+_tensor: Any = torch.Tensor
+_OURS = ("_zcore_source", "_zcore_weight", "_is_param")
+
+
+class PagedTensor(torch.Tensor):
+    """Any operator pages it in. Views of it stay paged, and autograd saves it as it is."""
+
+    _zcore_source: Source
+    _zcore_weight: "Weight | None" = None
+    _run_operator: Callable[..., Any]  # set by the dispatch module, which needs this class
+
+    __torch_function__ = private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return PagedTensor._run_operator(op, args, kwargs or {})
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self._zcore_source.runtime.writer.assign(self, value)
+
+    def data_ptr(self) -> int:
+        source = self._zcore_source
+        source.hand_out()
+        source.runtime.pager.watch(source)
+        return super().data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = plain(self).requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False  # a write to this copy would be lost
+        return array
+
+    def tolist(self) -> Any:
+        return plain(self).tolist()
+
+    def share_memory_(self) -> "PagedTensor":
+        raise ZcoreError("share_memory_() cannot work on a sharded tensor. Share the tensors of state_dict() instead.")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        self.data_ptr()
+        return real(self).requires_grad_(self.requires_grad).__dlpack__(**options)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        if self._zcore_source.runtime.party.closed:
+            return f"<tensor of shape {list(self.shape)} from a closed engine>"
+        return repr(_unpaged(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(_unpaged(self), specification)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _unpaged(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        result = memo[id(self)] = _unpaged(self)
+        vars(result).update(copy.deepcopy(vars(result), memo))
+        if isinstance(result, torch.nn.Parameter):
+            self._zcore_source.runtime.initializer.note(result)
+        return result
+
+
+class PagedParameter(PagedTensor, torch.nn.Parameter):
+    """Its `.grad` is the engine's: autograd's own field holds a gradient only until the engine's hook takes it."""
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        weight = self._zcore_weight
+        return _tensor.grad.__get__(self) if weight is None else weight.data.runtime.gradients.get(weight)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        weight = self._zcore_weight
+        if weight is None:
+            _tensor.grad.__set__(self, value)
+        else:
+            weight.data.runtime.writer.assign_gradient(weight, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad
+
+
+private.allow_foreach(PagedTensor)
+private.allow_foreach(PagedParameter)
+
+
+@functools.cache
+def _paged_class(cls: type[torch.Tensor]) -> type[PagedParameter]:
+    """The paged form of a parameter's class, so that a user's subclass keeps its methods."""
+    if issubclass(cls, PagedParameter):
+        return cls
+    if cls is torch.nn.Parameter or issubclass(cls, PagedTensor):
+        return PagedParameter
+    return type(cls.__name__, (PagedParameter, cls), {"_zcore_class": cls})
+
+
+def paged(source: Source, cls: type[PagedTensor] = PagedTensor) -> Any:
+    """A new tensor over all of a source."""
+    with private.unobserved():
+        tensor = private.as_subclass(cls, source.hollow(PagedTensor))
+    tensor._zcore_source = source
+    return tensor
+
+
+def page(parameter: torch.Tensor, store: Store) -> None:
+    """Put a store behind a parameter, in place."""
+    private.become(parameter, paged(store, _paged_class(type(parameter))))
+    vars(parameter)["_zcore_source"] = store
+
+
+def repoint(tensor: PagedTensor, store: Store) -> None:
+    """Put another store behind a paged tensor, as assigning `.data` does: its old views keep the old one."""
+    _tensor.data.__set__(tensor, paged(store))
+    tensor._zcore_source = store
+
+
+def take_local_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    gradient = _tensor.grad.__get__(parameter)
+    _tensor.grad.__set__(parameter, None)
+    return gradient
+
+
+def whole_store(tensor: object) -> Store | None:
+    """The store that a tensor shows all of, in the store's own layout."""
+    if isinstance(tensor, PagedTensor) and isinstance(store := tensor._zcore_source, Store):
+        same = tensor.dtype == store.dtype and store.layout.matches(tensor) and not tensor.storage_offset()
+        return store if same and not (tensor.is_conj() or tensor.is_neg()) else None
+    return None
+
+
+def over(tensor: PagedTensor, flat: torch.Tensor) -> torch.Tensor:
+    """The view that a paged tensor is of its source, taken of real memory instead."""
+    dtype = tensor.dtype
+    if dtype is tensor._zcore_source.dtype:
+        view = flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + tensor.storage_offset())
+    else:
+        offset = flat.storage_offset() * flat.itemsize // dtype.itemsize + tensor.storage_offset()
+        view = flat.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), offset, tensor.shape, tensor.stride())
+    return private.with_flags_of(tensor, view)
+
+
+def real(tensor: PagedTensor) -> torch.Tensor:
+    """Page a tensor in. The result aliases the resident memory: it is for reading, and keeps that memory alive."""
+    return over(tensor, tensor._zcore_source.read())
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of any tensor, detached, in memory that the engine does not manage."""
+    if not isinstance(tensor, PagedTensor):
+        return tensor.detach()
+    source = tensor._zcore_source
+    if isinstance(source, Store) and source.runtime.sharding.tolerance:
+        return over(tensor, source.runtime.pager.exact_copy(source))
+    return real(tensor).clone()
+
+
+def _unpaged(tensor: PagedTensor) -> torch.Tensor:
+    """What a tensor would be without the engine: its class, values and attributes."""
+    result = plain(tensor)
+    if isinstance(tensor, torch.nn.Parameter):
+        result = private.as_subclass(getattr(tensor, "_zcore_class", torch.nn.Parameter), result)
+    vars(result).update({name: value for name, value in vars(tensor).items() if name not in _OURS})
+    return result.requires_grad_(tensor.requires_grad)

@@ -1,0 +1,212 @@
+"""What stands behind a paged tensor: shards on the ranks, or a recipe for a copy."""
+
+import abc
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._strategies.tiers import Slot
+from zcore._strategies.topology import Mesh
+from zcore._tensors.layout import Layout
+from zcore._tensors.sharded import ShardedTensor
+
+if TYPE_CHECKING:
+    from zcore._runtime.pager import Residence
+    from zcore._runtime.runtime import Runtime
+    from zcore._runtime.units import Unit
+
+
+@attrs.frozen(eq=False)
+class Holders:
+    """A mesh as this rank sees it."""
+
+    mesh: Mesh
+    row: tuple[int, ...]
+    index: int
+    """This rank's place in its row."""
+    group: dist.ProcessGroup
+    replicas: dist.ProcessGroup | None
+    """The ranks that hold the same shard, if there are others."""
+
+
+@attrs.define(eq=False)
+class Cell:
+    """This rank's shard. It outlives its store for as long as another rank may ask for it."""
+
+    slot: Slot | None
+    factor: float | torch.Tensor = 1.0
+    """The values are the slot's times this. Averaging, unscaling and clipping a gradient so cost no pass."""
+
+    def open(self) -> Slot:
+        if self.slot is None:
+            raise ZcoreError("The engine is closed, and its weights are gone. Call state_dict() before close().")
+        return self.slot
+
+    def is_scaled(self) -> bool:
+        return isinstance(self.factor, torch.Tensor) or self.factor != 1
+
+    def values(self) -> torch.Tensor:
+        shard = self.open().read()
+        return shard * self._factor_on(shard.device) if self.is_scaled() else shard
+
+    def apply_factor(self) -> None:
+        if self.is_scaled():
+            shard = self.open().read()
+            self.write(shard.mul_(self._factor_on(shard.device)))
+
+    def write(self, shard: torch.Tensor) -> None:
+        self.open().write(shard)
+        self.factor = 1.0
+
+    def add(self, shard: torch.Tensor, factor: float) -> None:
+        if isinstance(self.factor, torch.Tensor) or self.factor != factor:
+            self.apply_factor()
+        total = self.open().read()
+        self.open().write(total.add_(shard.to(total.device), alpha=factor / float(self.factor)))
+
+    def _factor_on(self, device: torch.device) -> float | torch.Tensor:
+        return self.factor.to(device) if isinstance(self.factor, torch.Tensor) else self.factor
+
+
+class Source(abc.ABC):
+    """The flat memory that a paged tensor and its views share. It is real only while it is resident."""
+
+    def __init__(self, runtime: "Runtime", layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+        self.runtime, self.layout, self.dtype, self.device = runtime, layout, dtype, device
+        self.numel = layout.shape.numel()
+        self.whole: torch.Tensor | None = None
+        self.copies: weakref.WeakSet[Copy] | None = None
+        self._hollow: torch.Tensor | None = None
+        self._take_back: Callable[[], None] | None = None
+
+    @abc.abstractmethod
+    def read(self) -> torch.Tensor:
+        """The whole values, flat."""
+
+    @abc.abstractmethod
+    def hand_out(self) -> None:
+        """Become resident, for code that may read the memory without going through an operator."""
+
+    def hollow(self, cls: type[torch.Tensor]) -> torch.Tensor:
+        """A tensor with this layout over the storage that all of the source's tensors share."""
+        if self._hollow is None:
+            self._hollow = private.hollow_tensor(cls, self.numel, self.dtype, self.device)
+            self._lend()
+        return self.layout.view(self._hollow)
+
+    def show(self, whole: torch.Tensor) -> None:
+        self.hide()
+        self.whole = whole
+        self._lend()
+
+    def hide(self) -> None:
+        if self._take_back is not None:
+            self._take_back()
+        self.whole = self._take_back = None
+        for copy in self.copies or ():
+            copy.hide()
+
+    def keep_copies(self) -> None:
+        """Make copies of this source real, because it is about to change."""
+        for copy in list(self.copies or ()):
+            copy.make_real()
+
+    def _lend(self) -> None:
+        if self._hollow is not None and self.whole is not None and self.numel:
+            self._take_back = private.lend_memory(self._hollow, self.whole)
+
+
+class Store(Source, ShardedTensor):
+    """A tensor that is sharded over ranks for as long as it lives."""
+
+    def __init__(
+        self,
+        runtime: "Runtime",
+        name: str,
+        layout: Layout,
+        dtype: torch.dtype,
+        device: torch.device,
+        holders: Holders,
+        cell: Cell,
+    ) -> None:
+        self.key: str | None = None  # its name on all ranks, once it is on the shelf
+        super().__init__(runtime, layout, dtype, device)
+        self.name, self.holders, self.cell = name, holders, cell
+        self._origin_shape, self._is_sharded = layout.shape, True
+        self.unit: Unit | None = None
+        self.residence: Residence | None = None
+        self.master: Store | None = None
+        self.working: Callable[[], Store | None] = lambda: None  # for a master: the store that follows it
+        self.is_gradient = False
+        self.prepared = True  # until then, rank 0's writes win
+
+    def __del__(self) -> None:
+        if self.key is not None:
+            self.runtime.shelf.drop(self.key)
+
+    @property
+    def payload(self) -> torch.Tensor:
+        return self.cell.values()
+
+    @property
+    def exact(self) -> "Store":
+        return self.master or self
+
+    def held_by(self, index: int) -> slice:
+        """The elements that a rank of the row holds, without its padding."""
+        size = self.shard_size(len(self.holders.row))
+        return slice(min(index * size, self.numel), min((index + 1) * size, self.numel))
+
+    def in_transit(self) -> ShardedTensor:
+        """A ShardedTensor over this shard that a strategy may gather in place."""
+        shard = self.payload.to(self.device, non_blocking=self.device.type != "cpu")
+        return ShardedTensor.from_shard(shard, torch.Size([self.numel]))
+
+    def read(self) -> torch.Tensor:
+        return self.runtime.pager.read(self)
+
+    def hand_out(self) -> None:
+        self.runtime.pager.hand_out(self)
+
+    def set_master(self, master: "Store") -> None:
+        self.master, master.working = master, weakref.ref(self)
+
+
+class Copy(Source):
+    """A cast or clone of a weight. Autograd may keep it for backward, so it is resident only while its origin is."""
+
+    def __init__(self, origin: Source, values: Callable[[], torch.Tensor], like: torch.Tensor) -> None:
+        super().__init__(origin.runtime, Layout(like.shape, like.stride()), like.dtype, origin.device)
+        self.origin: Source | None = origin
+        self._values: Any = values
+        if origin.copies is None:
+            origin.copies = weakref.WeakSet()
+        origin.copies.add(self)
+
+    def read(self) -> torch.Tensor:
+        whole = self.whole
+        if whole is None:
+            values = self._values()
+            with private.unobserved():
+                whole = torch.empty(self.numel, dtype=self.dtype, device=self.device)
+                self.layout.view(whole).copy_(values)
+            self.show(whole)
+        return whole
+
+    def hand_out(self) -> None:
+        if self.origin is not None:
+            self.origin.hand_out()
+        self.read()
+
+    def make_real(self) -> None:
+        if self.origin is not None:
+            self.read()
+            assert self.origin.copies is not None
+            self.origin.copies.discard(self)
+            self.origin = self._values = None

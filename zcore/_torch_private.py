@@ -1,0 +1,273 @@
+"""Every private name of torch's that the kernel depends on, so that a new torch is checked in one place."""
+
+import contextlib
+import datetime
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.optim import optimizer as optimizer_module
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
+
+_C: Any = torch._C
+_T = TypeVar("_T", bound=torch.Tensor)
+
+Operator = torch._ops.OpOverload
+
+# Tensors
+
+no_torch_function = _C._disabled_torch_function_impl
+no_torch_dispatch = _C._DisableTorchDispatch
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+
+def as_subclass(cls: type[_T], tensor: torch.Tensor) -> _T:
+    return torch.Tensor._make_subclass(cls, tensor)
+
+
+def hollow_tensor(cls: type[torch.Tensor], numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A plain flat tensor with no memory behind it. Native code that asks for its pointer gets an error."""
+    wrapper = cls._make_wrapper_subclass(cls, (numel,), dtype=dtype, device=device)
+    with no_torch_dispatch():
+        hollow = wrapper.as_strided((numel,), (1,))
+    if numel:
+        _C._set_throw_on_mutable_data_ptr(hollow)
+    return hollow
+
+
+def lend_memory(hollow: torch.Tensor, real: torch.Tensor) -> Callable[[], None]:
+    """Point a hollow tensor and all its views at real memory. Returns the way to undo it."""
+    storage: Any = hollow.untyped_storage()
+    other = _C._construct_storage_from_data_pointer(real.data_ptr(), real.device, real.nbytes)
+    storage._swap_data_ptr_(other)
+    return lambda: storage._swap_data_ptr_(other)
+
+
+def become(parameter: torch.Tensor, new: torch.Tensor) -> None:
+    """Give a parameter another's contents and class. It keeps its identity, attributes, weak references and hooks."""
+    hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    new.requires_grad_(parameter.requires_grad)
+    _C._swap_tensor_impl(parameter, new)
+    parameter.__class__, new.__class__ = new.__class__, parameter.__class__
+    if hooks is not None:
+        parameter._backward_hooks = hooks
+    if late_hooks is not None:
+        parameter._post_accumulate_grad_hooks = late_hooks
+
+
+def with_flags_of(tensor: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """Carry over lazy conjugation and negation."""
+    if tensor.is_conj():
+        view = view.conj()
+    return view._neg_view() if tensor.is_neg() else view
+
+
+def memory_is_shared(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor is a view of the same storage."""
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the storage object itself
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def allow_foreach(cls: type) -> None:
+    """Let `foreach=True` accept a tensor subclass."""
+    for types in (_foreach_utils._foreach_supported_types, optimizer_module._foreach_supported_types):
+        types.append(cls)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For the engine's own tensor work: outside autograd, inference mode, functorch and the user's dispatch modes."""
+    observed = _C._len_torch_dispatch_stack()
+    modes = _python_dispatch._disable_current_modes() if observed else contextlib.nullcontext()
+    with modes, _C._InferenceMode(False), _C._DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+# Operators
+
+
+def arguments(op: Operator) -> list[tuple[str, bool]]:
+    """Each argument's name, and whether the schema says that it is written."""
+    return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in op._schema.arguments]
+
+
+def returns_nothing(op: Operator) -> bool:
+    return not op._schema.returns
+
+
+def is_composite(op: Operator) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def decompose(op: Operator, args: Any, kwargs: Any) -> Any:
+    """Run torch's own composite, not the Python one that torch.compile may have registered."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def operator_name(op: Operator) -> str:
+    return op._opname
+
+
+# Autograd
+
+current_node = _C._current_autograd_node
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def autocast_is_on() -> bool:
+    return _C._is_any_autocast_enabled()
+
+
+def is_custom(node: object) -> bool:
+    """Whether a node is a Function written in Python or C++, whose backward may read raw memory."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What a Python Function has saved, without unpacking it."""
+    return [saved.data for saved in node._raw_saved_tensors]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Any], Any], Callable[[Any], Any]] | None:
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def hook_first_after_accumulation(parameter: torch.Tensor, hook: Callable[[Any], None]) -> None:
+    """Register a hook ahead of the user's, even while the parameter is frozen."""
+    wanted = parameter.requires_grad
+    handle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(wanted)
+    hooks = parameter._post_accumulate_grad_hooks
+    assert hooks is not None
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)  # autograd goes by the order of insertion
+
+
+# Modules and optimizers
+
+NormWithStatistics = torch.nn.modules.batchnorm._NormBase
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def replace_parameters(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+def structure_of(module: torch.nn.Module) -> tuple[Any, ...]:
+    """Changes when a module is compiled, or its children are."""
+    attributes = vars(module)
+    return attributes.get("_compiled_call_impl"), attributes.get("forward"), *module._modules.values()
+
+
+def compiled_entry(module: torch.nn.Module) -> str | None:
+    """The attribute of a module that holds its compiled code, if it has any."""
+    attributes = vars(module)
+    if attributes.get("_compiled_call_impl") is not None:
+        return "_compiled_call_impl"
+    forward = attributes.get("forward")
+    if forward is not None and (isinstance(module, torch._dynamo.OptimizedModule) or _is_compiled(forward)):
+        return "forward"
+    return None
+
+
+def _is_compiled(function: object) -> bool:
+    """Whether a function, or one that it wraps, came from torch.compile."""
+    if hasattr(function, "_torchdynamo_orig_callable"):
+        return not getattr(function, "_torchdynamo_disable", False)
+    return hasattr(function, "__wrapped__") and _is_compiled(function.__wrapped__)
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a step so that the optimizer's hooks run around it and schedulers know that it ran."""
+
+    def marked(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer._opt_called = True
+        return step(*args, **kwargs)
+
+    return torch.optim.Optimizer.profile_hook_step(marked)
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """The step of an optimizer's class, without the hooks around it."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
+SCHEDULER_MARK = "_wrapped_by_lr_sched"
+register_step_pre_hook = optimizer_module.register_optimizer_step_pre_hook
+
+
+# Process groups
+
+
+def new_group(ranks: Sequence[int], name: str, backend: str, timeout: float) -> dist.ProcessGroup:
+    """Make a group that only its members take part in making.
+
+    `dist.new_group` either needs every rank of the job, or derives a name that repeats once a group is destroyed.
+    """
+    default = distributed_c10d._get_default_group()
+    bound, default.bound_device_id = default.bound_device_id, None  # else NCCL would split the default group
+    try:
+        group, _ = distributed_c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(dist.get_rank()),
+            list(ranks),
+            dist.Backend(backend),
+            distributed_c10d._get_default_store(),
+            distributed_c10d.GroupName(name),
+            timeout=datetime.timedelta(seconds=timeout),
+            group_desc="zcore",
+        )
+    finally:
+        default.bound_device_id = bound
+    distributed_c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def group_exists(group: dist.ProcessGroup) -> bool:
+    return group in distributed_c10d._world.pg_map
+
+
+def collectives_issued(group: Any) -> int:
+    """How many operations this rank has started on a group, over all its backends."""
+    total = 0
+    for device in group._device_types if group_exists(group) else ():
+        with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts
+            total += group._get_backend(device)._get_sequence_number_for_group()
+    return total
+
+
+def wait_for(result: Any) -> None:
+    """Wait for the work that a c10d operator returned."""
+    work = result[-1] if isinstance(result, tuple) else result
+    if work is not None and (work := dist.Work.unbox(work)) is not None:
+        work.wait()
