@@ -1,0 +1,202 @@
+"""One Adam update of one tensor: on the native kernel where it applies, and on torch's code everywhere else."""
+
+import ctypes
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam as torch_adam
+
+from zcore import ZcoreError
+from zcore_optim_nvme import _layout, _library
+
+# At this step both bias corrections are exactly 1: the way to turn them off in torch's code.
+UNBIASED_STEP = 2.0**100
+
+_FORMATS = {
+    torch.float32: _library.Format.FP32,
+    torch.bfloat16: _library.Format.BF16,
+    torch.float16: _library.Format.FP16,
+}
+# Below this many elements, waking threads costs more than it saves.
+_THREADED_SIZE = 1 << 15
+# torch's code needs temporaries. Working in pieces keeps them small, whatever the size of the tensor.
+_PIECE_SIZE = 1 << 21
+
+
+class _Rule(NamedTuple):
+    step: float
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool
+    grad_scale: float
+
+
+def adam_update(
+    weight: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    decoupled: bool,
+    bias_correction: bool = True,
+    maximize: bool = False,
+    grad_scale: float = 1.0,
+    low: Tensor | None = None,
+) -> None:
+    """Update `weight` and its moments in place from `grad * grad_scale`, and copy the new weight to `low`.
+
+    `step` counts from 1. All tensors have one shape and share no memory. The moments have the weight's dtype and
+    device; `grad`, which is only read, and `low` may have others.
+    """
+    beta1, beta2 = map(float, betas)
+    if not step >= 1:
+        raise ZcoreError(f"Adam: step={step}, but steps count from 1. Increment the count before the update.")
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+        raise ZcoreError(f"Adam: betas={betas} is out of range. Each must be at least 0 and below 1.")
+    named = {"weight": weight, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    if low is not None:
+        named["low"] = low
+    _check_tensors(named)
+    tensors = list(named.values())
+    flat = _layout.are_flat(tensors)
+    if flat:
+        _check_disjoint(named)
+
+    rule = _Rule(
+        step=float(step) if bias_correction else UNBIASED_STEP,
+        lr=float(lr),
+        beta1=beta1,
+        beta2=beta2,
+        eps=float(eps),
+        weight_decay=float(weight_decay),
+        decoupled=decoupled,
+        grad_scale=-float(grad_scale) if maximize else float(grad_scale),
+    )
+    library = _library.load()
+    threads = torch.get_num_threads() if weight.numel() >= _THREADED_SIZE else 1
+    if (
+        library is not None
+        and flat
+        # A tensor made from a byte buffer may be misaligned.
+        and all(tensor.is_cpu and tensor.data_ptr() % tensor.element_size() == 0 for tensor in tensors)
+        and weight.dtype == torch.float32
+        and grad.dtype in _FORMATS
+        and (low is None or low.dtype in (torch.bfloat16, torch.float16))
+        # On one thread the kernel would lose to torch's code on many.
+        and (threads == 1 or _torch_parallel() is not None)
+    ):
+        _update_natively(library, threads, rule, *tensors)
+    elif flat:
+        runs = (tensor.detach().as_strided((weight.numel(),), (1,)) for tensor in tensors)
+        for pieces in zip(*(run.split(_PIECE_SIZE) for run in runs), strict=True):
+            _update_with_torch(rule, weight.is_cpu or weight.is_cuda, *pieces)
+    else:
+        _update_with_torch(rule, False, *tensors)
+    # Writes through a pointer are invisible to autograd, which must refuse a graph that saved the old weight.
+    torch.autograd.graph.increment_version([tensor for name, tensor in named.items() if name != "grad"])
+
+
+def _check_tensors(named: dict[str, Tensor]) -> None:
+    weight = named["weight"]
+    for name, tensor in named.items():
+        if tensor.layout != torch.strided:
+            raise ZcoreError(f"Adam: {name} has layout {tensor.layout}. Make it dense with .to_dense().")
+        if tensor.shape != weight.shape:
+            raise ZcoreError(
+                f"Adam: {name} has shape {list(tensor.shape)} and weight {list(weight.shape)}. They must be the same."
+            )
+        if not (tensor.is_complex() if weight.is_complex() else tensor.is_floating_point()):
+            raise ZcoreError(f"Adam: {name} is {tensor.dtype}. The tensors must be all floating-point, or all complex.")
+        if name.startswith("exp_avg") and (tensor.dtype != weight.dtype or tensor.device != weight.device):
+            raise ZcoreError(
+                f"Adam: {name} is {tensor.dtype} on {tensor.device} and weight is {weight.dtype} on {weight.device}. "
+                "Convert the state together with the weight."
+            )
+        if _layout.is_plain(tensor) and not _layout.has_memory(tensor):
+            raise ZcoreError(f"Adam: the storage of {name} has been freed. Restore it before the update.")
+
+
+def _check_disjoint(named: dict[str, Tensor]) -> None:
+    runs = sorted((tensor.data_ptr(), tensor.nbytes, name) for name, tensor in named.items() if tensor.is_cpu)
+    for (start, length, name), (next_start, _, next_name) in itertools.pairwise(runs):
+        if start + length > next_start:
+            raise ZcoreError(f"Adam: {name} and {next_name} share memory. Give each its own.")
+
+
+@functools.cache
+def _torch_parallel() -> int | None:
+    """The address that starts a team in torch's own OpenMP runtime, or None if torch has none."""
+    try:
+        # A look-up in a library also searches the libraries that it links.
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return None
+
+
+def _update_natively(library: ctypes.CDLL, threads: int, rule: _Rule, *tensors: Tensor) -> None:
+    weight, grad, exp_avg, exp_avg_sq, *low = tensors
+    update = _library.Update(
+        weight=weight.data_ptr(),
+        grad=grad.data_ptr(),
+        exp_avg=exp_avg.data_ptr(),
+        exp_avg_sq=exp_avg_sq.data_ptr(),
+        low=low[0].data_ptr() if low else None,
+        size=weight.numel(),
+        grad_format=_FORMATS[grad.dtype],
+        low_format=_FORMATS[low[0].dtype] if low else 0,
+        grad_scale=rule.grad_scale,
+        l2_penalty=0.0 if rule.decoupled else rule.weight_decay,
+        weight_factor=1 - rule.lr * rule.weight_decay if rule.decoupled else 1.0,
+        one_minus_beta1=1 - rule.beta1,
+        beta2=rule.beta2,
+        one_minus_beta2=1 - rule.beta2,
+        sqrt_factor=1 / math.sqrt(1 - rule.beta2**rule.step),
+        eps=rule.eps,
+        step_size=rule.lr / (1 - rule.beta1**rule.step),
+    )
+    library.zcore_adam(update, _torch_parallel(), threads)
+
+
+@torch.no_grad()
+def _update_with_torch(rule: _Rule, may_fuse: bool, *tensors: Tensor) -> None:
+    weight, grad, exp_avg, exp_avg_sq, *low = tensors
+    # The gradient crosses devices in its own, narrower dtype, and is scaled in the wider one.
+    grad = grad.to(weight.device)
+    if rule.grad_scale != 1:
+        grad = grad.to(torch.promote_types(grad.dtype, weight.dtype), copy=True).mul_(rule.grad_scale)
+    fused = may_fuse and weight.dtype in (torch.float32, torch.float64)
+    # torch increments the count itself.
+    count = torch.tensor(rule.step - 1, dtype=torch.float32, device=weight.device if fused else "cpu")
+    torch_adam(
+        [weight],
+        [grad.to(weight.dtype)],
+        [exp_avg],
+        [exp_avg_sq],
+        [],
+        [count],
+        foreach=False,
+        fused=fused,
+        has_complex=weight.is_complex(),
+        decoupled_weight_decay=rule.decoupled,
+        amsgrad=False,
+        beta1=rule.beta1,
+        beta2=rule.beta2,
+        lr=rule.lr,
+        weight_decay=rule.weight_decay,
+        eps=rule.eps,
+        maximize=False,
+    )
+    if low:
+        low[0].copy_(weight)
