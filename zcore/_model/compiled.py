@@ -75,6 +75,7 @@ def _paging_saved(origins: list[tuple[torch.Tensor, PagedTensor]]) -> Iterator[N
         spans.setdefault(private.storage_id(tensor), []).append((tensor.storage_offset(), weight))
     origins.clear()  # autograd keeps these hooks, which must not keep the whole weights
 
+    @torch.compiler.disable
     def pack(tensor: torch.Tensor) -> Any:
         is_dense = tensor.layout == torch.strided and type(tensor) is torch.Tensor
         for start, weight in spans.get(private.storage_id(tensor), ()) if is_dense else ():
@@ -84,6 +85,7 @@ def _paging_saved(origins: list[tuple[torch.Tensor, PagedTensor]]) -> Iterator[N
                 return _SavedWeight(weight, weight._zcore_source, private.version(weight), geometry)
         return outer_pack(tensor)
 
+    @torch.compiler.disable
     def unpack(saved: Any) -> torch.Tensor:
         if not isinstance(saved, _SavedWeight):
             return outer_unpack(saved)

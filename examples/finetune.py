@@ -1,0 +1,137 @@
+"""Train a language model on a text file with zcore. Also needs: pip install transformers tqdm
+
+python finetune.py                               # a small model on Python's own manual; no download
+torchrun --nproc-per-node 2 finetune.py --model distilbert/distilgpt2 --text book.txt --settings zcore.toml
+"""
+
+import argparse
+import codecs
+import resource
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from tqdm import tqdm
+
+import zcore
+
+
+class ByteTokenizer:
+    def encode(self, text: str, verbose: bool) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", help="a Hugging Face name or folder (default: a small new GPT-2 over bytes)")
+    parser.add_argument("--text", type=Path, help="a text file (default: Python's own manual)")
+    parser.add_argument("--settings", type=Path, help="a TOML file of zcore settings")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--batch", type=int, default=8, help="sequences in a step, over all ranks")
+    parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
+    parser.add_argument("--lr", type=float, help="default: 5e-5 with --model, else 2e-3")
+    parser.add_argument("--no-dropout", action="store_true")
+    parser.add_argument("--log", type=Path, help="write each step's loss to this file")
+    options = parser.parse_args()
+    if options.steps < 1 or options.batch < 1 or options.length < 2:
+        parser.error("--steps and --batch must be at least 1, and --length at least 2")
+    return options
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        return "\n".join(topics.values())
+    try:
+        wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return path.read_text("utf-16" if wide else "utf-8-sig")  # this also turns CRLF into LF
+    except OSError as error:
+        sys.exit(f"Cannot read {path}: {error.strerror}.")
+    except UnicodeDecodeError as error:
+        sys.exit(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.")
+
+
+def build(name: str | None, engine: zcore.Engine, length: int) -> tuple[Any, Any]:
+    torch.manual_seed(0)
+    if name is None:
+        sizes: Any = {"vocab_size": 256, "n_positions": max(length, 128), "n_embd": 128, "n_layer": 3, "n_head": 4}
+        with engine.init():
+            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
+        return model, ByteTokenizer()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load the model {name}: {error}")
+
+
+def peak_memory(device: torch.device) -> str:
+    if device.type != "cpu":
+        return f"{torch.accelerator.max_memory_allocated() / 1e9:.2f}GB"
+    unit = 1 if sys.platform == "darwin" else 1024
+    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9:.2f}GB"
+
+
+def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
+    text = read_text(options.text)
+    model, tokenizer = build(options.model, engine, options.length)
+    tokens = torch.tensor(tokenizer.encode(text, verbose=False))
+    if len(tokens) < options.length:
+        sys.exit(f"The text has {len(tokens)} tokens, fewer than --length {options.length}. Use a longer text.")
+    if options.length > (longest := getattr(model.config, "max_position_embeddings", options.length)):
+        sys.exit(f"--length {options.length} is more than the model's {longest} positions.")
+    if options.batch < engine.world_size:
+        sys.exit(f"--batch {options.batch} leaves some of the {engine.world_size} ranks with nothing. Raise it.")
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr or (5e-5 if options.model else 2e-3))
+    model, optimizer = engine.prepare(model, optimizer)
+    model.train(not options.no_dropout)
+    torch.manual_seed(1 + engine.rank)  # each rank has its own dropout
+    sampler = torch.Generator().manual_seed(0)  # all draw the same global batch, and each takes its part
+    windows, losses = tokens.unfold(0, options.length, 1), []
+
+    progress = tqdm(range(options.steps), disable=engine.rank != 0)
+    for _ in progress:
+        start = time.perf_counter()
+        chosen = torch.randint(len(windows), (options.batch,), generator=sampler)
+        batch = windows[chosen[engine.rank :: engine.world_size]].to(engine.device)
+        share = len(batch) * engine.world_size / options.batch  # 1, if the batch divides evenly
+        loss = model(input_ids=batch, labels=batch, use_cache=False).loss * share
+        engine.backward(loss)
+        engine.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        total = loss.detach().float()
+        dist.all_reduce(total)
+        losses.append(total.item() / engine.world_size)
+        speed = options.batch * options.length / (time.perf_counter() - start)
+        progress.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:.0f} tokens/s, {peak_memory(engine.device)}", False)
+
+    if engine.rank == 0:
+        print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. A sample:\n")
+        if options.log:
+            options.log.write_text("".join(f"{value:.6f}\n" for value in losses))
+        prompt = tokens[None, :8].to(engine.device)
+        with engine.gathered(model.eval()):
+            sample = model.generate(
+                prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=100, do_sample=True, top_k=10
+            )
+        print(tokenizer.decode(sample[0].tolist()))
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    arguments = parse_arguments()
+    try:
+        with zcore.launch(arguments.settings) as launched:
+            main(arguments, launched)
+    except zcore.ZcoreError as failure:
+        sys.exit(f"zcore: {failure}")

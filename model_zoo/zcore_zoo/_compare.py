@@ -1,0 +1,140 @@
+"""Trains a case twice, in plain PyTorch and through zcore, and says where they first part."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import zcore
+from zcore_zoo._case import Case
+from zcore_zoo._registry import Entry, model_zoo
+from zcore_zoo._trainers import Plain, PlainMixed, Trainer, Zcore
+
+_Values = dict[str, torch.Tensor]
+_FP16_WARM_UP = 3  # further steps, because loss scaling skips the first ones
+_AMPLIFICATION = 25  # how much a few steps of training may magnify an error in the weights
+
+_HINTS = {
+    "loss": "The weights that the model saw were not the stored ones: a gather is wrong or stale.",
+    "gradient": "The loss was right, so the reduction is at fault.",
+    "weight": "The gradients were right, so the update, or the tier that holds its result, is at fault.",
+}
+
+
+def compare(
+    entry: str | Entry | type[Case],
+    *,
+    optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
+    init: bool = False,
+    **settings: Any,
+) -> None:
+    """Raise an AssertionError unless `zcore.launch(**settings)` trains an entry as plain PyTorch does.
+
+    Every rank calls it. `optimizer` takes the parameters, and replaces the case's own. With `init`, the model is
+    built under `engine.init()`.
+    """
+    entry = model_zoo[entry] if isinstance(entry, str) else entry
+    case = entry.case if isinstance(entry, Entry) else entry
+    settings = {"device": "cpu"} | settings
+    reference = Plain if settings.get("precision", "fp32") == "fp32" else PlainMixed
+
+    def both(observe: bool) -> tuple[str, str] | None:
+        expected, start = _train(case, reference(settings), settings, optimizer, observe)
+        trainer = Zcore(settings, init)
+        actual, _ = _train(case, trainer, settings, optimizer, observe)
+        rounding = {"bf16": 2**-8, "fp16": 2**-11}
+        error = trainer.engine.sharding.tolerance + rounding.get(settings.get("reduce_dtype", ""), 0)
+        coarse = rounding.get(settings.get("precision", ""), 0)
+        return _first_difference(expected, actual, start, _AMPLIFICATION * error, coarse, "edits" in case.tags)
+
+    refusal = difference = None
+    try:
+        difference = both(observe=False)
+    except zcore.ZcoreError as error:
+        if not case.may_refuse:
+            raise
+        refusal = str(error)
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, (refusal, difference))
+    refusals, differences = zip(*outcomes, strict=True)
+    assert all(refusals) or not any(refusals), f"Only some ranks refused: {refusals}"
+    if any(differences):
+        dist.all_gather_object(outcomes, both(observe=True))  # again, watching each stage of each step
+        rank, (name, detail) = next((r, found) for r, found in [*enumerate(outcomes), *enumerate(differences)] if found)
+        hint = _HINTS.get(name.split()[0], "")
+        raise AssertionError(f"On rank {rank}, the {name} is not plain PyTorch's: {detail}. {hint}")
+
+
+def _train(
+    case_class: type[Case],
+    trainer: Trainer,
+    settings: Mapping[str, Any],
+    optimizer: Callable[[Any], torch.optim.Optimizer] | None,
+    observe: bool,
+) -> tuple[_Values, _Values]:
+    """Returns what was seen, in order, and the reference's first weights."""
+    seen: _Values = {}
+
+    def note(kind: str, read: Callable[[], Mapping[str, torch.Tensor]], when: str = "") -> None:
+        for name, tensor in read().items():
+            label = f"{kind}{'' if name == kind else ' ' + name} {when or f'at step {step}'}"
+            while label in seen:
+                label += "'"
+            seen[label] = tensor.detach().cpu().clone()
+
+    try:
+        torch.manual_seed(0)
+        case = case_class(dist.get_rank(), settings["device"])
+        make_optimizer = case.optimizer if optimizer is None else lambda model: optimizer(model.parameters())
+        trainer.model, trainer.optimizer = trainer.add(case.model, make_optimizer)
+        start = {k: v.detach().cpu().clone() for k, v in trainer.weights().items()} if isinstance(trainer, Plain) else {}
+        if observe:
+            trainer._observe = note
+        for step in range(case.steps + _FP16_WARM_UP * (trainer.dtype == torch.float16)):
+            torch.manual_seed(1000 * case.rank + step)
+            value = case.step(trainer, step)
+            if value is not None:
+                note("value", lambda: {"value": value})  # noqa: B023
+        note("final", trainer.weights, "after training")
+    finally:
+        trainer.close()
+    return seen, start
+
+
+def _first_difference(
+    expected: _Values, actual: _Values, start: _Values, slack: float, coarse: float, edits: bool
+) -> tuple[str, str] | None:
+    """`slack` is the relative error of a lossy method, and `coarse` the rounding of a low precision."""
+    ends = [(expected.get(f"final {name} after training"), first) for name, first in start.items()]
+    travelled = max((_largest(last - first) for last, first in ends if _comparable(last, first)), default=0)
+    for name, wanted in expected.items():
+        if name not in actual:
+            return name, "it is missing"
+        got = actual[name]
+        if got.shape != wanted.shape:
+            return name, f"its shape is {list(got.shape)}, not {list(wanted.shape)}"
+        # A weight is judged by how far training moves weights: by its size, a wrong gradient could hide.
+        is_weight = name.startswith(("weight", "final"))
+        scale = travelled if is_weight else _largest(wanted)
+        rtol = 2e-4 + 2 * coarse * (edits or not is_weight or got.dtype.itemsize < 4)
+        got, wanted = (t.to(torch.promote_types(wanted.dtype, torch.float32)) for t in (got, wanted))
+        if not torch.allclose(got, wanted, rtol, 2e-5 + (slack + 4 * coarse) * scale, equal_nan=True):
+            return name, _describe(got, wanted)
+    extra = [name for name in actual if name not in expected]
+    return (extra[0], "plain PyTorch has no such thing") if extra else None
+
+
+def _comparable(last: torch.Tensor | None, first: torch.Tensor) -> bool:
+    return last is not None and last.shape == first.shape and first.is_floating_point()
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return tensor.abs().nan_to_num(0, 0).max().item() if tensor.numel() and tensor.dtype != torch.bool else 0
+
+
+def _describe(got: torch.Tensor, wanted: torch.Tensor) -> str:
+    ratio = (got.norm() / wanted.norm()).item()
+    if wanted.numel() > 1 and torch.allclose(got, wanted * ratio, 1e-2, 1e-3 * _largest(got)):
+        return f"it is {ratio:.3g} times what it should be, as when it is not averaged over the ranks exactly once"
+    return f"it is off by up to {(got - wanted).abs().max().item():.3g}, where values reach {_largest(wanted):.3g}"

@@ -1,0 +1,1 @@
+"""Models that the ordinary loop trains, each with and without activation checkpointing."""

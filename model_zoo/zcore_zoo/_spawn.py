@@ -1,0 +1,119 @@
+"""Runs a function on real ranks."""
+
+import inspect
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import zcore
+
+_inherited: list[object] = []
+
+
+def spawn(fn: Callable[..., Any], world_size: int, *, timeout: float = 180) -> list[Any]:
+    """Run `fn` on each rank of a new gloo group, and return the results or raise what the first rank to fail raised.
+
+    `fn` may take no argument, the rank, or the rank and the world size. Ranks are forked, so it may be a closure,
+    unless this process has already used an accelerator: then they start afresh, and `fn` must be picklable.
+    """
+    if not isinstance(world_size, int) or world_size < 1:
+        raise zcore.ZcoreError(f"spawn needs a world_size of at least 1, not {world_size!r}.")
+    zcore.launch  # noqa: B018  # import the engine once, not in every rank
+    context: Any = multiprocessing.get_context("spawn" if _accelerator_is_in_use() else "fork")
+    with tempfile.TemporaryDirectory(prefix="zcore-") as folder:
+        pipes, ranks = [], []
+        try:
+            for rank in range(world_size):
+                ours, theirs = context.Pipe()
+                ranks.append(context.Process(target=_run_rank, args=(fn, rank, world_size, folder, theirs)))
+                ranks[-1].start()
+                theirs.close()
+                pipes.append(ours)
+            return _collect(pipes, ranks, timeout)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+            for pipe in pipes:
+                pipe.close()
+
+
+def _accelerator_is_in_use() -> bool:
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and getattr(torch.get_device_module(accelerator), "is_initialized", lambda: True)()
+
+
+def _collect(pipes: list[Connection], ranks: list[Any], timeout: float) -> list[Any]:
+    results: dict[int, Any] = {}
+    deadline = time.monotonic() + timeout
+    while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
+        ready = wait(waiting, max(deadline - time.monotonic(), 0))
+        if not ready:
+            raise TimeoutError(f"Ranks {[pipes.index(pipe) for pipe in waiting]} did not finish in {timeout:g} s.")
+        failures = []
+        for rank, pipe in enumerate(pipes):
+            if pipe in ready:
+                try:
+                    failed_at, results[rank] = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    ranks[rank].join()
+                    raise ChildProcessError(f"Rank {rank} died with exit code {ranks[rank].exitcode}.") from None
+                failures += [(failed_at, rank)] if failed_at else []
+        if failures:
+            raise results[min(failures)[1]]
+    return [results[rank] for rank in range(len(pipes))]
+
+
+def _run_rank(fn: Callable[..., Any], rank: int, world_size: int, folder: str, pipe: Connection) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    try:
+        _forget_inherited_groups()
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
+        parameters = inspect.signature(fn, follow_wrapped=False).parameters.values()
+        wanted = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        report = pickle.dumps((None, fn(*(rank, world_size)[:wanted])))
+    except BaseException as error:
+        report = pickle.dumps((time.monotonic(), _portable(error, rank)))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send_bytes(report)
+    # The interpreter now shuts down as a script's would, but the sockets stay open until every rank is done.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    threading.Thread(target=parent.join).start()
+
+
+def _forget_inherited_groups() -> None:
+    """A forked rank has its parent's process groups without their threads, so destroying them would hang."""
+    if dist.is_initialized():
+        c10d: Any = dist.distributed_c10d
+        tables = [table for table in vars(c10d).values() if isinstance(table, dict) and dist.group.WORLD in table]
+        _inherited.append(list(c10d._world.pg_map))
+        for table in [*tables, c10d._world.tags_to_pg]:
+            table.clear()
+        c10d._update_default_pg(None)
+        c10d._unregister_all_process_groups()
+        c10d._world.group_count = 0
+
+
+def _portable(error: BaseException, rank: int) -> BaseException:
+    story = f"Raised on rank {rank}:\n{''.join(traceback.format_exception(error))}"
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = AssertionError(f"{type(error).__name__}: {error}")
+    copy.add_note(story)
+    return copy
