@@ -16,11 +16,13 @@ _C: Any = torch._C
 _T = TypeVar("_T", bound=torch.Tensor)
 
 Operator = torch._ops.OpOverload
+_overrides = torch.library.Library("aten", "IMPL")
 
 # Tensors
 
 no_torch_function = _C._disabled_torch_function_impl
 no_torch_dispatch = _C._DisableTorchDispatch
+PARAMETER_MARK = "_is_param"  # makes a tensor subclass an instance of Parameter
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
@@ -76,6 +78,20 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def before_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Call `check(a, b)` before `a.data = b`, if either is of a subclass with its own dispatch.
+
+    That assignment reaches no subclass's code, but it first asks an operator whether the two are compatible.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+        check(tensor, source)
+        return decompose(op, (tensor, source), {})
+
+    _overrides.impl(op, kernel, "PythonTLSSnapshot")
 
 
 def allow_foreach(cls: type) -> None:

@@ -135,6 +135,6 @@ def _largest(tensor: torch.Tensor) -> float:
 
 def _describe(got: torch.Tensor, wanted: torch.Tensor) -> str:
     ratio = (got.norm() / wanted.norm()).item()
-    if wanted.numel() > 1 and torch.allclose(got, wanted * ratio, 1e-2, 1e-3 * _largest(got)):
+    if abs(ratio - 1) > 0.1 and wanted.numel() > 1 and torch.allclose(got, wanted * ratio, 1e-2, 1e-3 * _largest(got)):
         return f"it is {ratio:.3g} times what it should be, as when it is not averaged over the ranks exactly once"
     return f"it is off by up to {(got - wanted).abs().max().item():.3g}, where values reach {_largest(wanted):.3g}"

@@ -131,7 +131,7 @@ class PlainMixed(Plain):
         super().__init__(settings)
         self._masters: dict[torch.Tensor, torch.Tensor] = {}
         self._scale = 2.0**16 if self.dtype == torch.float16 else 1.0
-        self._overflowed = False
+        self._overflowed: set[torch.Tensor] = set()
 
     def add(self, make_model: Callable[[], Any], make_optimizer: _MakeOptimizer) -> tuple[Any, Any]:
         model, optimizer = super().add(make_model, make_optimizer)
@@ -176,14 +176,15 @@ class PlainMixed(Plain):
                 parameter.grad = new if earlier is None else earlier + new
         if not alone:
             self._average()
-            self._overflowed = any(not p.grad.isfinite().all() for p in before if p.grad is not None)
+            self._overflowed = {p for p in before if p.grad is not None and not p.grad.isfinite().all()}
 
     def _step(self, optimizer: Any, closure: _Closure | None) -> Any:
         loss = None if closure is None else closure()
-        if self._overflowed and self.dtype == torch.float16:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if self.dtype == torch.float16 and self._overflowed.intersection(parameters):
             self._scale /= 2
             return loss
-        low = {p: p.data for group in optimizer.param_groups for p in group["params"] if p in self._masters}
+        low = {parameter: parameter.data for parameter in parameters if parameter in self._masters}
         for parameter in low:
             parameter.data = self._master(parameter)
         optimizer.step()

@@ -44,7 +44,7 @@ class _Hook:
     def __init__(self, run: Callable[..., Any], substitute: Callable[..., Any] = _nothing) -> None:
         self._run, self._substitute = run, substitute
 
-    @torch.compiler.disable
+    @torch.compiler.disable(reason="zcore compiles blocks that it has seen. Call engine.prepare(model) again.")
     def __call__(self, *arguments: Any) -> Any:
         return self._run(*arguments)
 
@@ -63,11 +63,12 @@ class PreparedModel:
         self._modules: list[torch.nn.Module] = []
         self._structure: list[object] = []
         self._unprepared: str | None = None
+        self._checked_at = -1
 
     def refresh(self) -> None:
         """Hook the modules as they are now."""
         for calls in self._calls.values():
-            calls.unhook()
+            calls.forget_units()
         self._unprepared = None
         named = dict(self.model.named_modules())
         self._modules = list(named.values())
@@ -84,19 +85,20 @@ class PreparedModel:
             table = private.parameters_of(module)
             if not isinstance(table, ParameterTable):
                 private.replace_parameters(module, ParameterTable(table, self.native))
-            if module in inside_compiled:
-                continue
-            if module is not self.model and (entry := private.compiled_entry(module)):
+            if module is not self.model and module not in inside_compiled and (entry := private.compiled_entry(module)):
                 compiled.wrap(module, entry, self._calls[module].around)
                 inside_compiled.update(module.modules())
+            if module in inside_compiled:
+                self._calls[module].unhook()
             else:
                 self._calls[module].hook()
         self._structure = self._read_structure()
         self.native.changed = False
 
-    def check_structure(self) -> None:
-        """Notice modules and parameters that were compiled, added or replaced since the last pass."""
-        if self.native.changed or self._read_structure() != self._structure:
+    def check_structure(self, always: bool) -> None:
+        """Notice modules and parameters that were compiled, added or replaced. Otherwise, look once in a step."""
+        due, self._checked_at = always or self._checked_at != self.runtime.passes.steps, self.runtime.passes.steps
+        if self.native.changed or (due and self._read_structure() != self._structure):
             self.refresh()
         if self._unprepared and torch.is_grad_enabled():
             name, self.native.changed = self._unprepared, True
@@ -126,10 +128,11 @@ class ModuleCalls:
             ]
 
     def unhook(self) -> None:
-        self._units = None
-        # The root's hooks may be running now, and are never traced.
-        while self._handles and self._module is not self._model.model:
+        while self._handles:
             self._handles.pop().remove()
+
+    def forget_units(self) -> None:
+        self._units = None
 
     def around(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """What the hooks do, for a module that must have none."""
@@ -149,8 +152,9 @@ class ModuleCalls:
         elif passes.in_forward and model.outermost is not self:
             self._casts = module is model.model
         else:  # entering the outermost module again means that its last call was interrupted
-            if module is model.model:
-                model.check_structure()
+            # A compiled module is running already, so it is too late to take its hooks away.
+            if module is model.model or not private.compiled_entry(module):
+                model.check_structure(always=module is model.model)
             self._casts = True
             passes.begin_forward(self._name, self._declared_units(), module.training)
             model.outermost = self

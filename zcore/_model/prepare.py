@@ -95,7 +95,7 @@ def _candidates(runtime: Runtime, model: torch.nn.Module) -> dict[torch.nn.Param
         cast = low != torch.float32 and parameter.is_floating_point() and parameter not in uncast
         dtypes = (low, torch.float32) if cast else (parameter.dtype, parameter.dtype)
         candidates[parameter] = _Candidate(name, parameter, runtime.strategies.topology.mesh(name, parameter), *dtypes)
-    _refuse_overlap({c.name: c.parameter for c in candidates.values()}, dict(model.named_buffers()))
+    _refuse_overlap(dict(model.named_parameters()), dict(model.named_buffers()))
     return candidates
 
 

@@ -24,7 +24,7 @@ from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
 from zcore._runtime.weights import ensure_master
 from zcore._tensors.layout import checksum
-from zcore._tensors.paged import PagedParameter, paged, plain, repoint
+from zcore._tensors.paged import PagedTensor, paged, plain, repoint
 
 _Closure = Callable[[], Any]
 
@@ -50,7 +50,7 @@ class Binding:
         self._index, runtime.optimizers = runtime.optimizers, runtime.optimizers + 1
         self._name = f"optimizer {self._index}"
         self._owners = Owners(runtime, optimizer, self._name)
-        self._masters: dict[Weight, PagedParameter] = {}
+        self._masters: dict[Weight, PagedTensor] = {}
         self.stepping = False
         runtime.owned_state.add(optimizer)
         self._patch()
@@ -161,7 +161,7 @@ class Binding:
         if master is None:
             return weight.parameter
         if weight not in self._masters:
-            self._masters[weight] = paged(master, PagedParameter).requires_grad_()
+            self._masters[weight] = paged(master).requires_grad_()
             vars(self._masters[weight]).update(vars(weight.parameter), _zcore_source=master)
         if self._masters[weight]._zcore_source is not master:
             repoint(self._masters[weight], master)

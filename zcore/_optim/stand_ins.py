@@ -10,6 +10,7 @@ import torch
 
 from zcore import _torch_private as private
 from zcore._runtime.units import Weight
+from zcore._tensors.paged import ENGINE_ATTRIBUTES
 
 
 @attrs.define(eq=False)
@@ -31,7 +32,7 @@ class StandIn:
 def stand_in(member: Member, values: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> StandIn:
     tensor = torch.nn.Parameter(values)
     tensor.grad = gradient
-    vars(tensor).update({k: v for k, v in vars(member.parameter).items() if not k.startswith("_zcore")})
+    vars(tensor).update({k: v for k, v in vars(member.parameter).items() if k not in ENGINE_ATTRIBUTES})
     counts_on_device = member.options.get("fused") or member.options.get("capturable")
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and (value.dim() or counts_on_device or not value.is_cpu):

@@ -13,7 +13,7 @@ from zcore._ranks.meetings import Kind, Request
 from zcore._runtime.units import Unit, Weight
 from zcore._settings import DTYPES
 from zcore._strategies.sharding import Wait
-from zcore._tensors.paged import PagedParameter, PagedTensor, paged, plain, take_local_gradient
+from zcore._tensors.paged import PagedTensor, paged, plain, take_local_gradient
 from zcore._tensors.sharded import ShardedTensor
 from zcore._tensors.store import Cell, Store
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @torch.compiler.disable
-def on_gradient(parameter: PagedParameter) -> None:
+def on_gradient(parameter: PagedTensor) -> None:
     weight = parameter._zcore_weight
     if weight is not None and (gradient := take_local_gradient(parameter)) is not None:
         weight.data.runtime.gradients.arrive(weight, gradient)

@@ -27,6 +27,7 @@ class Passes:
         self._open: tuple[Pass, str] | None = None
         self._learned: dict[str, list[Entry]] = {}
         self.in_forward = False
+        self.steps = 0
         # A backward is known by what led up to it: the optimizer that stepped last, the forwards since the
         # backward before, and how many backwards have followed those.
         self._optimizer = 0
@@ -78,7 +79,7 @@ class Passes:
             self._begin(Kind.FORWARD, subject, lambda: missing)
 
     def stepped(self, optimizer: int) -> None:
-        self._optimizer = optimizer
+        self._optimizer, self.steps = optimizer, self.steps + 1
         if not private.in_backward():
             self._forwards, self._backwards = {}, 0
 

@@ -1,5 +1,6 @@
 """Weights, and the units that they travel in."""
 
+import weakref
 from collections.abc import Mapping
 
 import attrs
@@ -22,6 +23,7 @@ class Weight(ShardedParam):
     def __init__(self, parameter: torch.nn.Parameter, data: Store, unit: "Unit", index: int, exact: torch.dtype):
         self.parameter, self.data, self.grad = parameter, data, None
         self.unit, self.index, self.name = unit, index, data.name
+        self._no_swapping = weakref.ref(parameter)  # torch.utils.swap_tensors refuses a tensor that has one
         self.bit = 1 << len(unit.weights)
         self.exact_dtype = exact  # of its master, its gradient and its optimizer state
         self.unreduced: torch.Tensor | None = None

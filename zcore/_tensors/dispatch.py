@@ -23,6 +23,7 @@ _NEED_NO_VALUES = {
     "is_pinned",
     "is_set_to",
 }
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _CHANGE_GEOMETRY = {"resize_", "resize_as_", "set_"}
 _UPDATE_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # their schemas omit the write
 
@@ -70,7 +71,7 @@ def _choose_handler(op: Operator) -> _Handler:
         return _change_geometry
     if op.is_view and private.is_composite(op):
         return _decompose  # reshape, to and others that may or may not copy; they arrive whole in inference mode
-    if op.is_view:
+    if op.is_view or name in _UNDECLARED_VIEWS:
         return _detach if name == "detach" else _view
     if name in ("clone", "_to_copy"):
         return _copy

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from zcore._runtime.units import Weight
 
 _tensor: Any = torch.Tensor
-_OURS = ("_zcore_source", "_zcore_weight", "_is_param")
+ENGINE_ATTRIBUTES = ("_zcore_source", "_zcore_weight", private.PARAMETER_MARK)
 
 
 class PagedTensor(torch.Tensor):
@@ -39,6 +39,26 @@ class PagedTensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         self._zcore_source.runtime.writer.assign(self, value)
 
+    @property
+    def grad(self) -> torch.Tensor | None:
+        """A weight's is the engine's: autograd's own field holds one only until the engine's hook takes it."""
+        weight = self._zcore_weight
+        return _tensor.grad.__get__(self) if weight is None else weight.data.runtime.gradients.get(weight)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        weight = self._zcore_weight
+        if weight is None:
+            _tensor.grad.__set__(self, value)
+        else:
+            weight.data.runtime.writer.assign_gradient(weight, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad
+
     def data_ptr(self) -> int:
         source = self._zcore_source
         source.hand_out()
@@ -52,6 +72,23 @@ class PagedTensor(torch.Tensor):
 
     def tolist(self) -> Any:
         return plain(self).tolist()
+
+    # torch.tensor([weight[0], ...]) converts its elements with dispatch turned off.
+
+    def __float__(self) -> float:
+        return float(real(self))
+
+    def __int__(self) -> int:
+        return int(real(self))
+
+    def __index__(self) -> int:
+        return real(self).__index__()
+
+    def __complex__(self) -> complex:
+        return complex(real(self))
+
+    def __bool__(self) -> bool:
+        return bool(real(self))
 
     def share_memory_(self) -> "PagedTensor":
         raise ZcoreError("share_memory_() cannot work on a sharded tensor. Share the tensors of state_dict() instead.")
@@ -79,41 +116,15 @@ class PagedTensor(torch.Tensor):
         return result
 
 
-class PagedParameter(PagedTensor, torch.nn.Parameter):
-    """Its `.grad` is the engine's: autograd's own field holds a gradient only until the engine's hook takes it."""
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        weight = self._zcore_weight
-        return _tensor.grad.__get__(self) if weight is None else weight.data.runtime.gradients.get(weight)
-
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        weight = self._zcore_weight
-        if weight is None:
-            _tensor.grad.__set__(self, value)
-        else:
-            weight.data.runtime.writer.assign_gradient(weight, value)
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
-
-    _grad = grad
-
-
 private.allow_foreach(PagedTensor)
-private.allow_foreach(PagedParameter)
 
 
 @functools.cache
-def _paged_class(cls: type[torch.Tensor]) -> type[PagedParameter]:
+def _paged_class(cls: type[torch.Tensor]) -> type[PagedTensor]:
     """The paged form of a parameter's class, so that a user's subclass keeps its methods."""
-    if issubclass(cls, PagedParameter):
+    if issubclass(cls, PagedTensor):
         return cls
-    if cls is torch.nn.Parameter or issubclass(cls, PagedTensor):
-        return PagedParameter
-    return type(cls.__name__, (PagedParameter, cls), {"_zcore_class": cls})
+    return PagedTensor if cls is torch.nn.Parameter else type(cls.__name__, (PagedTensor, cls), {"_zcore_class": cls})
 
 
 def paged(source: Source, cls: type[PagedTensor] = PagedTensor) -> Any:
@@ -127,7 +138,15 @@ def paged(source: Source, cls: type[PagedTensor] = PagedTensor) -> Any:
 def page(parameter: torch.Tensor, store: Store) -> None:
     """Put a store behind a parameter, in place."""
     private.become(parameter, paged(store, _paged_class(type(parameter))))
-    vars(parameter)["_zcore_source"] = store
+    vars(parameter).update({"_zcore_source": store, private.PARAMETER_MARK: True})
+
+
+def _refuse_to_hollow_out(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    if isinstance(source, PagedTensor) and not isinstance(tensor, PagedTensor):
+        raise ZcoreError("A plain tensor's .data cannot become an alias of a sharded one. Assign a clone() of it.")
+
+
+private.before_data_assignment(_refuse_to_hollow_out)
 
 
 def repoint(tensor: PagedTensor, store: Store) -> None:
@@ -181,5 +200,5 @@ def _unpaged(tensor: PagedTensor) -> torch.Tensor:
     result = plain(tensor)
     if isinstance(tensor, torch.nn.Parameter):
         result = private.as_subclass(getattr(tensor, "_zcore_class", torch.nn.Parameter), result)
-    vars(result).update({name: value for name, value in vars(tensor).items() if name not in _OURS})
+    vars(result).update({name: value for name, value in vars(tensor).items() if name not in ENGINE_ATTRIBUTES})
     return result.requires_grad_(tensor.requires_grad)

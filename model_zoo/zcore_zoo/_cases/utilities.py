@@ -23,13 +23,13 @@ class Parametrized(Stack):
 
 
 class ParametrizedAfterPrepare(AfterStep):
+    tags = ("edits",)
+
     def after(self, model: Any) -> None:
         if self.now == 0:
             parametrize.register_parametrization(model.head, "weight", nn.Tanh())
         if self.now == 1:
             parametrize.remove_parametrizations(model.head, "weight")
-
-    tags = ("edits",)
 
 
 class ReparametrizedByHooks(Stack):

@@ -1,0 +1,1 @@
+"""Weights gathered in 8 bits."""

@@ -1,0 +1,58 @@
+"""Helpers that the kernel's tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import zcore
+from zcore_zoo import simdevice, spawn
+
+ROOT = Path(__file__).parents[1]
+
+
+def stack(layers=4, width=8):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers)))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def prepared(model=None, optimizer=sgd, **settings):
+    engine, model = zcore.launch(**settings), stack() if model is None else model
+    return engine, *engine.prepare(model, optimizer(model))
+
+
+def train(model, optimizer, steps=1, width=8):
+    """Every rank has the same batch, so a plain model that is trained alike is the reference."""
+    for _ in range(steps):
+        batch = torch.linspace(-1, 1, 2 * width, device=next(model.parameters()).device).view(2, width)
+        model(batch).float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def spawn_on_sim(fn, world_size):
+    def rank():
+        simdevice.install()
+        return fn()
+
+    simdevice.build()
+    return spawn(rank, world_size)
+
+
+def torchrun(*arguments, ranks=2, python=sys.executable):
+    launcher = [python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*launcher, f"--nproc-per-node={ranks}", *arguments]
+
+
+def run(command, *, check=True, env=None, **options):
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env, timeout=900, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

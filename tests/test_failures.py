@@ -1,0 +1,270 @@
+"""No hangs: ranks that are alone, late, out of step, dead or interrupted."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import zcore
+from support import ROOT, prepared, run, sgd, stack, torchrun, train
+from zcore import ZcoreError
+from zcore_zoo import spawn
+
+X = torch.ones(8)
+
+
+def errors_of_the_others(folder, culprit, misbehave, **settings):
+    """Train on three ranks until one misbehaves. `spawn` would not do: it ends all ranks when one dies."""
+    context = multiprocessing.get_context("fork")
+    reports = context.Queue()
+
+    def rank(rank):
+        os.environ.update(LOCAL_WORLD_SIZE="3", GLOO_SOCKET_IFNAME="lo")
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=3)
+        engine, model, optimizer = prepared(stack(8), **settings)
+        train(model, optimizer)
+        dist.barrier()
+        if rank == culprit:
+            misbehave(engine, model, optimizer)
+            return
+        try:
+            train(model, optimizer, steps=2)
+        except ZcoreError as error:
+            reports.put(str(error))
+        threading.Event().wait()
+
+    ranks = [context.Process(target=rank, args=(index,)) for index in range(3)]
+    try:
+        for process in ranks:
+            process.start()
+        return [reports.get(timeout=60) for _ in range(2)]
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def in_forward(action):
+    def misbehave(engine, model, optimizer):
+        model[3].register_forward_hook(lambda *_: action())
+        train(model, optimizer)
+
+    return misbehave
+
+
+def in_backward(action):
+    def misbehave(engine, model, optimizer):
+        model[4][0].weight.register_hook(lambda _: action())
+        train(model, optimizer)
+
+    return misbehave
+
+
+def between_steps(action):
+    return lambda engine, model, optimizer: action()
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def dawdle():
+    time.sleep(600)
+
+
+def fail():
+    raise ValueError("bad batch")
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+@pytest.mark.parametrize("when", [between_steps, in_forward, in_backward])
+def test_a_killed_rank_is_named_long_before_the_timeout(when, culprit, tmp_path):
+    for error in errors_of_the_others(tmp_path, culprit, when(kill)):
+        assert re.search(rf"waited for .+, but rank {culprit} has died", error), error
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("when", [between_steps, in_forward, in_backward])
+def test_a_rank_that_raises_is_named_long_before_the_timeout(when, culprit, tmp_path):
+    for error in errors_of_the_others(tmp_path, culprit, when(fail)):
+        assert f"rank {culprit} has exited" in error and "waits for the step" in error, error
+
+
+@pytest.mark.parametrize(
+    ("culprit", "misbehave"),
+    [(1, between_steps(dawdle)), (0, in_forward(dawdle)), (2, between_steps(freeze)), (0, between_steps(freeze))],
+    ids=["late", "late in forward", "frozen", "rank 0 frozen"],
+)
+def test_a_rank_that_never_arrives_is_named_at_the_timeout(culprit, misbehave, tmp_path):
+    for error in errors_of_the_others(tmp_path, culprit, misbehave, timeout=2):
+        assert re.search(rf"waited for .+, but .*rank {culprit} (is at .*test_failures.py|does not|has not)", error), error
+
+
+def test_an_error_that_leaves_the_engines_block_is_passed_on(tmp_path):
+    def misbehave(engine, model, optimizer):
+        with engine:
+            fail()
+
+    for error in errors_of_the_others(tmp_path, 1, misbehave):
+        assert "rank 1 raised ValueError('bad batch')" in error, error
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_that_never_launches_is_named(absent):
+    def rank(rank):
+        if rank != absent:
+            with pytest.raises(ZcoreError, match=rf"waited for launch, but rank {absent} "):
+                zcore.launch(timeout=1)
+
+    spawn(rank, 2)
+
+
+@pytest.mark.parametrize("others", ["barrier", "sleep", "close", "drop", "exit"])
+@pytest.mark.parametrize("loner", [0, 1])
+def test_one_rank_may_go_on_reading_whatever_the_others_do(loner, others):
+    def rank(rank):
+        reference, (engine, model, optimizer) = stack(), prepared()
+        train(reference, sgd(reference))
+        train(model, optimizer)
+        if rank == loner:
+            time.sleep(0.3)
+            for _ in range(5):
+                assert_close(model(X), reference(X))
+            with engine.gathered(model):
+                assert_close(model.state_dict(), reference.state_dict())
+            assert len(optimizer.state_dict()["state"]) == 8
+        elif others == "drop":
+            del engine, model, optimizer
+            gc.collect()
+        if others == "barrier":
+            dist.barrier()
+        elif others == "close":
+            engine.close()
+        elif others == "sleep":  # nothing shows that the other rank will not come, so patience runs out, once
+            store = dist.group.WORLD.get_group_store()
+            store.set("done", "") if rank == loner else store.wait(["done"])
+
+    spawn(rank, 2)
+
+
+def test_a_rank_that_is_merely_slow_changes_nothing():
+    def rank(rank):
+        reference, (_, model, optimizer) = stack(), prepared(timeout=3)  # so its patience is 1.5 s
+        for step in range(3):
+            time.sleep(2 * (rank == step == 1))
+            train(model, optimizer)
+        train(reference, sgd(reference), steps=3)
+        assert_close(model.state_dict(), reference.state_dict())
+
+    spawn(rank, 3)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_rank_with_no_batch_at_all_still_steps(stage):
+    def rank(rank):
+        reference, (engine, model, optimizer) = stack(), prepared(stage=stage)
+        if rank:
+            model(X).sum().backward()
+        (reference(X).sum() / 2).backward()
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+        assert_close(engine.clip_grad_norm_(model, 0.1), norm)
+        optimizer.step()
+        sgd(reference).step()
+        assert_close(model.state_dict(), reference.state_dict())
+
+    spawn(rank, 2)
+
+
+def test_a_write_by_one_rank_is_an_error_and_not_a_deadlock():
+    def rank(rank):
+        _, model, optimizer = prepared()
+        if rank == 0:
+            with pytest.raises(ZcoreError, match=r"a write to 0.0.bias, but rank 1 is in torch.distributed.barrier"):
+                model[0][0].bias.data.zero_()
+        dist.barrier()
+        assert_close(model.state_dict(), stack().state_dict())
+        train(model, optimizer)
+
+    spawn(rank, 2)
+
+
+SCRIPT = """
+import sys, time, torch, zcore
+from support import prepared, stack, train
+
+def main():
+    engine, model, optimizer = prepared()
+    train(model, optimizer)
+    if sys.argv[1] == "alone" and engine.rank == 0:
+        time.sleep(1)
+        print("evaluated", len(model(torch.ones(8))), len(model.state_dict()))
+    if sys.argv[1] == "raise" and engine.rank == 1:
+        raise ValueError("bad batch")
+    print("training", flush=True)
+    while sys.argv[1] != "alone":
+        train(model, optimizer)
+
+main()
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    return tmp_path / "job.py"
+
+
+@contextlib.contextmanager
+def bare_ranks(script, mode):
+    """Two ranks with no torchrun above them, which would otherwise end the second when the first exits."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  # a background job inherits "ignore"
+    command = [sys.executable, script, mode]
+    ranks = [subprocess.Popen(command, env=env | {"RANK": str(r)}, preexec_fn=restore, **pipes) for r in range(2)]
+    try:
+        yield ranks
+    finally:
+        for process in ranks:
+            process.kill()
+            process.communicate()
+
+
+def test_under_torchrun_rank_0_may_work_on_while_the_other_exits(script):
+    done = run(torchrun(script, "alone"), env={"PYTHONPATH": str(ROOT / "tests")})
+    assert "evaluated 8 8" in done.stdout
+    assert "Traceback" not in done.stderr
+
+
+def test_an_uncaught_exception_reaches_the_other_rank(script):
+    with bare_ranks(script, "raise") as ranks:
+        assert "rank 1 raised ValueError('bad batch')" in ranks[0].communicate(timeout=60)[1]
+        assert [process.wait(60) for process in ranks] == [1, 1]
+
+
+@pytest.mark.parametrize("interrupted", [(0, 1), (1,)])
+def test_ctrl_c_ends_every_rank(script, interrupted):
+    with bare_ranks(script, "for ever") as ranks:
+        assert [process.stdout.readline() for process in ranks] == ["training\n"] * 2
+        for index in interrupted:
+            ranks[index].send_signal(signal.SIGINT)
+        assert all(process.wait(60) != 0 for process in ranks)
