@@ -7,7 +7,7 @@ namespace {
 at::Tensor raw_scale(const at::Tensor& x, const at::Tensor& weight) {
   auto copy = at::empty(weight.sizes(), at::kFloat);
   std::copy_n(weight.data_ptr<float>(), weight.numel(), copy.data_ptr<float>());
-  return x * copy;
+  return x.mul(copy);
 }
 
 struct Scale : torch::autograd::Function<Scale> {
@@ -19,7 +19,7 @@ struct Scale : torch::autograd::Function<Scale> {
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  torch::autograd::variable_list grads) {
     const auto saved = context->get_saved_variables();
-    return {raw_scale(grads[0], saved[1]), (grads[0] * saved[0]).sum(0)};
+    return {raw_scale(grads[0], saved[1]), grads[0].mul(saved[0]).sum(0)};
   }
 };
 

@@ -113,7 +113,9 @@ def test_a_rank_that_raises_is_named_long_before_the_timeout(when, culprit, tmp_
 )
 def test_a_rank_that_never_arrives_is_named_at_the_timeout(culprit, misbehave, tmp_path):
     for error in errors_of_the_others(tmp_path, culprit, misbehave, timeout=2):
-        assert re.search(rf"waited for .+, but .*rank {culprit} (is at .*test_failures.py|does not|has not)", error), error
+        assert re.search(rf"waited for .+, but .*rank {culprit} (is at .*test_failures.py|does not|has not)", error), (
+            error
+        )
 
 
 def test_an_error_that_leaves_the_engines_block_is_passed_on(tmp_path):

@@ -103,7 +103,9 @@ def test_one_ranks_settings_are_an_error_on_every_rank(settings, message, odd):
 
 
 @pytest.mark.parametrize("init", [False, True])
-@pytest.mark.parametrize(("other", "message"), [({"width": 9}, r"\[8, 8\].*\[9, 9\]"), ({"layers": 5}, "4.0.weight|new")])
+@pytest.mark.parametrize(
+    ("other", "message"), [({"width": 9}, r"\[8, 8\].*\[9, 9\]"), ({"layers": 5}, "4.0.weight|new")]
+)
 def test_ranks_that_build_different_models_are_told_where(other, message, init):
     def rank(rank):
         engine = zcore.launch()
@@ -192,7 +194,7 @@ def test_tied_weights_stay_tied_in_the_state_dict():
 
 def test_a_copy_or_a_pickle_is_a_plain_model():
     def rank():
-        reference, (engine, model, optimizer), file = stack(), prepared(), io.BytesIO()
+        reference, (engine, model, _), file = stack(), prepared(), io.BytesIO()
         torch.save(model, file)
         copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
         engine.close()

@@ -46,11 +46,14 @@ def test_a_rank_holds_its_share_and_a_window(stage, precision, world, sharding):
         settings = {"stage": stage, "precision": precision, "sharding": sharding, "unit_size": 0}
         engine, model, optimizer = prepared(stack(LAYERS, WIDTH), adam, **settings)
         train(model, optimizer, width=WIDTH)
-        whole_gradients = MODEL * low if stage == 1 else 0
-        assert peak_of(lambda: backward(model)) <= weights + state + gradients + whole_gradients + WINDOW
-        ceiling = weights + state + max(gradients, whole_gradients) + WINDOW
+        model(torch.ones(1, WIDTH, device="sim"))
+        assert simdevice.used() <= weights + state + WINDOW
+        ceiling = weights + state + (MODEL * low if stage == 1 else gradients) + WINDOW
+        assert peak_of(lambda: backward(model)) <= ceiling
         assert peak_of(lambda: engine.clip_grad_norm_(model, 1.0)) <= ceiling
-        assert peak_of(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0)) <= weights + state + gradients + WINDOW
+        assert (
+            peak_of(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0)) <= weights + state + gradients + WINDOW
+        )
         assert peak_of(optimizer.step) <= weights + state + gradients + WINDOW
         assert simdevice.used() == pytest.approx(weights + state + gradients, rel=0.002)
 

@@ -25,7 +25,7 @@ def record_exchanges(monkeypatch):
     return verbs
 
 
-@pytest.mark.parametrize(("stage", "meetings"), [(3, 5), (2, 4), (1, 3)])
+@pytest.mark.parametrize(("stage", "meetings"), [(3, 5), (2, 5), (1, 4)])
 @pytest.mark.parametrize("layers", [2, 24])
 def test_a_step_has_a_constant_number_of_exchanges(layers, stage, meetings, monkeypatch):
     def rank():
@@ -72,7 +72,7 @@ def test_reentrant_checkpoints_share_one_backward_pass(monkeypatch):
         train(model, optimizer)
         return +verbs
 
-    assert spawn(rank, 2)[1] == {"meet": 3}
+    assert spawn(rank, 2)[1] == {"meet": 4}
 
 
 class Recording(BucketTensorShardStrategy):

@@ -15,7 +15,7 @@ from zcore_zoo import spawn
 OPERATIONS = {
     "view as another dtype": lambda w: w.view(torch.int32).float(),
     "write through another dtype": lambda w: w.view(torch.int16)[0].zero_().float(),
-    "apply_": lambda w: w.apply_(lambda x: x * 2),
+    "apply_": lambda w: w.data.apply_(lambda x: x * 2),
     "set_": lambda w: w.set_(torch.ones(8, 8)),
     "reshape a view in place": lambda w: w.detach().unsqueeze_(0),
     "to sparse": lambda w: w.to_sparse().to_dense(),

@@ -11,7 +11,8 @@ import torch
 from zcore._errors import ZcoreError
 from zcore._model.hooks import units_of
 from zcore._model.prepare import prepare_model
-from zcore._optim.binding import bind, watch_all_optimizers
+from zcore._optim.binding import bind
+from zcore._optim.interception import watch_all_optimizers
 from zcore._optim.kinds import states_per_weight
 from zcore._runtime.runtime import Runtime
 from zcore._strategies.offload import OffloadStrategy
@@ -86,7 +87,7 @@ class Engine:
         prepare_model(runtime, model, states)
         watch_all_optimizers()
         if optimizer is not None:
-            bind(runtime, optimizer).divide_state()
+            bind(runtime, optimizer).adopt_state()
         return model, optimizer
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+CLOSED = "The engine is closed, and its weights are gone. Call state_dict() before close()."
+
 
 class ZcoreError(Exception):
     """Base of every error that zcore raises on purpose."""

@@ -94,7 +94,7 @@ def before_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) 
     _overrides.impl(op, kernel, "PythonTLSSnapshot")
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: Any) -> None:
     """Let `foreach=True` accept a tensor subclass."""
     for types in (_foreach_utils._foreach_supported_types, optimizer_module._foreach_supported_types):
         types.append(cls)

@@ -100,7 +100,9 @@ def install(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize(("kind", "strategy", "name", "message"), BROKEN, ids=[f"{b[1].__name__}-{b[2]}" for b in BROKEN])
+@pytest.mark.parametrize(
+    ("kind", "strategy", "name", "message"), BROKEN, ids=[f"{b[1].__name__}-{b[2]}" for b in BROKEN]
+)
 def test_a_broken_strategy_fails(install, kind, strategy, name, message):
     install(kind, strategy)
     found = checks(kind, "broken", models="simple_net", device="sim" if strategy is MissingWait else "cpu")

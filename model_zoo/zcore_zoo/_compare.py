@@ -88,7 +88,9 @@ def _train(
         case = case_class(dist.get_rank(), settings["device"])
         make_optimizer = case.optimizer if optimizer is None else lambda model: optimizer(model.parameters())
         trainer.model, trainer.optimizer = trainer.add(case.model, make_optimizer)
-        start = {k: v.detach().cpu().clone() for k, v in trainer.weights().items()} if isinstance(trainer, Plain) else {}
+        start = (
+            {k: v.detach().cpu().clone() for k, v in trainer.weights().items()} if isinstance(trainer, Plain) else {}
+        )
         if observe:
             trainer._observe = note
         for step in range(case.steps + _FP16_WARM_UP * (trainer.dtype == torch.float16)):
@@ -106,7 +108,7 @@ def _first_difference(
     expected: _Values, actual: _Values, start: _Values, slack: float, coarse: float, edits: bool
 ) -> tuple[str, str] | None:
     """`slack` is the relative error of a lossy method, and `coarse` the rounding of a low precision."""
-    ends = [(expected.get(f"final {name} after training"), first) for name, first in start.items()]
+    ends = [(expected.get(f"final {name} after training", first), first) for name, first in start.items()]
     travelled = max((_largest(last - first) for last, first in ends if _comparable(last, first)), default=0)
     for name, wanted in expected.items():
         if name not in actual:
@@ -125,8 +127,8 @@ def _first_difference(
     return (extra[0], "plain PyTorch has no such thing") if extra else None
 
 
-def _comparable(last: torch.Tensor | None, first: torch.Tensor) -> bool:
-    return last is not None and last.shape == first.shape and first.is_floating_point()
+def _comparable(last: torch.Tensor, first: torch.Tensor) -> bool:
+    return last.shape == first.shape and first.is_floating_point()
 
 
 def _largest(tensor: torch.Tensor) -> float:

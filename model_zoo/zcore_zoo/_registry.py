@@ -74,7 +74,9 @@ class ModelZoo(Mapping[str, Entry]):
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", case.__name__).lower()
         alone = case()
         functions: Any = {"model_fn": alone.model, "data_fn": alone.data, "loss_fn": alone.criterion}
-        self._add(Entry(name=name, case=case, tags=frozenset({"case", *case.tags}), requires=case.requires, **functions))
+        self._add(
+            Entry(name=name, case=case, tags=frozenset({"case", *case.tags}), requires=case.requires, **functions)
+        )
         return case
 
     def get_sub_registry(self, keyword: str) -> dict[str, Entry]:

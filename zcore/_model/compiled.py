@@ -42,7 +42,7 @@ class _Unpage(torch.autograd.Function):
         return real(weight).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
 
 
@@ -72,14 +72,14 @@ def _paging_saved(origins: list[tuple[torch.Tensor, PagedTensor]]) -> Iterator[N
     outer_pack, outer_unpack = private.saved_tensor_hooks() or (_with_version, _check_version)
     spans: dict[int, list[tuple[int, PagedTensor]]] = {}
     for tensor, weight in origins:
-        spans.setdefault(private.storage_id(tensor), []).append((tensor.storage_offset(), weight))
+        spans.setdefault(private.storage_id(tensor), []).append((int(tensor.storage_offset()), weight))
     origins.clear()  # autograd keeps these hooks, which must not keep the whole weights
 
     @torch.compiler.disable
     def pack(tensor: torch.Tensor) -> Any:
         is_dense = tensor.layout == torch.strided and type(tensor) is torch.Tensor
         for start, weight in spans.get(private.storage_id(tensor), ()) if is_dense else ():
-            offset = tensor.storage_offset() - start
+            offset = int(tensor.storage_offset()) - start
             if tensor.dtype == weight.dtype and 0 <= offset < weight.numel():
                 geometry = tensor.shape, tensor.stride(), offset
                 return _SavedWeight(weight, weight._zcore_source, private.version(weight), geometry)

@@ -1,6 +1,8 @@
 """Keeps weights resident for native code, which reads their memory without going through an operator."""
 
 import bisect
+import functools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,27 +47,29 @@ class NativeReads:
             number = private.node_number(node)
             if number < self._first_node:
                 continue
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                node.register_prehook(_hand_out_saved)  # type: ignore[attr-defined]
-            elif private.is_custom(node):  # what a C++ Function saved cannot be seen
-                start, stop = (bisect.bisect(lookups, n, key=lambda l: l[0]) for n in (number - _RECENT - 1, number))
-                sources = [source for _, source in lookups[start:stop]]
-                node.register_prehook(lambda grads, sources=sources: _hand_out(sources))
+            if private.is_custom(node):
+                start, stop = (bisect.bisect(lookups, n, key=_when) for n in (number - _RECENT - 1, number))
+                node.register_prehook(functools.partial(_hand_out, [source for _, source in lookups[start:stop]]))
             for earlier, _ in node.next_functions:
                 if earlier not in seen:
                     seen.add(earlier)
                     nodes.append(earlier)
 
 
-def _hand_out(sources: list[Source]) -> None:
+_when = operator.itemgetter(0)
+
+
+def _hand_out(looked_up: list[Source], grads: object) -> None:
+    """Page in what the running Function saved. If C++ or a hook hides that, go by what was looked up for it."""
+    node = private.current_node()
+    sources = looked_up
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        saved = private.saved_by(node)
+        kept = _tensors_of([saved, vars(node)], depth=3, objects=False)
+        visible = all(each is None or isinstance(each, torch.Tensor) for each in saved)
+        sources = [t._zcore_source for t in kept if isinstance(t, PagedTensor)] + ([] if visible else looked_up)
     for source in sources:
         source.hand_out()
-
-
-def _hand_out_saved(grads: object) -> None:
-    node = private.current_node()
-    kept = _tensors_of([private.saved_by(node), vars(node)], depth=3, objects=False)
-    _hand_out([tensor._zcore_source for tensor in kept if isinstance(tensor, PagedTensor)])
 
 
 def _tensors_of(value: object, depth: int, objects: bool = True) -> Iterator[torch.Tensor]:

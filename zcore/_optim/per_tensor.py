@@ -53,7 +53,9 @@ class Owners:
         for member in members:
             weight = member.weight
             assert weight.grad is not None
-            values, gradient = (self._collect(store, self._owners[weight]) for store in (weight.data.exact, weight.grad))
+            values, gradient = (
+                self._collect(store, self._owners[weight]) for store in (weight.data.exact, weight.grad)
+            )
             if values is not None and gradient is not None:
                 device = self._runtime.tiers[weight.unit.placement.optimizer].device
                 values, gradient = (weight.data.layout.view(flat.to(device)) for flat in (values, gradient))

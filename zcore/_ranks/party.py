@@ -12,7 +12,7 @@ import attrs
 import torch.distributed as dist
 
 from zcore import _torch_private as private
-from zcore._errors import ZcoreError
+from zcore._errors import CLOSED, ZcoreError
 from zcore._ranks.coordinator import Coordinator
 from zcore._ranks.groups import reachable_address
 from zcore._ranks.links import Buffers, Links, Message, Unreachable
@@ -63,7 +63,7 @@ class Party:
             self.links.listen(reachable_address())
         _parties.add(self)
 
-    def meet(self, request: Request, facts: Facts = {}) -> Answer:
+    def meet(self, request: Request, facts: Facts = dict) -> Answer:
         """Wait for the others, helping with whatever they ask for first."""
         with self.lock:
             self.check()
@@ -80,7 +80,7 @@ class Party:
                     return answer
                 request.dropped = []
 
-    def agree(self, subject: str, facts: Facts = {}, advice: str = "", value: Any = None) -> Any:
+    def agree(self, subject: str, facts: Facts = dict, advice: str = "", value: Any = None) -> Any:
         """Meet all ranks and check that their facts are equal. Returns their values, if any gave one."""
         return self.meet(Request(kind=Kind.TOGETHER, subject=subject, advice=advice, value=value), facts).value
 
@@ -112,6 +112,8 @@ class Party:
             raise
 
     def call(self, rank: int, verb: str, request: Message, subject: str, **options: Any) -> bytearray:
+        if self.closed:
+            raise ZcoreError(CLOSED)
         try:
             return self.links.call(rank, verb, request, **options)[1]
         except Unreachable as error:
@@ -119,7 +121,7 @@ class Party:
 
     def check(self) -> None:
         if self.closed:
-            raise ZcoreError("The engine is closed, and its weights are gone. Call state_dict() before close().")
+            raise ZcoreError(CLOSED)
         if self._failure:
             raise ZcoreError(f"The engine has stopped. {self._failure}")
 

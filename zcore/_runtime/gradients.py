@@ -20,6 +20,8 @@ from zcore._tensors.store import Cell, Store
 if TYPE_CHECKING:
     from zcore._runtime.runtime import Runtime
 
+GRADIENT_ADVICE = "Every rank must clear and assign the same gradients, and use the same optimizer settings."
+
 
 @torch.compiler.disable
 def on_gradient(parameter: PagedTensor) -> None:
@@ -126,11 +128,17 @@ class Gradients:
                 assert weight.pending is not None
                 weight.grad = runtime.shelf.add(weight.pending)
             if runtime.loss_scale.enabled:
-                weight.finite = weight.grad.cell.open().read().isfinite().all().to(runtime.device)
+                weight.finite = _is_finite(weight.grad)  # now, before clipping by value can hide an overflow
         for weight in runtime.weights:
             weight.pending = None
         self._touched.clear()
         self._unsettled = False
+
+    def take_finite(self, weight: Weight) -> torch.Tensor:
+        """Whether this rank's shard of a gradient has been free of overflow."""
+        assert weight.grad is not None
+        finite, weight.finite = weight.finite, None
+        return _is_finite(weight.grad) if finite is None else finite
 
     def new_store(self, weight: Weight, shard: torch.Tensor, factor: float = 1.0) -> Store:
         runtime, data = self._runtime, weight.data
@@ -209,4 +217,5 @@ class Gradients:
             store.cell.add(shard, factor)
 
 
-GRADIENT_ADVICE = "Every rank must clear and assign the same gradients, and use the same optimizer settings."
+def _is_finite(store: Store) -> torch.Tensor:
+    return store.cell.open().read().isfinite().all().to(store.device)

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -47,11 +47,12 @@ class Passes:
         grad = torch.is_grad_enabled()
         subject = f"the forward pass of {name}{'' if training else ' in eval mode'}{'' if grad else ' without grad'}"
         self.end()
+        # The last step's gradients are freed at a meeting, so a step starts with one even if it gathers nothing.
+        self._begin_gathering(subject, units, always=grad and not self._forwards)
         if grad:
             if self._backwards:
                 self._forwards, self._backwards = {}, 0
             self._forwards[subject] = units
-        self._begin_gathering(subject, units)
         self.in_forward = True
 
     def end_forward(self) -> None:
@@ -73,10 +74,11 @@ class Passes:
             if own:
                 self.end()
 
-    def _begin_gathering(self, subject: str, units: Sequence[Unit]) -> None:
+    def _begin_gathering(self, subject: str, units: Sequence[Unit], always: bool = False) -> None:
         self._runtime.pager.clear()
-        if missing := [[unit.index] for unit in units if not _is_resident(unit)]:
-            self._begin(Kind.FORWARD, subject, lambda: missing)
+        missing = [[unit.index] for unit in units if not _is_resident(unit)]
+        if missing or always:
+            self._begin(Kind.FORWARD, subject, (missing and self._learned.get(subject)) or missing)
 
     def stepped(self, optimizer: int) -> None:
         self._optimizer, self.steps = optimizer, self.steps + 1
@@ -93,9 +95,8 @@ class Passes:
             self._runtime.party.check()
             self._learned[subject] = current.finish()
 
-    def _begin(self, kind: Kind, subject: str, guess: Callable[[], list[Entry]]) -> Pass:
+    def _begin(self, kind: Kind, subject: str, proposal: list[Entry]) -> Pass:
         runtime, party = self._runtime, self._runtime.party
-        proposal = self._learned.get(subject) or guess()
         traffic = sum(runtime.unit_sizes[entry[0]] for entry in proposal) * (party.size - 1)
         patience = min(_LEAST_PATIENCE + traffic / _SERVED_BYTES_PER_SECOND, party.timeout / 2)
         answer = party.meet(Request(kind=kind, subject=subject, value=proposal, patience=patience))
@@ -107,7 +108,7 @@ class Passes:
     def _begin_backward(self) -> None:
         self.in_forward = False
         subject = f"backward pass {self._backwards} after optimizer {self._optimizer} and {', '.join(self._forwards)}"
-        current = weakref.ref(self._begin(Kind.BACKWARD, subject, self._guess_backward))
+        current = weakref.ref(self._begin(Kind.BACKWARD, subject, self._learned.get(subject) or self._guess_backward()))
         self._backwards += 1
 
         def finish() -> None:

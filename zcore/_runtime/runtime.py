@@ -69,7 +69,7 @@ class Runtime:
         weakref.finalize(self, _abandoned, self.shelf, party).atexit = False
 
     @contextlib.contextmanager
-    def together(self, subject: str, facts: Facts = {}, advice: str = "") -> Iterator[None]:
+    def together(self, subject: str, facts: Facts = dict, advice: str = "") -> Iterator[None]:
         """Change shards jointly: meet all ranks, and let them read the result once the block is done."""
         self.passes.end()
         with self.party.lock:
@@ -86,10 +86,8 @@ class Runtime:
         """Make a mesh's process groups. All its ranks call this together."""
         if mesh not in self._holders:
             row = next(row for row in mesh.rows if self.party.rank in row)
-            index = row.index(self.party.rank)
-            group = self.groups.of(row)
-            replicas = self.groups.of([other[index] for other in mesh.rows]) if len(mesh.rows) > 1 else None
-            self._holders[mesh] = Holders(mesh, row, index, group, replicas)
+            holders = self._holders[mesh] = Holders(mesh, row, row.index(self.party.rank), self.groups)
+            _ = holders.group, holders.replicas
         return self._holders[mesh]
 
     def shard_of(self, flat: torch.Tensor, holders: Holders) -> torch.Tensor:
@@ -138,7 +136,9 @@ class Runtime:
             self.passes.help_with(answer.value)
 
     def stand_in(self) -> None:
-        with contextlib.nullcontext() if self.device.type == "cpu" else torch.accelerator.device_index(self.device.index):
+        with (
+            contextlib.nullcontext() if self.device.type == "cpu" else torch.accelerator.device_index(self.device.index)
+        ):
             self.gradients.settle(passive=True)
 
     @contextlib.contextmanager

@@ -91,8 +91,9 @@ class Writer:
             return
         if weight is not None:
             self._assign_weight(weight, value)
-            repoint(weight.parameter, weight.data)  # type: ignore[arg-type]
-            if tensor is not weight.parameter:  # the master that an optimizer was given
+            parameter: Any = weight.parameter
+            repoint(parameter, weight.data)
+            if tensor is not parameter:  # the master that an optimizer was given
                 repoint(tensor, weight.data.exact)
         elif old is not None and not old.prepared:
             self.commit_draft()

@@ -42,12 +42,17 @@ PagedTensor._run_operator = staticmethod(run_operator)
 
 
 def substitute(function: Callable[[Any], Any], args: Arguments, kwargs: Keywords, cls: type = PagedTensor) -> Any:
-    """Apply a function to the tensors among an operator's arguments, which nest lists at most two deep."""
+    """Apply a function to the tensors among an operator's arguments."""
+    keywords = dict(zip(kwargs, _each(function, kwargs.values(), cls), strict=True)) if kwargs else kwargs
+    return _each(function, args, cls), keywords
 
-    def each(values: Any) -> list[Any]:
-        return [function(v) if isinstance(v, cls) else each(v) if isinstance(v, list | tuple) else v for v in values]
 
-    return each(args), dict(zip(kwargs, each(kwargs.values()), strict=True)) if kwargs else kwargs
+def _each(function: Callable[[Any], Any], values: Any, cls: type) -> list[Any]:
+    # Not a closure: one that calls itself is a cycle, which would keep whole tensors alive until a collection.
+    return [
+        function(v) if isinstance(v, cls) else _each(function, v, cls) if isinstance(v, list | tuple) else v
+        for v in values
+    ]
 
 
 def tensors_in(values: Arguments) -> list[torch.Tensor]:
@@ -72,7 +77,7 @@ def _choose_handler(op: Operator) -> _Handler:
     if op.is_view and private.is_composite(op):
         return _decompose  # reshape, to and others that may or may not copy; they arrive whole in inference mode
     if op.is_view or name in _UNDECLARED_VIEWS:
-        return _detach if name == "detach" else _view
+        return _view
     if name in ("clone", "_to_copy"):
         return _copy
     if name in _UPDATE_STATISTICS:
@@ -105,12 +110,6 @@ def _view(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     for view in views:
         view._zcore_source = args[0]._zcore_source
     return views if many else views[0]
-
-
-def _detach(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    if private.is_custom(private.current_node()):
-        args[0]._zcore_source.hand_out()  # this is how a saved tensor is unpacked after recomputation
-    return _view(op, args, kwargs)
 
 
 def _copy(op: Operator, args: Arguments, kwargs: Keywords) -> Any:

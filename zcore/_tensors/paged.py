@@ -90,6 +90,14 @@ class PagedTensor(torch.Tensor):
     def __bool__(self) -> bool:
         return bool(real(self))
 
+    # These write element by element through the raw pointer.
+
+    def apply_(self, callable: Callable[..., Any]) -> torch.Tensor:
+        return self.copy_(plain(self).apply_(callable))
+
+    def map_(self, other: torch.Tensor, callable: Callable[..., Any]) -> torch.Tensor:
+        return self.copy_(plain(self).map_(plain(other), callable))
+
     def share_memory_(self) -> "PagedTensor":
         raise ZcoreError("share_memory_() cannot work on a sharded tensor. Share the tensors of state_dict() instead.")
 
@@ -97,7 +105,7 @@ class PagedTensor(torch.Tensor):
         self.data_ptr()
         return real(self).requires_grad_(self.requires_grad).__dlpack__(**options)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self._zcore_source.runtime.party.closed:
             return f"<tensor of shape {list(self.shape)} from a closed engine>"
         return repr(_unpaged(self))

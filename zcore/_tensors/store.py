@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from zcore import _torch_private as private
-from zcore._errors import ZcoreError
+from zcore._errors import CLOSED, ZcoreError
+from zcore._ranks.groups import Groups
 from zcore._strategies.tiers import Slot
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
@@ -30,9 +31,16 @@ class Holders:
     row: tuple[int, ...]
     index: int
     """This rank's place in its row."""
-    group: dist.ProcessGroup
-    replicas: dist.ProcessGroup | None
-    """The ranks that hold the same shard, if there are others."""
+    _groups: Groups  # a reference to a process group itself would keep its sockets open after close()
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self._groups.of(self.row)
+
+    @property
+    def replicas(self) -> dist.ProcessGroup | None:
+        """The ranks that hold the same shard, if there are others."""
+        return self._groups.of([row[self.index] for row in self.mesh.rows]) if len(self.mesh.rows) > 1 else None
 
 
 @attrs.define(eq=False)
@@ -45,7 +53,7 @@ class Cell:
 
     def open(self) -> Slot:
         if self.slot is None:
-            raise ZcoreError("The engine is closed, and its weights are gone. Call state_dict() before close().")
+            raise ZcoreError(CLOSED)
         return self.slot
 
     def is_scaled(self) -> bool:

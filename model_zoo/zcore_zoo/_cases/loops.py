@@ -13,7 +13,7 @@ from zcore_zoo._cases.stack import AfterStep, BeforeStep, Net, Stack
 from zcore_zoo._trainers import Trainer
 
 
-class Checkpointed(Stack):
+class Recomputed(Stack):
     reentrant = False
 
     def model(self) -> Net:
@@ -28,7 +28,7 @@ class Checkpointed(Stack):
         return net.head(x)
 
 
-class CheckpointedReentrant(Checkpointed):
+class RecomputedReentrant(Recomputed):
     reentrant = True
 
 

@@ -67,9 +67,11 @@ def checks(
     prefix, found = f"{kind}-{table['name']}", []
     if kind == "sharding":
         for rule, size in itertools.product(contract.RULES, sorted({1, 2, 3, *ranks})):
-            found.append(Check(f"{prefix}-{rule.__name__}-{size}ranks", size, functools.partial(rule, make, device), device))
-    for rule in memory.RULES:
-        found.append(Check(f"{prefix}-{rule.__name__}", max(ranks), functools.partial(rule, settings), device))
+            found.append(
+                Check(f"{prefix}-{rule.__name__}-{size}ranks", size, functools.partial(rule, make, device), device)
+            )
+    leaks = memory.memory_is_flat_and_given_back
+    found.append(Check(f"{prefix}-{leaks.__name__}", max(ranks), functools.partial(leaks, settings), device))
     # Rounding errors in the weights can send a loop that takes a sign or an argmax anywhere.
     lossy = bool(getattr(make(), "tolerance", 0))
     entries = model_zoo.get_sub_registry(models or "model") if models or lossy else model_zoo

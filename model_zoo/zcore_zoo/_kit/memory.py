@@ -29,6 +29,3 @@ def memory_is_flat_and_given_back(settings: Mapping[str, Any]) -> None:
     engine.close()
     kept = _held(engine.device) - before
     assert kept <= 0, f"Memory leaks: {kept} bytes of tensors are still alive after close(). Drop them in close()."
-
-
-RULES = [memory_is_flat_and_given_back]

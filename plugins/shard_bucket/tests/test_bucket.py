@@ -30,7 +30,7 @@ def test_small_tensors_of_a_dtype_share_one_message(monkeypatch):
         wholes = [torch.ones(10) for _ in range(50)] + [torch.ones(6, dtype=torch.bfloat16), torch.ones(2**19)]
         tensors = [ShardedTensor(whole) for whole in wholes]
         strategy.shard(tensors)
-        strategy.gather(tensors, group)
+        strategy.start_gather(tensors, group, lambda size, dtype, device: torch.empty(size, dtype=dtype))()
         assert sorted(group.sent) == [3 * 2, 50 * 5 * 4, 2**18 * 4]
 
     spawn(rank, 2)

@@ -63,7 +63,9 @@ def _gather(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Alloca
 def _reduce(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
     world = group.size()
     sizes = [tensor.shard_size(world) for tensor in bucket]
-    columns = [_padded(tensor, size * world, empty).view(world, size) for tensor, size in zip(bucket, sizes, strict=True)]
+    columns = [
+        _padded(tensor, size * world, empty).view(world, size) for tensor, size in zip(bucket, sizes, strict=True)
+    ]
     rows = columns[0] if len(bucket) == 1 else torch.cat(columns, dim=1)
     total = empty(sum(sizes), rows.dtype, rows.device)
     summed = reduce_scatter(total, rows, group, empty)

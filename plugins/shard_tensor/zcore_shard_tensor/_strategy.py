@@ -40,7 +40,7 @@ class TensorShardStrategy(ShardingStrategy):
         return lambda: _finish(works, results)
 
 
-def _finish(works: list[Any], results: list[tuple[Callable[[torch.Tensor], None], torch.Tensor]]) -> None:
+def _finish(works: list[Any], results: Sequence[tuple[Callable[[torch.Tensor], None], torch.Tensor]]) -> None:
     for work in works:
         work.wait()
     for adopt, result in results:

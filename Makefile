@@ -1,0 +1,41 @@
+# Each target makes the environment that it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := . $(wildcard plugins/*) model_zoo
+SOURCES := zcore $(wildcard plugins/*/zcore_*/) model_zoo/zcore_zoo examples/plugin/zcore_int8 examples/*.py benchmarks/*.py
+NATIVE := $(wildcard plugins/*/setup.py plugins/*/csrc/*)
+
+.PHONY: demo test test-all lint bench wheels
+
+demo: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/finetune.py
+
+test: .venv/ready
+	$(BIN)/pytest -q
+
+test-all: .venv/ready
+	$(BIN)/pytest -q --zcore-all
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(SOURCES)
+	$(BIN)/lint-imports
+
+bench: .venv/ready
+	$(BIN)/python benchmarks/standard_job.py
+	$(BIN)/python benchmarks/adam.py
+
+wheels: .venv/tools
+	rm -rf dist
+	for package in $(PACKAGES); do $(BIN)/python -m build --outdir dist $$package || exit 1; done
+
+.venv/tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q build
+	touch $@
+
+.venv/ready: .venv/tools requirements-dev.txt $(PACKAGES:%=%/pyproject.toml) $(NATIVE)
+	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-build-isolation $(PACKAGES:%=-e %)
+	touch $@

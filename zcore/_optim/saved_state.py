@@ -1,0 +1,92 @@
+"""An optimizer's `state_dict()` and `load_state_dict()`, in the form that plain PyTorch's have."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._model.state_dict import HostCopies
+from zcore._optim.kinds import Update
+from zcore._tensors.layout import checksum
+from zcore._tensors.paged import plain
+
+if TYPE_CHECKING:
+    from zcore._optim.binding import Binding
+
+
+def complete_state(binding: "Binding", optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
+    """Turn what torch packed into whole host tensors, with what other ranks hold."""
+    if binding.update is Update.PER_TENSOR:
+        numbers = (number for group in packed["param_groups"] for number in group["params"])
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        for number, parameter in zip(numbers, parameters, strict=True):
+            weight = getattr(parameter, "_zcore_weight", None)
+            if weight is not None and (state := binding.owners.state_elsewhere(weight)):
+                packed["state"][number] = state
+    to_host = HostCopies(private.tree_leaves(packed["state"]))
+
+    def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+        # A counter must not go on with training while the copied moments do not.
+        copy = to_host(tensor)
+        return copy.clone() if copy is tensor else copy
+
+    packed["state"] = private.tree_map_only(torch.Tensor, snapshot, dict(packed["state"]))
+
+
+def load_state(binding: "Binding", state_dict: dict[str, Any]) -> None:
+    runtime, optimizer, subject = binding.runtime, binding.optimizer, f"load_state_dict of {binding.name}"
+    before = optimizer.param_groups, optimizer.state
+    runtime.passes.end()
+    try:
+        with runtime.party.all_or_none(subject):
+            _load_whole(binding, state_dict)
+            _check_shapes(binding)
+        runtime.party.agree(subject, _facts(binding, state_dict), "Load the same state on every rank.")
+    except Exception:
+        optimizer.param_groups, optimizer.state = before
+        raise
+    with runtime.together(subject):
+        binding.divide(binding.members())
+        for own in optimizer.state.values():  # what is not sharded must not stay an alias of the caller's
+            if isinstance(own, dict):
+                own.update({key: value.clone() for key, value in own.items() if type(value) is torch.Tensor})
+
+
+def _load_whole(binding: "Binding", state_dict: dict[str, Any]) -> None:
+    """torch casts the state to each parameter's dtype and device, so it is shown empty fp32 ones on the host."""
+    optimizer, members = binding.optimizer, binding.members()
+    if binding.update is Update.WHOLE and binding.runtime.settings.precision == "fp32":
+        members = []  # there the cast is right, and a wrapper may pass the parameters on to an inner optimizer
+    blanks = {member.parameter: torch.empty(0, dtype=member.weight.exact_dtype, device="cpu") for member in members}
+    lists = [(group["params"], group["params"][:]) for group in optimizer.param_groups]
+    try:
+        for current, original in lists:
+            current[:] = [blanks.get(parameter, parameter) for parameter in original]
+        type(optimizer).load_state_dict(optimizer, state_dict)
+    finally:
+        for current, original in lists:
+            current[:] = original
+    parameters = {blank: parameter for parameter, blank in blanks.items()}
+    if parameters:
+        optimizer.state = defaultdict(dict, {parameters.get(key, key): own for key, own in optimizer.state.items()})
+
+
+def _check_shapes(binding: "Binding") -> None:
+    for member in binding.members() if binding.update is Update.ELEMENTWISE else ():
+        for key, value in binding.optimizer.state.get(member.parameter, {}).items():
+            if isinstance(value, torch.Tensor) and value.dim() and value.shape != member.parameter.shape:
+                raise ZcoreError(
+                    f'The saved "{key}" of {member.weight.name} has shape {list(value.shape)}, but the parameter '
+                    f"has {list(member.parameter.shape)}. Load the state of the same model."
+                )
+
+
+def _facts(binding: "Binding", state_dict: dict[str, Any]) -> dict[str, int]:
+    tensors = [leaf for leaf in private.tree_leaves(state_dict) if isinstance(leaf, torch.Tensor)]
+    meshes = {member.weight.unit.holders.mesh for member in binding.members()}
+    facts = {"the number of tensors": len(tensors)}
+    if all(sum(map(len, mesh.rows)) == binding.runtime.party.size for mesh in meshes):  # else ranks hold different ones
+        facts["the state's checksum"] = sum(checksum(plain(tensor).to_dense()) for tensor in tensors)
+    return facts
