@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, help="default: 5e-5 with --model, else 2e-3")
     parser.add_argument("--no-dropout", action="store_true")
-    parser.add_argument("--log", type=Path, help="write each step's loss to this file")
+    parser.add_argument("--losses", type=Path, help="write each step's loss to this file")
     options = parser.parse_args()
     if options.steps < 1 or options.batch < 1 or options.length < 2:
         parser.error("--steps and --batch must be at least 1, and --length at least 2")
@@ -117,8 +117,8 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
 
     if engine.rank == 0:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. A sample:\n")
-        if options.log:
-            options.log.write_text("".join(f"{value:.6f}\n" for value in losses))
+        if options.losses:
+            options.losses.write_text("".join(f"{value:.6f}\n" for value in losses))
         prompt = tokens[None, :8].to(engine.device)
         with engine.gathered(model.eval()):
             sample = model.generate(

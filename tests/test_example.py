@@ -38,7 +38,7 @@ def test_distilgpt2_on_two_ranks_follows_one_plain_process(tmp_path):
     (tmp_path / "text.txt").write_text(text, "utf-8-sig", newline="\r\n")
     (expected,) = spawn(lambda: list(plain_losses(text, steps=20, batch=2, length=32)), 1, timeout=600)
     options = ["--model", MODEL, "--text", tmp_path / "text.txt", "--settings", ROOT / "examples" / "zcore.toml"]
-    options += ["--steps", 20, "--batch", 2, "--length", 32, "--no-dropout", "--log", tmp_path / "losses"]
+    options += ["--steps", 20, "--batch", 2, "--length", 32, "--no-dropout", "--losses", tmp_path / "losses"]
     done = run(torchrun(EXAMPLE, *options))
     losses = list(map(float, (tmp_path / "losses").read_text().split()))
     assert losses == pytest.approx(expected, abs=1e-3)

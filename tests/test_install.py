@@ -52,7 +52,7 @@ class Environment:
     def run_example(self, ranks):
         for name in ("finetune.py", "zcore.toml"):
             shutil.copy(ROOT / "examples" / name, self.folder)
-        arguments = ["finetune.py", "--steps", "15", "--settings", "zcore.toml", "--log", "losses"]
+        arguments = ["finetune.py", "--steps", "15", "--settings", "zcore.toml", "--losses", "losses"]
         command = torchrun(*arguments, python=self.python) if ranks == 2 else [self.python, *arguments]
         assert "A sample" in run(command, cwd=self.folder).stdout
         losses = list(map(float, (self.folder / "losses").read_text().split()))

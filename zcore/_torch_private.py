@@ -122,7 +122,10 @@ def returns_nothing(op: Operator) -> bool:
 
 
 def is_composite(op: Operator) -> bool:
-    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _C.DispatchKey.CompositeImplicitAutograd)
+    """Whether an operator is only ever a sequence of others."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
+    composite, *direct = (_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+    return composite and not any(direct)
 
 
 def decompose(op: Operator, args: Any, kwargs: Any) -> Any:

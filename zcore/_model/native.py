@@ -62,7 +62,7 @@ _when = operator.itemgetter(0)
 def _hand_out(looked_up: list[Source], grads: object) -> None:
     """Page in what the running Function saved. If C++ or a hook hides that, go by what was looked up for it."""
     node = private.current_node()
-    sources = looked_up
+    sources = looked_up = [*looked_up, *(copy for source in looked_up for copy in source.copies or ())]
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         saved = private.saved_by(node)
         kept = _tensors_of([saved, vars(node)], depth=3, objects=False)

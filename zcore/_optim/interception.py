@@ -50,6 +50,6 @@ def _binding_of(optimizer: torch.optim.Optimizer) -> Binding | None:
 
 def _without_parameters(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     idle = object.__new__(type(optimizer))
-    groups = [group | {"params": []} for group in optimizer.param_groups]
+    groups: list[Any] = [group | {"params": []} for group in optimizer.param_groups]
     vars(idle).update(vars(optimizer), param_groups=groups, state=defaultdict(dict))
     return idle

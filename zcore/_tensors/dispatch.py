@@ -74,8 +74,8 @@ def _choose_handler(op: Operator) -> _Handler:
         return _without_values
     if name in _CHANGE_GEOMETRY or torch.Tag.inplace_view in op.tags:
         return _change_geometry
-    if op.is_view and private.is_composite(op):
-        return _decompose  # reshape, to and others that may or may not copy; they arrive whole in inference mode
+    if private.is_composite(op):
+        return private.decompose  # these arrive whole only in inference mode, and may return views
     if op.is_view or name in _UNDECLARED_VIEWS:
         return _view
     if name in ("clone", "_to_copy"):
@@ -94,10 +94,6 @@ def _read(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 def _without_values(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     with private.no_torch_dispatch():
         return op(*args, **kwargs)
-
-
-def _decompose(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    return private.decompose(op, args, kwargs)
 
 
 def _view(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
