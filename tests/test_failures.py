@@ -127,6 +127,41 @@ def test_an_error_that_leaves_the_engines_block_is_passed_on(tmp_path):
         assert "rank 1 raised ValueError('bad batch')" in error, error
 
 
+def test_a_rank_that_exits_inside_forward_is_named_at_once(tmp_path):
+    for error in errors_of_the_others(tmp_path, 1, in_forward(sys.exit)):
+        assert "rank 1 has exited" in error, error
+
+
+def test_a_rank_that_is_done_stays_for_as_long_as_another_uses_the_model():
+    def rank(rank):
+        engine, model, _ = prepared(stage=2, timeout=1.5, precision="bf16")
+        deadline = time.monotonic() + 3
+        while rank == 0 and time.monotonic() < deadline:
+            with torch.no_grad():
+                model(X)
+        if rank == 0:
+            assert_close(model.state_dict(), stack().state_dict())
+        engine.close()
+
+    spawn(rank, 2)
+
+
+def test_a_forked_child_is_refused_and_leaves_its_parent_unharmed():
+    def rank():
+        _, model, _ = prepared()
+        model.state_dict()
+        if (child := os.fork()) == 0:
+            try:
+                model.state_dict()
+            except ZcoreError as error:
+                os._exit(7 if "forked process" in str(error) else 1)
+            os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        assert_close(model.state_dict(), stack().state_dict())
+
+    spawn(rank, 2)
+
+
 @pytest.mark.parametrize("absent", [0, 1])
 def test_a_rank_that_never_launches_is_named(absent):
     def rank(rank):
@@ -177,15 +212,17 @@ def test_a_rank_that_is_merely_slow_changes_nothing():
     spawn(rank, 3)
 
 
+@pytest.mark.parametrize("clip", ["engine", "torch"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_a_rank_with_no_batch_at_all_still_steps(stage):
+def test_a_rank_with_no_batch_at_all_still_steps(stage, clip):
     def rank(rank):
         reference, (engine, model, optimizer) = stack(), prepared(stage=stage)
         if rank:
             model(X).sum().backward()
         (reference(X).sum() / 2).backward()
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
-        assert_close(engine.clip_grad_norm_(model, 0.1), norm)
+        clip_ = engine.clip_grad_norm_ if clip == "engine" else torch.nn.utils.clip_grad_norm_
+        assert_close(clip_(model.parameters(), 0.1), norm)
         optimizer.step()
         sgd(reference).step()
         assert_close(model.state_dict(), reference.state_dict())
@@ -207,7 +244,7 @@ def test_a_write_by_one_rank_is_an_error_and_not_a_deadlock():
 
 
 SCRIPT = """
-import sys, time, torch, zcore
+import sys, threading, time, torch, zcore
 from support import prepared, stack, train
 
 def main():
@@ -216,6 +253,7 @@ def main():
     if sys.argv[1] == "alone" and engine.rank == 0:
         time.sleep(1)
         print("evaluated", len(model(torch.ones(8))), len(model.state_dict()))
+        threading.Timer(0.5, lambda: print("saved later", len(model.state_dict()))).start()
     if sys.argv[1] == "raise" and engine.rank == 1:
         raise ValueError("bad batch")
     print("training", flush=True)
@@ -253,7 +291,7 @@ def bare_ranks(script, mode):
 
 def test_under_torchrun_rank_0_may_work_on_while_the_other_exits(script):
     done = run(torchrun(script, "alone"), env={"PYTHONPATH": str(ROOT / "tests")})
-    assert "evaluated 8 8" in done.stdout
+    assert "evaluated 8 8" in done.stdout and "saved later 8" in done.stdout
     assert "Traceback" not in done.stderr
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+import warnings
 
 import pytest
 import torch
@@ -236,3 +237,28 @@ def test_a_sharded_param_keeps_its_values_after_release(world):
         assert torch.equal(sharded.data.payload, whole) and torch.equal(sharded.grad.payload, -whole)
 
     spawn(rank, world)
+
+
+def test_any_module_or_container_gives_a_plain_state_dict():
+    def rank():
+        _, model, _ = prepared(precision="bf16")
+        state = nn.ModuleDict({"encoder": model[0]}).state_dict()
+        assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
+        assert_close(state, stack()[0].state_dict(prefix="encoder."), rtol=0, atol=0)
+
+    spawn(rank, 2)
+
+
+def test_a_write_to_a_state_dict_warns_unless_it_is_loaded():
+    def rank():
+        warnings.simplefilter("error")
+        _, model, _ = prepared()
+        state = model.state_dict()
+        state["0.0.bias"].zero_()
+        model.load_state_dict(state)
+        model(torch.ones(8))
+        model.state_dict()["0.0.bias"].fill_(1)
+        with pytest.warns(UserWarning, match="It is a copy"):
+            model(torch.ones(8))
+
+    spawn(rank, 1)

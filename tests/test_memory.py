@@ -184,3 +184,19 @@ def test_a_state_dict_beyond_host_memory_is_refused():
         assert model[0].state_dict()["0.weight"].shape == (256, 256)
 
     spawn(rank, 3)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("twist", ["two forwards", "an unused parameter in every unit"])
+def test_gradients_do_not_pile_up_whole(twist, stage):
+    def rank():
+        model = stack(LAYERS, WIDTH)
+        for layer in model if twist != "two forwards" else ():
+            layer[0].spare = nn.Parameter(torch.ones(1))
+        prepared(model, stage=stage, unit_size=0)
+        for _ in range(2):
+            loss = sum(model(torch.ones(1, WIDTH, device="sim")).sum() for _ in range(1 + (twist == "two forwards")))
+            activations = 2 * LAYERS * WIDTH * 4
+            assert peak_of(loss.backward) <= MODEL / (3 if stage == 3 else 1) + MODEL / 3 + activations + WINDOW
+
+    spawn_on_sim(rank, 3)

@@ -1,5 +1,7 @@
 """Mixed precision, beyond the zoo's comparison with a plain mixed-precision reference."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -134,5 +136,80 @@ def test_a_plain_backward_under_fp16_is_an_error():
         _, model, _ = prepared(precision="fp16")
         with pytest.raises(ZcoreError, match=r"engine\.backward"):
             model(torch.ones(8)).sum().backward()
+
+    spawn(rank, 2)
+
+
+@pytest.mark.parametrize("restore", [lambda p, old: setattr(p, "data", old), lambda p, old: p.copy_(old)])
+def test_putting_back_a_low_precision_copy_keeps_the_master(restore):
+    """As sharpness-aware minimization does in every step."""
+
+    def rank():
+        _, model, optimizer = prepared(one_weight(), plain_sgd(2**-12), precision="bf16")
+        for _ in range(8):
+            model(torch.ones(1)).backward()
+            with torch.no_grad():
+                old = model.weight.clone()
+                model.weight.add_(0.25)
+                restore(model.weight, old)
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()["weight"].item()
+
+    assert spawn(rank, 2) == [1 - 8 * 2**-12] * 2
+
+
+@pytest.mark.parametrize("average", ["copied before", "copied after", "prepared and frozen"])
+def test_a_slow_moving_average_moves(average):
+    def rank():
+        model = one_weight()
+        follower = copy.deepcopy(model).requires_grad_(False)
+        engine, model, _ = prepared(model, precision="bf16")
+        if average == "copied after":
+            follower = copy.deepcopy(model)
+        elif average == "prepared and frozen":
+            engine.prepare(follower)
+        with torch.no_grad():
+            model.weight.fill_(2)
+            torch._foreach_lerp_([follower.weight], [model.weight], 2**-12)
+        return follower.state_dict()["weight"].item()
+
+    assert spawn(rank, 2) == [1 + 2**-12] * 2
+
+
+def test_gradients_that_the_engine_does_not_own_or_did_not_make_are_not_scaled():
+    def rank():
+        model, x = one_weight(0.25), torch.tensor([0.125], requires_grad=True)
+        model(x.detach()).backward()
+        engine, _, _ = prepared(model, precision="fp16")
+        engine.backward(model(x).float().sum() / 2)
+        return x.grad.item(), model.weight.grad.item(), engine.loss_scale
+
+    assert spawn(rank, 2) == [(0.125, 0.125 + 0.0625, 65536)] * 2
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Like many wrappers it skips Optimizer.__init__, knows parameters by identity, and has its own arguments."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults, self.state = inner, inner.param_groups, inner.defaults, {}
+        self.slow = {id(p): p.detach().clone() for p in inner.param_groups[0]["params"]}
+
+    @torch.no_grad()
+    def step(self, rate):
+        self.inner.step()
+        for p in self.param_groups[0]["params"]:
+            p.copy_(self.slow[id(p)].lerp_(p, rate))
+
+
+@pytest.mark.filterwarnings("ignore:Lookahead may look across")
+def test_a_wrapper_and_its_inner_optimizer_work_on_the_masters():
+    def rank():
+        build = lambda model: Lookahead(torch.optim.SGD(model.parameters(), lr=2**-12, momentum=0.5))  # noqa: E731
+        _, model, optimizer = prepared(one_weight(), build, precision="bf16")
+        model(torch.ones(1)).backward()
+        optimizer.step(0.5)
+        assert optimizer.inner.state_dict()["state"][0]["momentum_buffer"].item() == 1
+        assert (model.weight.dtype, model.state_dict()["weight"].item()) == (torch.bfloat16, 1 - 2**-13)
 
     spawn(rank, 2)

@@ -142,7 +142,7 @@ def test_a_step_that_differs_between_ranks_is_refused(mistake, message):
         _, model, optimizer = prepared()
         model(X).sum().backward()
         if rank and mistake == "lr":
-            optimizer.param_groups[0]["lr"] = 0.5
+            optimizer.param_groups[0]["lr"] = torch.tensor(0.5)
         if rank and mistake == "zero_grad":
             optimizer.zero_grad()
         with pytest.raises(ZcoreError, match=message):

@@ -58,6 +58,20 @@ def test_a_steady_step_needs_no_served_transfer(name, stage, monkeypatch):
     spawn(rank, 2)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_two_forwards_before_a_backward_stay_on_the_schedule(stage, monkeypatch):
+    def rank():
+        _, model, optimizer = prepared(stack(8), stage=stage)
+        for _ in range(3):
+            verbs = record_exchanges(monkeypatch)
+            (model(torch.ones(8)) * model(-torch.ones(8))).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert set(+verbs) <= {"meet"}
+
+    spawn(rank, 2)
+
+
 def test_reentrant_checkpoints_share_one_backward_pass(monkeypatch):
     class Checkpointed(torch.nn.Sequential):
         def forward(self, x):

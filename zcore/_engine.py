@@ -63,6 +63,11 @@ class Engine:
         """The steps that fp16 has skipped because a gradient overflowed."""
         return self._runtime.loss_scale.skipped_steps
 
+    @property
+    def loss_scale(self) -> float:
+        """What `backward` multiplies the loss by, and so what hooks see gradients multiplied by. 1 but for fp16."""
+        return self._runtime.loss_scale.value
+
     def init(self) -> contextlib.AbstractContextManager[None]:
         """Shard parameters as they are made inside. They get the values that rank 0 would get without it."""
         return self._runtime.initializer.building()

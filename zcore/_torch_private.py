@@ -1,7 +1,9 @@
 """Every private name of torch's that the kernel depends on, so that a new torch is checked in one place."""
 
+import collections
 import contextlib
 import datetime
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -156,6 +158,20 @@ def is_custom(node: object) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
 
 
+AccumulateGrad = _C._functions.AccumulateGrad
+
+
+def only_accumulates(leaf: Any) -> bool:
+    """Whether the running backward adds to this leaf's `.grad`, with no hook that expects to see the whole sum."""
+    parameter = leaf.variable
+    if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks) > 1 or not parameter.requires_grad:
+        return False
+    try:
+        return _C._will_engine_execute_node(leaf)
+    except RuntimeError:  # torch.autograd.grad is collecting it
+        return False
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 
@@ -235,6 +251,12 @@ def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     """The step of an optimizer's class, without the hooks around it."""
     step: Any = type(optimizer).step
     return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def ensure_hook_tables(optimizer: torch.optim.Optimizer) -> None:
+    """Wrappers such as Lookahead often skip Optimizer.__init__."""
+    for event, moment in itertools.product(("step", "state_dict", "load_state_dict"), ("pre", "post")):
+        vars(optimizer).setdefault(f"_optimizer_{event}_{moment}_hooks", collections.OrderedDict())
 
 
 def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -93,7 +93,7 @@ def _run_rank(fn: Callable[..., Any], rank: int, world_size: int, folder: str, p
     # The interpreter now shuts down as a script's would, but the sockets stay open until every rank is done.
     parent = multiprocessing.parent_process()
     assert parent is not None
-    threading.Thread(target=parent.join).start()
+    threading.Thread(target=parent.join, name="zcore").start()
 
 
 def _forget_inherited_groups() -> None:

@@ -145,9 +145,6 @@ class PlainMixed(Plain):
         model.register_forward_pre_hook(self._cast, with_kwargs=True)
         return model, optimizer
 
-    def __deepcopy__(self, memo: object) -> "PlainMixed":  # a copy of a model copies its hooks
-        return self
-
     def _cast(self, module: object, args: Any, kwargs: Any) -> Any:
         def cast(value: Any) -> Any:
             return value.to(self.dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value

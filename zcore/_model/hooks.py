@@ -11,13 +11,14 @@ from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._model import compiled, state_dict
 from zcore._model.native import NativeReads, ParameterTable
+from zcore._runtime.graph import nodes_behind, take_gradients_early
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Unit
 from zcore._settings import DTYPES
 from zcore._tensors.paged import PagedTensor
 
 
-def cast_inputs(dtype: torch.dtype | None, module: object, args: Any, kwargs: Any) -> Any:
+def _cast_inputs(dtype: torch.dtype | None, args: Any, kwargs: Any) -> Any:
     if dtype is None:
         return args, kwargs
 
@@ -39,17 +40,17 @@ def _nothing(*arguments: object) -> None:
 
 
 class _Hook:
-    """In a copy or a pickle of the model, which is a plain model, it turns into `substitute`."""
+    """In a copy or a pickle of the model, which is a plain model, it does nothing."""
 
-    def __init__(self, run: Callable[..., Any], substitute: Callable[..., Any] = _nothing) -> None:
-        self._run, self._substitute = run, substitute
+    def __init__(self, run: Callable[..., Any]) -> None:
+        self._run = run
 
     @torch.compiler.disable(reason="zcore compiles blocks that it has seen. Call engine.prepare(model) again.")
     def __call__(self, *arguments: Any) -> Any:
         return self._run(*arguments)
 
     def __reduce__(self) -> Any:
-        return functools.partial, (self._substitute,)
+        return functools.partial, (_nothing,)
 
 
 class PreparedModel:
@@ -98,6 +99,8 @@ class PreparedModel:
     def check_structure(self, always: bool) -> None:
         """Notice modules and parameters that were compiled, added or replaced. Otherwise, look once in a step."""
         due, self._checked_at = always or self._checked_at != self.runtime.passes.steps, self.runtime.passes.steps
+        if due:
+            state_dict.check_copies(self.runtime)
         if self.native.changed or (due and self._read_structure() != self._structure):
             self.refresh()
         if self._unprepared and torch.is_grad_enabled():
@@ -116,14 +119,13 @@ class ModuleCalls:
         self._model, self._module, self._name = model, module, name
         self._handles: list[Any] = []
         self._units: Sequence[Unit] | None = None
+        self._first_node = 0
         self._casts = False  # recomputation must do as the forward pass did
 
     def hook(self) -> None:
         if not self._handles:
-            model = self._model
-            cast = functools.partial(cast_inputs, model.dtype if self._module is model.model else None)
             self._handles = [
-                self._module.register_forward_pre_hook(_Hook(self._enter, cast), prepend=True, with_kwargs=True),
+                self._module.register_forward_pre_hook(_Hook(self._enter), prepend=True, with_kwargs=True),
                 self._module.register_forward_hook(_Hook(self._leave), always_call=True),
             ]
 
@@ -159,14 +161,18 @@ class ModuleCalls:
             passes.begin_forward(self._name, self._declared_units(), module.training)
             model.outermost = self
             model.native.begin()
-        return cast_inputs(model.dtype, module, args, kwargs) if self._casts else None
+            self._first_node = private.next_node_number()
+        return _cast_inputs(model.dtype, args, kwargs) if self._casts else None
 
     def _leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         model = self._model
         if model.outermost is self:
             model.outermost = None
-            model.runtime.passes.end_forward()
-            model.native.end(output)
+            passes = model.runtime.passes
+            passes.end_forward()
+            model.native.end(nodes_behind(output, self._first_node))
+            if model.runtime.settings.stage > 1 and torch.is_grad_enabled() and passes.repeats(self._declared_units()):
+                take_gradients_early(nodes_behind(output, self._first_node))
 
     def _declared_units(self) -> Sequence[Unit]:
         if self._units is None:

@@ -3,12 +3,13 @@
 import bisect
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from zcore import _torch_private as private
+from zcore._runtime.graph import tensors_of
 from zcore._runtime.runtime import Runtime
 from zcore._tensors.paged import PagedTensor
 from zcore._tensors.store import Source
@@ -22,11 +23,9 @@ class NativeReads:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.changed = False  # whether a parameter has been set since the model was last looked over
-        self._first_node = 0
         self._lookups: list[tuple[int, Source]] | None = None
 
     def begin(self) -> None:
-        self._first_node = private.next_node_number()
         self._lookups = [] if torch.is_grad_enabled() and self._runtime.settings.stage == 3 else None
 
     @torch.compiler.disable
@@ -36,24 +35,13 @@ class NativeReads:
             if self._lookups is not None:
                 self._lookups.append((private.next_node_number(), parameter._zcore_source))
 
-    def end(self, output: object) -> None:
+    def end(self, nodes: Iterable[Any]) -> None:
         lookups, self._lookups = self._lookups, None
-        if lookups is None:
-            return
-        nodes = list({tensor.grad_fn for tensor in _tensors_of(output, depth=4)} - {None})
-        seen: set[Any] = {None, *nodes}
-        while nodes:
-            node: Any = nodes.pop()
+        for node in () if lookups is None else filter(private.is_custom, nodes):
+            assert lookups is not None
             number = private.node_number(node)
-            if number < self._first_node:
-                continue
-            if private.is_custom(node):
-                start, stop = (bisect.bisect(lookups, n, key=_when) for n in (number - _RECENT - 1, number))
-                node.register_prehook(functools.partial(_hand_out, [source for _, source in lookups[start:stop]]))
-            for earlier, _ in node.next_functions:
-                if earlier not in seen:
-                    seen.add(earlier)
-                    nodes.append(earlier)
+            start, stop = (bisect.bisect(lookups, n, key=_when) for n in (number - _RECENT - 1, number))
+            node.register_prehook(functools.partial(_hand_out, [source for _, source in lookups[start:stop]]))
 
 
 _when = operator.itemgetter(0)
@@ -65,22 +53,11 @@ def _hand_out(looked_up: list[Source], grads: object) -> None:
     sources = looked_up = [*looked_up, *(copy for source in looked_up for copy in source.copies or ())]
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         saved = private.saved_by(node)
-        kept = _tensors_of([saved, vars(node)], depth=3, objects=False)
+        kept = tensors_of([saved, vars(node)], depth=3, objects=False)
         visible = all(each is None or isinstance(each, torch.Tensor) for each in saved)
         sources = [t._zcore_source for t in kept if isinstance(t, PagedTensor)] + ([] if visible else looked_up)
     for source in sources:
         source.hand_out()
-
-
-def _tensors_of(value: object, depth: int, objects: bool = True) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and not isinstance(value, torch.nn.Module):
-        members: Any = value.values() if isinstance(value, Mapping) else value
-        if members is value and not isinstance(value, list | tuple):
-            members = getattr(value, "__dict__", {}).values() if objects else ()
-        for member in members:
-            yield from _tensors_of(member, depth - 1, objects)
 
 
 class ParameterTable(dict[str, Any]):

@@ -80,6 +80,11 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states_per_weight: i
 
 def _candidates(runtime: Runtime, model: torch.nn.Module) -> dict[torch.nn.Parameter, _Candidate]:
     low = DTYPES[runtime.settings.precision]
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
+            raise ZcoreError(
+                f"{name or 'The model'} is a TorchScript module, which cannot be hooked. Do not script it."
+            )
     # Buffers are not cast, and torch's kernels want a norm's weights in the dtype of its statistics.
     norms = [module for module in model.modules() if isinstance(module, private.NormWithStatistics)]
     uncast = {parameter for module in norms for parameter in module.parameters()}
@@ -160,6 +165,7 @@ def _describe(group: Sequence[_Candidate]) -> UnitInfo:
 
 def _fill(runtime: Runtime, unit: Unit, group: Sequence[_Candidate]) -> None:
     device = runtime.tiers[unit.placement.weights].device
+    scale = runtime.loss_scale.value
     memory: dict[_Candidate, torch.Tensor] = {}
     for dtype in dict.fromkeys(member.dtype for member in group):
         members = [member for member in group if member.dtype == dtype]
@@ -182,7 +188,7 @@ def _fill(runtime: Runtime, unit: Unit, group: Sequence[_Candidate]) -> None:
         if parameter.is_floating_point() or parameter.is_complex():
             private.hook_first_after_accumulation(parameter, on_gradient)
         if gradient is not None:
-            runtime.gradients.hold(weight, gradient.detach().to(runtime.device))
+            runtime.gradients.hold(weight, gradient.detach().to(runtime.device, member.exact_dtype) * scale)
     runtime.units.append(unit)
     runtime.unit_sizes.append(unit.size)
     runtime.pager.refresh(unit.stores)

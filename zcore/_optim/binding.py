@@ -16,12 +16,12 @@ from zcore._optim.elementwise import ShardStep, shard_state
 from zcore._optim.kinds import Update, declared_update
 from zcore._optim.per_tensor import Owners
 from zcore._optim.saved_state import complete_state, load_state
-from zcore._optim.stand_ins import Member, PartialSteps, StandIn, standing_in
+from zcore._optim.stand_ins import Member, PartialSteps
 from zcore._runtime.gradients import GRADIENT_ADVICE
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
 from zcore._runtime.weights import ensure_master
-from zcore._tensors.paged import PagedTensor, paged, repoint
+from zcore._tensors.paged import repoint
 
 _Closure = Callable[[], Any]
 
@@ -36,6 +36,7 @@ def bind(runtime: Runtime, optimizer: torch.optim.Optimizer) -> "Binding":
 class Binding:
     def __init__(self, runtime: Runtime, optimizer: torch.optim.Optimizer) -> None:
         self.runtime, self.optimizer = runtime, optimizer
+        private.ensure_hook_tables(optimizer)
         self.update = declared_update(optimizer) or Update.WHOLE
         if declared_update(optimizer) is None and runtime.party.rank == 0:
             warnings.warn(
@@ -47,7 +48,6 @@ class Binding:
         self._index, runtime.optimizers = runtime.optimizers, runtime.optimizers + 1
         self.name = f"optimizer {self._index}"
         self.owners = Owners(runtime, optimizer, self.name)
-        self._masters: dict[Weight, PagedTensor] = {}
         self.stepping = False
         runtime.owned_state.add(optimizer)
         self._patch()
@@ -57,14 +57,15 @@ class Binding:
         with self.runtime.together(f"the state of {self.name}", self._shape_facts(), "Build it alike on every rank."):
             self.divide(self.members())
 
-    def step(self, closure: _Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        closure, args = (args[0], args[1:]) if args and callable(args[0]) else (kwargs.pop("closure", None), args)
         if self.update is Update.WHOLE:
             return self._step_whole(closure, args, kwargs)
         with torch.enable_grad():
             loss = None if closure is None else closure()
         runtime = self.runtime
         with self._meeting() as members:
-            steps = PartialSteps(self.optimizer, (None, *args) if args else (), kwargs)
+            steps = PartialSteps(self.optimizer, (None, *args) if closure and args else args, kwargs)
             if members and self.update is Update.ELEMENTWISE:
                 step = ShardStep(runtime, steps, members)
                 runtime.strategies.offload.update(step)
@@ -95,6 +96,7 @@ class Binding:
                 members = [member for member in members if member.weight.grad is not None]
                 for member in members:
                     ensure_master(member.weight)
+                    member.weight.data.exact.unedited = None
                 yield members
         runtime.passes.stepped(self._index)
 
@@ -126,14 +128,16 @@ class Binding:
         if stepping is None:
             return None
         losses: dict[int, tuple[Any, Any]] = {}
-        if closure is not None:
-            args = (self.averaging(closure, losses), *args)
-        stand_ins = [StandIn(self._master(m.weight), m.options, optimizer.state.get(m.parameter, {})) for m in members]
-        with standing_in(optimizer, stand_ins):
-            result = private.bare_step(optimizer)(optimizer, *args, **kwargs)
-        for member, done in zip(members, stand_ins, strict=True):
-            if done.state:
-                optimizer.state[member.parameter] = done.state
+        weights = [member.weight for member in members if member.weight.data.master is not None]
+
+        def with_working_weights() -> Any:
+            assert closure is not None
+            with _showing(weights, masters=False):
+                return self.averaging(closure, losses)()
+
+        with _showing(weights, masters=True):
+            leading = () if closure is None else (with_working_weights,)
+            result = private.bare_step(optimizer)(optimizer, *leading, *args, **kwargs)
         torch.autograd.graph.increment_version([member.weight.parameter for member in stepping])
         return losses.get(id(result), (None, result))[1]
 
@@ -154,17 +158,6 @@ class Binding:
             return mean
 
         return averaged
-
-    def _master(self, weight: Weight) -> torch.Tensor:
-        master = weight.data.master
-        if master is None:
-            return weight.parameter
-        if weight not in self._masters:
-            self._masters[weight] = paged(master).requires_grad_()
-            vars(self._masters[weight]).update(vars(weight.parameter), _zcore_source=master)
-        if self._masters[weight]._zcore_source is not master:
-            repoint(self._masters[weight], master)
-        return self._masters[weight]
 
     def members(self, strict: bool = False) -> list[Member]:
         members = []
@@ -202,10 +195,10 @@ class Binding:
 
     def _option_facts(self) -> dict[str, Any]:
         return {
-            f"{key} of group {index}": repr(value)
+            f"{key} of group {index}": repr(numbers)
             for index, group in enumerate(self.optimizer.param_groups)
             for key, value in group.items()
-            if isinstance(value, int | float)
+            if key != "params" and (numbers := _numbers(value)) is not None
         }
 
     def _patch(self) -> None:
@@ -226,3 +219,28 @@ class Binding:
             vars(optimizer)["step"] = types.MethodType(torch.compiler.disable(step), optimizer)
         vars(optimizer).update(_zcore_binding=self, load_state_dict=functools.partial(load_state, self))
         optimizer.register_state_dict_post_hook(functools.partial(complete_state, self), prepend=True)
+
+
+@contextlib.contextmanager
+def _showing(weights: Sequence[Weight], masters: bool) -> Iterator[None]:
+    """Meanwhile the parameters are their fp32 masters, or their working copies. Afterwards they are the other."""
+
+    def show(masters: bool) -> None:
+        for weight in weights:
+            parameter: Any = weight.parameter
+            repoint(parameter, weight.data.exact if masters else weight.data)
+
+    show(masters)
+    try:
+        yield
+    finally:
+        show(not masters)
+
+
+def _numbers(option: object) -> object:
+    """An option as numbers that ranks can compare, if that takes no wait for the device."""
+    if isinstance(option, torch.Tensor):
+        return option.item() if option.is_cpu and option.numel() == 1 else None
+    if isinstance(option, tuple | list):
+        return list(map(_numbers, option))
+    return option if isinstance(option, int | float) else None

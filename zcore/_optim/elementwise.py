@@ -1,5 +1,6 @@
 """An element-wise optimizer steps on this rank's shards, and its state is sharded like the weights."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,6 +30,12 @@ def shard_state(runtime: Runtime, weight: Weight, state: dict[str, Any]) -> None
         if store is not None and (store.layout, store.holders, store.unit) == (data.layout, data.holders, None):
             continue
         if value.dim() or key not in _COUNTERS:
+            if value.dtype == data.dtype != weight.exact_dtype and plain(value).unique().numel() > 1:
+                warnings.warn(
+                    f"Optimizer state was rounded to {value.dtype}. Pass the optimizer to engine.prepare before "
+                    "its load_state_dict, to keep the state in fp32.",
+                    stacklevel=2,
+                )
             flat = data.layout.flatten(plain(value).to_dense()).to(runtime.device)
             shard = runtime.shard_of(runtime.from_first_holder(flat, data.holders), data.holders)
             shard = shard.to(weight.exact_dtype) if shard.is_floating_point() else shard

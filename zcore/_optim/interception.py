@@ -27,17 +27,18 @@ def _intercept(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: 
     if binding.runtime.settings.precision != "fp32" if whole else private.has_step_pre_hooks(optimizer):
         raise ZcoreError(f"Pass {type(optimizer).__name__} to engine.prepare(model, optimizer) before its first step.")
     kwargs = dict(kwargs)
-    closure = args[1] if len(args) > 1 else kwargs.pop("closure", None)
+    given = len(args) > 1 and callable(args[1])
+    closure, rest = (args[1], args[2:]) if given else (kwargs.pop("closure", None), args[1:])
     if whole:
         binding.members(strict=True)
-        return None if closure is None else ((optimizer, binding.averaging(closure, {}), *args[2:]), kwargs)
+        return None if closure is None else ((optimizer, binding.averaging(closure, {}), *rest), kwargs)
     binding.stepping = True
     try:
-        loss = binding.step(closure, *args[2:], **kwargs)
+        loss = binding.step(*([] if closure is None else [closure]), *rest, **kwargs)
     finally:
         binding.stepping = False
     # The call that was caught cannot be cancelled, so it is left with nothing to do.
-    return (_without_parameters(optimizer), *([] if closure is None else [lambda: loss])), kwargs
+    return (_without_parameters(optimizer), *([] if closure is None else [lambda: loss]), *rest), kwargs
 
 
 def _binding_of(optimizer: torch.optim.Optimizer) -> Binding | None:

@@ -7,7 +7,7 @@ import torch
 
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
-from zcore._model.state_dict import HostCopies
+from zcore._model.state_dict import require_room, to_host
 from zcore._optim.kinds import Update
 from zcore._tensors.layout import checksum
 from zcore._tensors.paged import plain
@@ -25,7 +25,7 @@ def complete_state(binding: "Binding", optimizer: torch.optim.Optimizer, packed:
             weight = getattr(parameter, "_zcore_weight", None)
             if weight is not None and (state := binding.owners.state_elsewhere(weight)):
                 packed["state"][number] = state
-    to_host = HostCopies(private.tree_leaves(packed["state"]))
+    require_room(private.tree_leaves(packed["state"]))
 
     def snapshot(tensor: torch.Tensor) -> torch.Tensor:
         # A counter must not go on with training while the copied moments do not.

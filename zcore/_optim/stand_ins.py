@@ -69,18 +69,26 @@ class PartialSteps:
     def __init__(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.optimizer, self._args, self._kwargs = optimizer, args, kwargs
         tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
-        self._before = [(table, _numbers(table)) for table in tables]
+        self._before = [(table, _numbers(table), _copies(_numbers(table))) for table in tables]
         self._stepped = False
 
     def run(self, stand_ins: Iterable[StandIn]) -> None:
-        for table, numbers in self._before if self._stepped else ():
+        for table, numbers, values in self._before if self._stepped else ():
             for key in _numbers(table).keys() - numbers.keys():
                 del table[key]
-            table.update(numbers)
+            for key, number in numbers.items():  # a tensor keeps its identity, since a scheduler may hold it
+                table[key] = number.copy_(values[key]) if isinstance(number, torch.Tensor) else number
         self._stepped = True
         with standing_in(self.optimizer, stand_ins):
             private.bare_step(self.optimizer)(self.optimizer, *self._args, **self._kwargs)
 
 
 def _numbers(table: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: value for key, value in table.items() if isinstance(value, int | float)}
+    def is_number(value: object) -> bool:
+        return isinstance(value, int | float) or (type(value) is torch.Tensor and not value.dim())
+
+    return {key: value for key, value in table.items() if is_number(value)}
+
+
+def _copies(numbers: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in numbers.items()}

@@ -31,7 +31,11 @@ class _Arrival:
 
 class Coordinator:
     def __init__(
-        self, size: int, timeout: float, locate: Callable[[int], Whereabouts], summon: Callable[[int], object]
+        self,
+        size: int,
+        timeout: float,
+        locate: Callable[[Iterable[int]], dict[int, Whereabouts]],
+        summon: Callable[[int], object],
     ) -> None:
         self._size, self._timeout, self._locate, self._summon = size, timeout, locate, summon
         self._lock = threading.Lock()
@@ -42,14 +46,14 @@ class Coordinator:
         self._drops: collections.Counter[str] = collections.Counter()
         self._freed: list[str] = []
         self._number = 0
-        self._last_arrival = 0.0
+        self._activity, self._last_activity = 0, 0.0  # a rank that exits stays for as long as others are active
         self.failure: str | None = None
 
     def arrive(self, rank: int, request: Request) -> Answer:
         """Wait for the answer to a rank's request."""
         arrival = _Arrival(rank, request)
         with self._lock:
-            self._last_arrival = arrival.since
+            self._last_activity = arrival.since
             self._waiting[rank] = arrival
             self._count_drops(request.dropped)
             self._decide()
@@ -133,6 +137,10 @@ class Coordinator:
                 return
             touched = functools.reduce(operator.or_, (int(request.touched, 16) for request in requests))
             value = [f"{touched:x}", any(request.holding for request in requests)]
+        elif any(request.collectives > asking[0].request.collectives for request in _others(arrivals, asking)):
+            # On a device, that rank's transfers would queue behind a collective that waits for the askers.
+            self._answer(asking, Answer(verdict=Verdict.ALONE))
+            return
         else:
             value = max((arrival.request.value for arrival in asking), key=len)
         self._number += 1
@@ -147,10 +155,12 @@ class Coordinator:
         with self._lock:
             arrivals = list(self._waiting.values())
             absent = set(range(self._size)) - self._waiting.keys() - self._left
-        places = {rank: self._locate(rank) for rank in absent}
+        places = self._locate(absent)
         with self._lock:
             if absent & (self._waiting.keys() | self._left):
                 return  # the news is out of date
+            if (activity := sum(place.activity for place in places.values())) != self._activity:
+                self._activity, self._last_activity = activity, time.monotonic()
             summon = False
             for arrival in arrivals:
                 if self._waiting.get(arrival.rank) is arrival:
@@ -173,7 +183,7 @@ class Coordinator:
                 self._lonely |= set() if stuck else {(arrival.rank, request.subject)}
                 self._answer([arrival], Answer(verdict=Verdict.ALONE))
         elif request.kind == Kind.EXIT:
-            if now - (arrival.stuck_since or now) > _DEADLOCK or now - self._last_arrival > self._timeout:
+            if now - (arrival.stuck_since or now) > _DEADLOCK or now - self._last_activity > self._timeout:
                 self._answer([arrival], Answer(verdict=Verdict.ALONE))
         elif now - arrival.since > self._timeout:
             self.failure = f"{name_ranks(places)} did not arrive within timeout={self._timeout:g} s: {story}"
@@ -186,6 +196,11 @@ class Coordinator:
                 "Every rank must make this call.",
             )
         return False
+
+
+def _others(arrivals: list[_Arrival], asking: list[_Arrival]) -> list[Request]:
+    ranks = {arrival.rank for arrival in asking}
+    return [arrival.request for arrival in arrivals if arrival.rank not in ranks]
 
 
 def _first_difference(requests: list[Request]) -> str | None:

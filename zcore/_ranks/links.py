@@ -7,11 +7,13 @@ group, and does not notice that a sender has died. A message is JSON and raw byt
 import contextlib
 import hmac
 import json
+import os
 import secrets
 import socket
 import struct
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,6 +49,8 @@ class Links:
         self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
         self._serving: dict[socket.socket, threading.Thread] = {}
         self._listener: tuple[socket.socket, threading.Thread] | None = None
+        self._inherited = False
+        _all_links.add(self)
 
     def listen(self, host: str) -> None:
         server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -68,6 +72,8 @@ class Links:
         timeout: float | None = None,
     ) -> tuple[Message, bytearray]:
         """Run a rank's handler and return its reply. The reply's bytes go to `into` if that is given."""
+        if self._inherited:
+            raise ZcoreError("A forked process cannot use a sharded model. Give it a copy.deepcopy of the model.")
         timeout = timeout or self._timeout
         connection = None
         try:
@@ -107,6 +113,13 @@ class Links:
             while connections:
                 connections.pop().close()
         self.handlers.clear()
+
+    def disown(self) -> None:
+        """In a forked child, these sockets would take the parent's replies and hide its death."""
+        self._inherited = True
+        idle = [connection for connections in self._idle.values() for connection in connections]
+        for each in [*idle, *self._serving, *(self._listener or ())[:1]]:
+            each.close()
 
     def _connect(self, rank: int, timeout: float) -> socket.socket:
         deadline = time.monotonic() + timeout
@@ -153,6 +166,17 @@ class Links:
             _send(connection, {"error": f"rank {self._rank} failed to answer rank {sender}: {error!r}"}, ())
         else:
             _send(connection, {"reply": reply}, buffers)
+
+
+_all_links: "weakref.WeakSet[Links]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for links in _all_links:
+        links.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def _send(connection: socket.socket, message: Message, buffers: Buffers) -> None:

@@ -46,7 +46,7 @@ class Request:
     dropped: list[str] = attrs.Factory(list)
     """Stores that this rank has no more use for."""
     collectives: list[int] = attrs.Factory(list)
-    """How far this rank has come on the user's own process groups."""
+    """The operations that this rank has started on the user's own groups, since all ranks last did something alike."""
 
 
 @attrs.define(kw_only=True)

@@ -2,10 +2,9 @@
 
 import contextlib
 import os
-import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import attrs
@@ -14,12 +13,15 @@ import torch.distributed as dist
 from zcore import _torch_private as private
 from zcore._errors import CLOSED, ZcoreError
 from zcore._ranks.coordinator import Coordinator
+from zcore._ranks.exit import leave_at_exit
 from zcore._ranks.groups import reachable_address
 from zcore._ranks.links import Buffers, Links, Message, Unreachable
 from zcore._ranks.meetings import Answer, Kind, Request, Verdict, contrast
 from zcore._ranks.whereabouts import Whereabouts, whereabouts
 
 _ANSWER_SECONDS = 2.0  # for requests that need no work
+_WATCH_SECONDS = 0.1
+_LOOKING_THREADS = 64
 
 Facts = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 """What must be equal on all ranks. Give a function where helping another rank may change it."""
@@ -34,8 +36,14 @@ class Member(Protocol):
     def attend(self, answer: Answer) -> None:
         """Do this rank's part of a meeting, other than what it asked for itself."""
 
-    def stand_in(self) -> None:
-        """Settle gradients on behalf of a main thread that is blocked."""
+    def stand_in(self, overdue: list[int] | None) -> None:
+        """On behalf of a blocked main thread: issue what another rank finds overdue, or else settle gradients."""
+
+    def overdue(self) -> list[int] | None:
+        """If this rank has long been waiting inside a pass: which pass, and how far it has come."""
+
+    def wind_up(self) -> None:
+        """Finish the open pass, if there is one."""
 
 
 class Party:
@@ -45,11 +53,15 @@ class Party:
         self.on_close: list[Callable[[], None]] = []
         self.lock = threading.RLock()  # one meeting at a time, stand-ins included
         self.number = 0  # of the last meeting of all ranks
+        self.activity = 0  # counts uses of the models
         self.closed = False
         self._failure: str | None = None
         self._thread, self._process = threading.get_ident(), os.getpid()
         self._leaving: threading.Thread | None = None
         self._user_groups = list(dict.fromkeys([dist.group.WORLD or group, group]))
+        self._baseline = [0] * len(self._user_groups)
+        self._stopped = threading.Event()
+        self._watchdog = threading.Thread(target=self._watch, name="zcore", daemon=True)
         store = group.get_group_store()
         launches = store.add(f"zcore/launches/{self.rank}", 1)
         self.links = Links(self.rank, dist.PrefixStore(f"zcore/{launches}", store), timeout)
@@ -57,11 +69,12 @@ class Party:
         self.links.handlers.update(summon=self._on_summon)
         self._coordinator: Coordinator | None = None
         if self.rank == 0:
-            self._coordinator = Coordinator(self.size, timeout, self._locate, self._summon)
+            self._coordinator = Coordinator(self.size, timeout, self._locate_all, self._summon)
             self.links.on_hang_up = self._coordinator.hung_up
         if self.size > 1:
             self.links.listen(reachable_address())
-        _parties.add(self)
+            self._watchdog.start()
+        leave_at_exit(self)
 
     def meet(self, request: Request, facts: Facts = dict) -> Answer:
         """Wait for the others, helping with whatever they ask for first."""
@@ -69,12 +82,15 @@ class Party:
             self.check()
             while True:
                 request.facts = facts() if callable(facts) else facts
-                request.collectives = [private.collectives_issued(group) for group in self._user_groups]
+                request.collectives = self._collectives()
                 self._tell_member(lambda member: member.describe(request))
                 answer = self._ask(request)
                 if answer.error:
                     raise ZcoreError(self._fail(answer.error, request.subject) if answer.fatal else answer.error)
                 self.number = max(self.number, answer.number)
+                if (answer.kind, answer.verdict) == (Kind.TOGETHER, Verdict.GO):
+                    # torch counts sends and receives too, which need not be as many on every rank.
+                    self._baseline = [private.collectives_issued(group) for group in self._user_groups]
                 self._tell_member(lambda member: member.attend(answer))  # noqa: B023
                 if answer.verdict in (Verdict.GO, Verdict.ALONE):
                     return answer
@@ -114,6 +130,7 @@ class Party:
     def call(self, rank: int, verb: str, request: Message, subject: str, **options: Any) -> bytearray:
         if self.closed:
             raise ZcoreError(CLOSED)
+        self.activity += 1
         try:
             return self.links.call(rank, verb, request, **options)[1]
         except Unreachable as error:
@@ -130,6 +147,8 @@ class Party:
         if self._leaving is None and not self.closed and os.getpid() == self._process:
             if error is not None:
                 self._fail(f"rank {self.rank} raised {error!r}")
+            with contextlib.suppress(ZcoreError):
+                self._tell_member(lambda member: member.wind_up())
             self._leaving = threading.Thread(target=self._leave, name="zcore", daemon=True)
             self._leaving.start()
 
@@ -141,14 +160,32 @@ class Party:
         with contextlib.suppress(ZcoreError):
             self.meet(Request(kind=Kind.EXIT, subject="the others to finish", passive=True))
         self.closed = True
+        self._stopped.set()
+        if self.size > 1:
+            self._watchdog.join(_ANSWER_SECONDS)
         self.links.close()
         self._user_groups.clear()
         while self.on_close:
             self.on_close.pop()()
 
-    def _tell_member(self, action: Callable[[Member], None]) -> None:
-        if (member := self.member()) is not None:
-            action(member)
+    def _tell_member(self, action: Callable[[Member], Any]) -> Any:
+        return None if (member := self.member()) is None else action(member)
+
+    def _collectives(self) -> list[int]:
+        issued = map(private.collectives_issued, self._user_groups)
+        return [count - baseline for count, baseline in zip(issued, self._baseline, strict=False)]
+
+    def _watch(self) -> None:
+        """A rank on a shorter route may block in a collective of the user's, with part of the schedule unissued."""
+        pause = _WATCH_SECONDS
+        while not self._stopped.wait(pause):
+            overdue = self._tell_member(lambda member: member.overdue())
+            pause = min(pause * 1.2, _ANSWER_SECONDS) if overdue else _WATCH_SECONDS
+            for rank in range(self.size) if overdue else ():
+                with contextlib.suppress(ZcoreError):  # the transfer itself reports a dead rank
+                    if rank != self.rank:
+                        request = {"overdue": overdue, "collectives": self._collectives()}
+                        self.links.call(rank, "summon", request, timeout=_ANSWER_SECONDS)
 
     def _ask(self, request: Request) -> Answer:
         try:
@@ -176,7 +213,7 @@ class Party:
 
     def _diagnose(self) -> str:
         """Find the rank that a collective failed for."""
-        places = {rank: self._locate(rank) for rank in range(self.size) if rank != self.rank}
+        places = self._locate_all(set(range(self.size)) - {self.rank})
         failure = self._coordinator.failure if self._coordinator else None
         if not self._coordinator:
             with contextlib.suppress(ZcoreError):
@@ -185,9 +222,29 @@ class Party:
         story = contrast({rank: place.text for rank, place in (dead or places).items()}, " ")
         return failure or (story if dead else f"it failed or passed timeout={self.timeout:g} s: {story}")
 
+    def _locate_all(self, ranks: Iterable[int]) -> dict[int, Whereabouts]:
+        """At once, so that several frozen ranks take no longer than one."""
+        places = dict.fromkeys(ranks, Whereabouts("does not respond"))
+        queue = list(places)
+
+        def look() -> None:
+            with contextlib.suppress(IndexError, ZcoreError):
+                while True:
+                    rank = queue.pop()
+                    places[rank] = self._locate(rank)
+
+        threads = [threading.Thread(target=look, name="zcore", daemon=True) for _ in queue[:_LOOKING_THREADS]]
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        queue.clear()
+        return dict(places)
+
     def _locate(self, rank: int) -> Whereabouts:
         if rank == self.rank:
-            return whereabouts(self._thread, self._user_groups)
+            return whereabouts(self._thread, self._user_groups, self._collectives(), self.activity)
         if not self.links.has_listened(rank):
             return Whereabouts("has not called zcore.launch")
         try:
@@ -209,36 +266,21 @@ class Party:
         return {"reason": self._coordinator.failure}, ()
 
     def _on_locate(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
-        return attrs.asdict(whereabouts(self._thread, self._user_groups)), ()
+        return attrs.asdict(self._locate(self.rank)), ()
 
     def _on_summon(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         def stand_in() -> None:
             if self.lock.acquire(blocking=False):
                 try:
                     with contextlib.suppress(ZcoreError):  # a fatal one is raised by the main thread's next call
-                        self._tell_member(lambda member: member.stand_in())
+                        self._tell_member(lambda member: member.stand_in(request.get("overdue")))
                 finally:
                     self.lock.release()
 
-        threading.Thread(target=stand_in, name="zcore", daemon=True).start()
+        if "collectives" not in request or self._locate(self.rank).waits_for(request["collectives"]):
+            threading.Thread(target=stand_in, name="zcore", daemon=True).start()
         return {}, ()
 
 
 def _is_transport_error(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
-
-
-_parties: "weakref.WeakSet[Party]" = weakref.WeakSet()
-
-
-def _leave_all() -> None:
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    parties = list(_parties)
-    for party in parties:
-        party.start_leaving(uncaught)
-    for party in parties:
-        party.finish_leaving()
-
-
-# Unlike atexit, this also runs in children of multiprocessing, and while threads can still be started.
-threading._register_atexit(_leave_all)  # type: ignore[attr-defined]

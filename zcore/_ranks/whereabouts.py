@@ -19,6 +19,8 @@ class Whereabouts:
     text: str
     """Completes "rank 1 ..."."""
     dead: bool = False
+    activity: int = 0
+    """Grows for as long as the rank uses its models."""
     blocked_on: Sequence[int] | None = None
     """If it is in a collective of the user's: the index of the group, and the number of the collective."""
 
@@ -27,12 +29,11 @@ class Whereabouts:
         return self.blocked_on is not None and self.blocked_on[1] > collectives[self.blocked_on[0]]
 
 
-def whereabouts(thread: int, groups: Sequence[dist.ProcessGroup]) -> Whereabouts:
+def whereabouts(thread: int, groups: Sequence[dist.ProcessGroup], counts: Sequence[int], activity: int) -> Whereabouts:
     """Describe a thread. `groups` are the user's groups that hold all of the engine's ranks, the default first."""
-    counts = [private.collectives_issued(group) for group in groups]  # first, so that they cannot be too new
     frame = sys._current_frames().get(thread)
     if frame is None:
-        return Whereabouts("has ended")
+        return Whereabouts("has ended", activity=activity)
     call, blocked_on = "", None
     if frame.f_code.co_filename == dist.distributed_c10d.__file__:
         call = f" in torch.distributed.{frame.f_code.co_name}"
@@ -42,4 +43,6 @@ def whereabouts(thread: int, groups: Sequence[dist.ProcessGroup]) -> Whereabouts
             blocked_on = [groups.index(group), counts[groups.index(group)]]
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    return Whereabouts(f"is{call} at {frame.f_code.co_filename}:{frame.f_lineno}", blocked_on=blocked_on)
+    return Whereabouts(
+        f"is{call} at {frame.f_code.co_filename}:{frame.f_lineno}", activity=activity, blocked_on=blocked_on
+    )

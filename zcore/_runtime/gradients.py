@@ -1,7 +1,8 @@
 """Takes gradients from autograd to shards of their mean over the ranks."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -37,6 +38,11 @@ class Gradients:
         self._touched: set[int] = set()
         self._holding: set[Weight] = set()  # those with an unreduced gradient
         self._unsettled = False
+        self._any_since_step = False
+        self._seen_missing: set[Weight] | None = None  # read as None since this rank last asked the others
+        on_device = runtime.device.type != "cpu"
+        self._written = torch.Event(runtime.device) if on_device else None
+        self._stream = torch.Stream(runtime.device) if on_device else None
 
     def arrive(self, weight: Weight, gradient: torch.Tensor) -> None:
         runtime = self._runtime
@@ -63,6 +69,7 @@ class Gradients:
         self._touched.add(weight.index)
         self._holding.add(weight)
         self._unsettled = True
+        self._mark_written()
 
     def start_reduce(self, weights: Sequence[Weight]) -> Wait:
         """Reduce some of a unit's gradients, with zeros for any that this rank lacks. Collective."""
@@ -77,6 +84,7 @@ class Gradients:
                 if holders.replicas is not None:
                     dist.all_reduce(tensor.payload, group=holders.replicas)
                 self._accumulate(weight, tensor.payload)
+            self._mark_written()
 
         return wait
 
@@ -94,6 +102,27 @@ class Gradients:
         if weight.grad is not None and weight.grad_tensor is None:
             weight.grad_tensor = paged(weight.grad)
         return weight.grad_tensor
+
+    def look(self, weight: Weight) -> torch.Tensor | None:
+        """`get`, for the user. A rank with no batch has to ask whether others have gradients: once for each sweep."""
+        if weight.grad is None and not (self._unsettled or self._any_since_step or self._runtime.passes.running()):
+            if self._seen_missing is None or weight in self._seen_missing:
+                self._seen_missing, self._unsettled = set(), True
+            self._seen_missing.add(weight)
+        return self.get(weight)
+
+    def stepped(self) -> None:
+        self._any_since_step, self._seen_missing = False, None
+
+    @contextlib.contextmanager
+    def on_a_stream_of_its_own(self) -> Iterator[None]:
+        """For a stand-in thread, since the main stream is held up by the collective that blocks the main thread."""
+        if self._stream is not None and self._written is not None:
+            self._runtime.shelf.switch_to(self._stream)
+            self._stream.wait_event(self._written)
+        yield
+        if self._stream is not None:
+            self._stream.synchronize()
 
     def settle(self, passive: bool = False) -> None:
         """Wait until every rank's backwards so far are in the shards."""
@@ -131,6 +160,7 @@ class Gradients:
                 weight.finite = _is_finite(weight.grad)  # now, before clipping by value can hide an overflow
         for weight in runtime.weights:
             weight.pending = None
+        self._any_since_step |= bool(weights)
         self._touched.clear()
         self._unsettled = False
 
@@ -195,6 +225,10 @@ class Gradients:
             earlier()
             earlier = wait
         earlier()
+
+    def _mark_written(self) -> None:
+        if self._written is not None:
+            self._written.record()
 
     def _take_unreduced(self, weight: Weight) -> torch.Tensor:
         flat, weight.unreduced = weight.unreduced, None

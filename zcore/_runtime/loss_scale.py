@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from zcore import _torch_private as private
 from zcore._errors import ZcoreError
+from zcore._runtime.graph import nodes_behind, weight_at
 
 _START = 2.0**16
 _MINIMUM = 1.0
@@ -26,10 +28,18 @@ class LossScale:
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         before, self._scaling = self._scaling, True
+        # Leaves that the engine does not own, such as inputs, get their true gradients.
+        leaves = [n for n in nodes_behind(loss) if isinstance(n, private.AccumulateGrad)] if self.enabled else []
+        hooks = [leaf.register_prehook(self._unscale) for leaf in leaves if weight_at(leaf) is None]
         try:
             (loss.float() * self.value if self.enabled else loss).backward(**options)
         finally:
             self._scaling = before
+            for hook in hooks:
+                hook.remove()
+
+    def _unscale(self, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
+        return tuple(None if gradient is None else gradient / self.value for gradient in gradients)
 
     def require_scaled_backward(self) -> None:
         if self.enabled and not self._scaling:

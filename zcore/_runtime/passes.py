@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # A rank waits for the others about as long as going alone would cost it.
 _LEAST_PATIENCE = 2.0
 _SERVED_BYTES_PER_SECOND = 5e8
+_REMEMBERED = 256  # forward passes since the last backward
 
 
 class Passes:
@@ -26,12 +27,13 @@ class Passes:
         self._runtime = runtime
         self._open: tuple[Pass, str] | None = None
         self._learned: dict[str, list[Entry]] = {}
+        self._number = 0  # of the open pass's meeting
         self.in_forward = False
         self.steps = 0
         # A backward is known by what led up to it: the optimizer that stepped last, the forwards since the
         # backward before, and how many backwards have followed those.
         self._optimizer = 0
-        self._forwards: dict[str, Sequence[Unit]] = {}
+        self._forwards: list[tuple[str, Sequence[Unit]]] = []
         self._backwards = 0
 
     def running(self) -> bool:
@@ -47,12 +49,13 @@ class Passes:
         grad = torch.is_grad_enabled()
         subject = f"the forward pass of {name}{'' if training else ' in eval mode'}{'' if grad else ' without grad'}"
         self.end()
+        self._runtime.party.activity += 1
         # The last step's gradients are freed at a meeting, so a step starts with one even if it gathers nothing.
         self._begin_gathering(subject, units, always=grad and not self._forwards)
         if grad:
             if self._backwards:
-                self._forwards, self._backwards = {}, 0
-            self._forwards[subject] = units
+                self._forwards, self._backwards = [], 0
+            self._forwards = [*self._forwards[1 - _REMEMBERED :], (subject, units)]
         self.in_forward = True
 
     def end_forward(self) -> None:
@@ -82,18 +85,36 @@ class Passes:
 
     def stepped(self, optimizer: int) -> None:
         self._optimizer, self.steps = optimizer, self.steps + 1
+        self._runtime.gradients.stepped()
         if not private.in_backward():
-            self._forwards, self._backwards = {}, 0
+            self._forwards, self._backwards = [], 0
 
     def help_with(self, schedule: Sequence[Entry]) -> None:
         """Take part in a pass that only other ranks are running."""
         Pass(self._runtime, schedule).finish()
 
+    def overdue(self) -> list[int] | None:
+        opened, number = self._open, self._number
+        issued = opened[0].overdue() if opened else None
+        return [number, issued] if issued else None
+
+    def catch_up(self, number: int, issued: int) -> None:
+        opened = self._open
+        if opened and self._number == number:
+            opened[0].catch_up(issued)
+
+    def repeats(self, units: Sequence[Unit]) -> bool:
+        """Whether the forward that has just run shares units with another that awaits the same backward."""
+        return any(not set(units).isdisjoint(earlier) for _, earlier in self._forwards[:-1])
+
     def end(self) -> None:
         if self._open is not None:
-            (current, subject), self._open = self._open, None
-            self._runtime.party.check()
-            self._learned[subject] = current.finish()
+            current, subject = self._open
+            try:
+                self._runtime.party.check()
+                self._learned[subject] = current.finish()
+            finally:
+                self._open = None
 
     def _begin(self, kind: Kind, subject: str, proposal: list[Entry]) -> Pass:
         runtime, party = self._runtime, self._runtime.party
@@ -101,13 +122,14 @@ class Passes:
         patience = min(_LEAST_PATIENCE + traffic / _SERVED_BYTES_PER_SECOND, party.timeout / 2)
         answer = party.meet(Request(kind=kind, subject=subject, value=proposal, patience=patience))
         current = Pass(runtime, answer.value if answer.verdict == Verdict.GO else [])
-        self._open = current, subject
+        self._open, self._number = (current, subject), answer.number
         current.start()
         return current
 
     def _begin_backward(self) -> None:
         self.in_forward = False
-        subject = f"backward pass {self._backwards} after optimizer {self._optimizer} and {', '.join(self._forwards)}"
+        forwards = ", ".join(subject for subject, _ in self._forwards)
+        subject = f"backward pass {self._backwards} after optimizer {self._optimizer} and {forwards}"
         current = weakref.ref(self._begin(Kind.BACKWARD, subject, self._learned.get(subject) or self._guess_backward()))
         self._backwards += 1
 
@@ -131,19 +153,19 @@ class Passes:
         if self._backwards > 1:
             return []
         units = self._runtime.units
-        used = [] if self._forwards else list(units)
-        for subject, declared in self._forwards.items():
+        schedule: list[Entry] = []
+        for subject, declared in reversed(self._forwards or [("", units)]):
             traced = [units[entry[0]] for entry in self._learned.get(subject, ())]
             seen = set(traced)
-            used += [unit for unit in declared if unit not in seen] + traced
-        first_use = {unit: place for place, unit in reversed(list(enumerate(used)))}
-        schedule: list[Entry] = []
-        for place, unit in reversed(list(enumerate(used))):
-            if not _is_resident(unit) or (len(used) - place > 2 and not unit.always_whole and not unit.pins):
-                schedule.append([unit.index])
-            bits = [weight.bit for weight in unit.weights if weight.parameter.requires_grad]
-            if bits and first_use[unit] == place and self._runtime.settings.stage > 1:
-                schedule.append([unit.index, len(bits), sum(bits)])
+            used = [unit for unit in declared if unit not in seen] + traced
+            first_use = {unit: place for place, unit in reversed(list(enumerate(used)))}
+            for place, unit in reversed(list(enumerate(used))):
+                still_here = _is_resident(unit) and (len(schedule) < 2 or unit.always_whole or unit.pins)
+                if not still_here:
+                    schedule.append([unit.index])
+                bits = [weight.bit for weight in unit.weights if weight.parameter.requires_grad]
+                if bits and first_use[unit] == place and self._runtime.settings.stage > 1:
+                    schedule.append([unit.index, len(bits), sum(bits)])
         return schedule
 
 

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from zcore import _torch_private as private
-from zcore._errors import ZcoreError
 from zcore._ranks.groups import Groups
 from zcore._ranks.meetings import Answer, Kind, Request, Verdict
 from zcore._ranks.party import Facts, Party
@@ -31,7 +30,7 @@ from zcore._strategies.sharding import ShardingStrategy
 from zcore._strategies.tiers import Tier
 from zcore._strategies.topology import Mesh, TopologyStrategy
 from zcore._tensors.sharded import ShardedTensor
-from zcore._tensors.store import Holders
+from zcore._tensors.store import Holders, Store
 
 
 @attrs.frozen(kw_only=True)
@@ -53,6 +52,7 @@ class Runtime:
         self.unit_sizes: list[int] = []
         self.weights: list[Weight] = []
         self.models: dict[torch.nn.Module, Any] = {}
+        self.handed_out: weakref.WeakKeyDictionary[Store, Any] = weakref.WeakKeyDictionary()  # by state_dict()
         self.optimizers = 0
         self.owned_state: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers, whose state goes at close
         self.pool = Pool()
@@ -107,8 +107,6 @@ class Runtime:
         return flat
 
     def close(self) -> None:
-        with contextlib.suppress(ZcoreError):
-            self.passes.end()
         self.party.start_leaving()
         self.party.finish_leaving()
         self.pager.clear()
@@ -135,11 +133,18 @@ class Runtime:
         elif answer.verdict == Verdict.HELP:
             self.passes.help_with(answer.value)
 
-    def stand_in(self) -> None:
-        with (
-            contextlib.nullcontext() if self.device.type == "cpu" else torch.accelerator.device_index(self.device.index)
-        ):
-            self.gradients.settle(passive=True)
+    def stand_in(self, overdue: list[int] | None) -> None:
+        if overdue is not None:
+            self.passes.catch_up(*overdue)
+        else:
+            with self.gradients.on_a_stream_of_its_own():
+                self.gradients.settle(passive=True)
+
+    def overdue(self) -> list[int] | None:
+        return self.passes.overdue() if self.device.type == "cpu" else None  # a device's host never waits there
+
+    def wind_up(self) -> None:
+        self.passes.end()
 
     @contextlib.contextmanager
     def _publishing(self, subject: str) -> Iterator[None]:

@@ -1,7 +1,10 @@
 """One pass, forward or backward: the collectives that all ranks issue in one order, whatever their own routes."""
 
+import contextlib
+import threading
+import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,7 +21,8 @@ Entry = list[int]
 
 _GATHERS_IN_FLIGHT = 2
 _REDUCES_IN_FLIGHT = 2
-_HELD_BACK = 1  # finished units that may wait for an unfinished one ahead of them in the schedule
+_HELD_BACK = 2  # units whose gradients may wait for more after backward has moved on
+_OVERDUE = 0.1  # seconds
 
 
 def _in_order_of_issue(schedule: Sequence[Entry]) -> list[Entry]:
@@ -47,16 +51,22 @@ class Pass:
         self._gathers_of: defaultdict[int, deque[int]] = defaultdict(deque)
         for place in self._gathers:
             self._gathers_of[self._order[place][0]].append(place)
-        self._reduce_of = {entry[0]: place for place, entry in enumerate(self._order) if len(entry) > 1}
+        self._reduces_of: defaultdict[int, deque[int]] = defaultdict(deque)  # not yet issued
+        for place, entry in enumerate(self._order):
+            if len(entry) > 1:
+                self._reduces_of[entry[0]].append(place)
         self._gathering: dict[int, tuple[list[ShardedTensor], Wait]] = {}
         self._reducing: deque[Wait] = deque()
-        self._ready: set[int] = set()
+        self._arrivals: dict[int, int] = {}  # the gradients that wait for each reduce
         self._strayed = False
         self._trace: dict[object, Entry] = {}  # in order of use; a unit's reduce moves to its latest gradient
+        self._visits: dict[Unit, object] = {}  # the key of each unit's latest reduce there
+        self._lock = threading.Lock()
+        self._busy_since: float | None = None
 
     def start(self) -> None:
         if self._gathers:
-            with self._runtime.joint_work("the first weights of a pass"):
+            with self._working("the first weights of a pass"):
                 self._issue_through(self._gathers[0])
 
     def take(self, unit: Unit) -> list[torch.Tensor] | None:
@@ -72,7 +82,7 @@ class Pass:
         place = places[0]
         while self._gathers and self._gathers[0] <= place:
             self._gathers_of[self._order[self._gathers.popleft()][0]].popleft()
-        with self._runtime.joint_work(f"the weights of {unit.name}"):
+        with self._working(f"the weights of {unit.name}"):
             self._issue_through(self._gathers[0] if self._gathers else place)
             self._issue_ready()
             if place not in self._gathering:
@@ -83,22 +93,33 @@ class Pass:
 
     def gradient_arrived(self, weight: Weight) -> None:
         unit = weight.unit
-        _, arrivals, mask = self._trace.pop(unit, (0, 0, 0))
-        self._trace[unit] = [unit.index, arrivals + 1, mask | weight.bit]
-        place = self._reduce_of.get(unit.index, -1)
-        if place < self._issued or not self._order[place][2] & weight.bit:
-            self._runtime.gradients.deliver(weight)
-        elif arrivals + 1 >= self._order[place][1]:
-            self._ready.add(place)
-            with self._runtime.joint_work(f"the gradients of {unit.name}"):
-                if len(self._ready) > _HELD_BACK + 1:
-                    self._issue_through(min(self._ready))
+        self._trace_gradient(weight)
+        with self._working(f"the gradients of {unit.name}"):
+            places = self._reduces_of[unit.index]
+            scheduled = bool(places) and self._order[places[0]][2] & weight.bit
+            if scheduled:
+                self._arrivals[places[0]] = self._arrivals.get(places[0], 0) + 1
+                behind = [place for place in self._arrivals if place < places[0]]
+                if len(behind) > _HELD_BACK:
+                    self._issue_through(min(behind))
                 self._issue_ready()
+        if not scheduled:
+            self._runtime.gradients.deliver(weight)
+
+    def overdue(self) -> int | None:
+        """How much this rank has issued, if it has been waiting for a while. Called from another thread."""
+        since = self._busy_since
+        return self._issued if since is not None and time.monotonic() - since > _OVERDUE else None
+
+    def catch_up(self, issued: int) -> None:
+        """Issue as much as another rank has. Called from another thread, while this rank's own is blocked."""
+        with self._working("another rank's part of a pass"):
+            self._issue_through(issued - 1)
 
     def finish(self) -> list[Entry]:
         """Issue and complete the rest. Returns the schedule that would have suited this rank."""
         if self._order:
-            with self._runtime.joint_work("the end of a pass"):
+            with self._working("the end of a pass"):
                 self._issue_through(len(self._order) - 1)
                 while self._gathering:
                     self._discard_oldest_gather()
@@ -106,8 +127,26 @@ class Pass:
                     self._reducing.popleft()()
         return list(self._trace.values())
 
+    @contextlib.contextmanager
+    def _working(self, subject: str) -> Iterator[None]:
+        with self._lock, self._runtime.joint_work(subject):
+            self._busy_since = time.monotonic()
+            try:
+                yield
+            finally:
+                self._busy_since = None
+
+    def _trace_gradient(self, weight: Weight) -> None:
+        """A weight's second gradient starts another reduce, so that the first need not wait whole."""
+        unit = weight.unit
+        key = self._visits.get(unit)
+        if key is None or self._trace[key][2] & weight.bit:
+            key = self._visits[unit] = object()
+        _, arrivals, mask = self._trace.pop(key, (0, 0, 0))
+        self._trace[key] = [unit.index, arrivals + 1, mask | weight.bit]
+
     def _issue_ready(self) -> None:
-        while self._issued in self._ready:
+        while self._issued in self._arrivals and self._arrivals[self._issued] >= self._order[self._issued][1]:
             self._issue_through(self._issued)
 
     def _issue_through(self, last: int) -> None:
@@ -126,7 +165,8 @@ class Pass:
                 # Finishing a reduce may involve replicas, so it happens at the same place on every rank.
                 if len(self._reducing) >= _REDUCES_IN_FLIGHT:
                     self._reducing.popleft()()
-                self._ready.discard(place)
+                self._arrivals.pop(place, None)
+                self._reduces_of[unit.index].popleft()
                 self._reducing.append(runtime.gradients.start_reduce([w for w in unit.weights if w.bit & entry[2]]))
 
     def _discard_oldest_gather(self) -> None:

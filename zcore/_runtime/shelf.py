@@ -65,6 +65,12 @@ class Shelf:
             self._published = max(self._published, number)
             self._changed.notify_all()
 
+    def switch_to(self, stream: torch.Stream) -> None:
+        """Put this thread's work on a stream, after all that has been published."""
+        torch.accelerator.set_stream(stream)
+        if self._ready is not None:
+            stream.wait_event(self._ready)
+
     def close(self) -> None:
         for cell in self._cells.values():
             cell.slot = None
@@ -118,9 +124,9 @@ class Shelf:
             if not self._changed.wait_for(lambda: self._published >= request["after"], self._party.timeout):
                 raise ZcoreError(f"rank {self._party.rank} did not finish its last step or write within the timeout.")
         # A stream of its own, because the main one may be held up by a collective that waits for the sender.
-        with torch.no_grad(), self._stream or contextlib.nullcontext():
-            if self._stream is not None and self._ready is not None:
-                self._stream.wait_event(self._ready)
+        if self._stream is not None:
+            self.switch_to(self._stream)
+        with torch.no_grad():
             yield
 
     def _on_read(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:

@@ -32,3 +32,23 @@ def ensure_master(weight: Weight, shard: torch.Tensor | None = None) -> None:
     if data.master is None and data.dtype != weight.exact_dtype:
         values = data.payload if shard is None else shard
         data.set_master(state_store(weight, weight.name, values.to(weight.exact_dtype)))
+
+
+def remember_unedited(store: Store) -> None:
+    """Keep a master as it is before a first edit, since SAM or an EMA will put back a low-precision copy of it."""
+    master = store.master or (store if store.working() else None)
+    if master is not None and master.unedited is None and (unit := (master.working() or store).unit) is not None:
+        master.unedited = store.runtime.tiers[unit.placement.optimizer].put(master.payload.clone())
+
+
+def with_low_bits(store: Store, shard: torch.Tensor) -> torch.Tensor:
+    """Where low-precision values are what a weight's master rounds to, or did before it was edited, keep that."""
+    master = store.master
+    if master is None:
+        return shard
+    result = shard.to(master.dtype)
+    for slot in (master.cell.open(), master.unedited):
+        if slot is not None:
+            known = slot.read().to(shard.device)
+            result = torch.where(shard == known.to(store.dtype), known, result)
+    return result

@@ -9,7 +9,7 @@ from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._ranks.meetings import name_ranks
 from zcore._runtime.units import Weight
-from zcore._runtime.weights import ensure_master, working_store
+from zcore._runtime.weights import ensure_master, remember_unedited, with_low_bits, working_store
 from zcore._tensors.dispatch import Arguments, Keywords, substitute, tensors_in
 from zcore._tensors.layout import Layout, checksum
 from zcore._tensors.paged import PagedTensor, over, plain, real, repoint, whole_store
@@ -39,8 +39,18 @@ class Writer:
         operands = tensors_in([*args, *kwargs.values()])
         for source in sources:
             _before_change(source)
+            if isinstance(source, Store) and name not in _OVERWRITE:
+                self._ensure_master(source)
+        # Copying low-precision values onto a weight must not wipe out what training has added to its master.
+        rounded = name == "copy_" and operands[-1].dtype.itemsize == 2
         covered = whole_store(targets[0]) if len(targets) == 1 else None
-        if covered and covered.prepared and name in _ELEMENTWISE and all(_aligned(t, covered) for t in operands):
+        if (
+            covered
+            and covered.prepared
+            and not rounded
+            and name in _ELEMENTWISE
+            and all(_aligned(t, covered) for t in operands)
+        ):
             self._write_shards(covered, op, args, kwargs)
             return None if private.returns_nothing(op) else targets[0]
 
@@ -67,7 +77,7 @@ class Writer:
                 raise ZcoreError(f"{name} would resize a sharded tensor. Assign the result to .data instead.")
         for source, draft in drafts.items():
             if isinstance(source, Store) and source is not self._draft:
-                self._commit(source, draft)
+                self._commit(source, draft, rounded)
         if isinstance(result, tuple):
             return tuple(originals.get(id(each), each) for each in result)
         return originals.get(id(result), result)
@@ -90,11 +100,9 @@ class Writer:
         if old is not None and old is given:
             return
         if weight is not None:
+            shows_master = old is weight.data.master  # as it does while some optimizers step
             self._assign_weight(weight, value)
-            parameter: Any = weight.parameter
-            repoint(parameter, weight.data)
-            if tensor is not parameter:  # the master that an optimizer was given
-                repoint(tensor, weight.data.exact)
+            repoint(tensor, weight.data.exact if shows_master else weight.data)
         elif old is not None and not old.prepared:
             self.commit_draft()
             if given is None or given.prepared:
@@ -152,13 +160,21 @@ class Writer:
                 shard = runtime.shard_of(flat, old.holders)
                 weight.data = working_store(runtime, weight.unit, weight.name, layout, shard.to(old.dtype))
                 if old.master is not None:
-                    if layout == old.layout:  # an element that is as it was keeps its low bits
-                        same = shard == old.payload.to(shard.device)
-                        shard = torch.where(same, old.master.payload.to(shard.device), shard)
+                    shard = with_low_bits(old, shard) if layout == old.layout else shard
                     ensure_master(weight, shard.to(weight.exact_dtype, copy=True))
+                    if layout == old.layout:
+                        weight.data.exact.unedited = old.master.unedited or old.master.cell.slot
                 runtime.pager.refresh([weight.data])
         if gradient is not None and weight.data.layout != old.layout:
             self.assign_gradient(weight, gradient if gradient.shape == value.shape else None)
+
+    def _ensure_master(self, store: Store) -> None:
+        """A frozen weight that is updated by hand, as a teacher's is, needs a master as much as a trained one."""
+        if store.unit is not None and store.master is None:
+            for weight in store.unit.weights:
+                if weight.data is store and weight.exact_dtype != store.dtype:
+                    with self._runtime.together(f"a write to {store.name}"):
+                        ensure_master(weight)
 
     def _draft_of(self, source: Source, exact: bool, blank: bool) -> torch.Tensor:
         """Whole memory for an operator to write to, which no other rank sees until it is committed."""
@@ -179,7 +195,7 @@ class Writer:
             self._draft = source
         return draft
 
-    def _commit(self, store: Store, draft: torch.Tensor) -> None:
+    def _commit(self, store: Store, draft: torch.Tensor, rounded: bool = False) -> None:
         runtime, subject = self._runtime, f"a write to {store.name}"
         if store.prepared:
             self._require_same(subject, store, draft)
@@ -187,6 +203,9 @@ class Writer:
             if not store.prepared:
                 draft = runtime.from_first_holder(draft, store.holders)
             shard = runtime.shard_of(draft, store.holders)
+            if runtime.passes.steps:
+                remember_unedited(store)
+            shard = with_low_bits(store, shard) if rounded else shard
             for each in _family(store):
                 each.cell.write(shard)
                 if each.whole is not None and each.unit is not None and (each.unit.always_whole or each.unit.pins):
@@ -204,16 +223,18 @@ class Writer:
         def local(tensor: torch.Tensor) -> torch.Tensor:
             other = whole_store(tensor)
             values = shard if other is store else other.exact.payload if other else tensor
-            values = values.to(shard.device, shard.dtype if values.dtype == store.dtype else values.dtype)
+            values = values.to(shard.device, _operand_dtype(tensor, store))
             return values[:count] if other else values
 
         stores = [whole_store(tensor) for tensor in tensors_in([*args, *kwargs.values()])]
         if any(other is not None and other.is_gradient for other in stores):
             runtime.gradients.settle()
-        trial_args, trial_kwargs = substitute(_specimen, args, kwargs, torch.Tensor)
+        trial_args, trial_kwargs = substitute(lambda tensor: _specimen(tensor, store), args, kwargs, torch.Tensor)
         op(*trial_args, **trial_kwargs)  # raises for bad arguments, before anything has changed
         facts = {"the operation": f"{op}{substitute(describe, args, kwargs, torch.Tensor)}"}
         with runtime.together(f"a write to {store.name}", facts, _ADVICE):
+            if runtime.passes.steps:
+                remember_unedited(store)
             exact.cell.apply_factor()
             shard, held = exact.payload, store.held_by(store.holders.index)
             count = held.stop - held.start  # the padding stays zero
@@ -254,10 +275,15 @@ def _aligned(tensor: torch.Tensor, store: Store) -> bool:
     return other is not None and other.prepared and other.holders is store.holders and other.layout == store.layout
 
 
-def _specimen(tensor: torch.Tensor) -> torch.Tensor:
+def _specimen(tensor: torch.Tensor, target: Store) -> torch.Tensor:
     """A host tensor of one element that an operator accepts exactly if it accepts the real one."""
     store = whole_store(tensor)
-    return torch.ones(1, dtype=store.exact.dtype, device="cpu") if store else tensor.cpu()
+    dtype = _operand_dtype(tensor, target)
+    return torch.ones(1, dtype=dtype, device="cpu") if store else tensor.to("cpu", dtype)
+
+
+def _operand_dtype(tensor: torch.Tensor, target: Store) -> torch.dtype:
+    return target.exact.dtype if tensor.dtype == target.dtype else tensor.dtype
 
 
 def _describe(tensor: torch.Tensor) -> dict[str, str]:

@@ -8,7 +8,7 @@ import torch
 
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
-from zcore._tensors.paged import PagedTensor, paged, real
+from zcore._tensors.paged import PagedTensor, paged, real, whole_store
 from zcore._tensors.store import Copy
 from zcore._torch_private import Operator
 
@@ -132,8 +132,17 @@ def _write_to(targets: list[torch.Tensor], op: Operator, run: Any, args: Argumen
     for target in targets:
         if isinstance(target, PagedTensor):
             return target._zcore_source.runtime.writer.write(targets, op, run, args, kwargs)
-    args, kwargs = substitute(real, args, kwargs)
+    in_fp32 = op.namespace == "aten" and len(targets) == 1 and targets[0].dtype == torch.float32
+    args, kwargs = substitute(_real_master if in_fp32 else real, args, kwargs)
     return run(*args, **kwargs)
+
+
+def _real_master(tensor: PagedTensor) -> torch.Tensor:
+    """An fp32 tensor that follows a low-precision weight, as a moving average does, follows its master."""
+    store = whole_store(tensor)
+    if store is None or store.runtime.passes.running() or store.dtype.itemsize > 2 or not tensor.is_floating_point():
+        return real(tensor)
+    return store.layout.view(store.exact.read()).float()
 
 
 def _batch_norm(op: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from zcore._runtime.units import Weight
 
 _tensor: Any = torch.Tensor
+_TIDYING = ("zero_grad", "_apply")
 ENGINE_ATTRIBUTES = ("_zcore_source", "_zcore_weight", private.PARAMETER_MARK)
 
 
@@ -43,7 +45,11 @@ class PagedTensor(torch.Tensor):
     def grad(self) -> torch.Tensor | None:
         """A weight's is the engine's: autograd's own field holds one only until the engine's hook takes it."""
         weight = self._zcore_weight
-        return _tensor.grad.__get__(self) if weight is None else weight.data.runtime.gradients.get(weight)
+        if weight is None:
+            return _tensor.grad.__get__(self)
+        # Clearing or moving a gradient that is not there must not wait for the next one.
+        gradients = weight.data.runtime.gradients
+        return gradients.get(weight) if sys._getframe(1).f_code.co_name in _TIDYING else gradients.look(weight)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -108,16 +114,16 @@ class PagedTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self._zcore_source.runtime.party.closed:
             return f"<tensor of shape {list(self.shape)} from a closed engine>"
-        return repr(_unpaged(self))
+        return repr(_unpaged(self, plain(self)))
 
     def __format__(self, specification: str) -> str:
-        return format(_unpaged(self), specification)
+        return format(_unpaged(self, plain(self)), specification)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unpaged(self).__reduce_ex__(protocol)
+        return _unpaged(self, _exact(self)).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        result = memo[id(self)] = _unpaged(self)
+        result = memo[id(self)] = _unpaged(self, _exact(self))
         vars(result).update(copy.deepcopy(vars(result), memo))
         if isinstance(result, torch.nn.Parameter):
             self._zcore_source.runtime.initializer.note(result)
@@ -203,9 +209,17 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return real(tensor).clone()
 
 
-def _unpaged(tensor: PagedTensor) -> torch.Tensor:
-    """What a tensor would be without the engine: its class, values and attributes."""
-    result = plain(tensor)
+def _exact(tensor: PagedTensor) -> torch.Tensor:
+    """A weight in fp32 under mixed precision, so that a copy of a model can train or average on its own."""
+    weight = tensor._zcore_weight
+    if weight is None:
+        return plain(tensor)
+    data = weight.data
+    return data.layout.view(data.runtime.pager.exact_copy(data.exact)).to(weight.exact_dtype)
+
+
+def _unpaged(tensor: PagedTensor, result: torch.Tensor) -> torch.Tensor:
+    """Give plain values a tensor's class and attributes, as it would have them without the engine."""
     if isinstance(tensor, torch.nn.Parameter):
         result = private.as_subclass(getattr(tensor, "_zcore_class", torch.nn.Parameter), result)
     vars(result).update({name: value for name, value in vars(tensor).items() if name not in ENGINE_ATTRIBUTES})

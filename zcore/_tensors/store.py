@@ -151,6 +151,7 @@ class Store(Source, ShardedTensor):
         self.residence: Residence | None = None
         self.master: Store | None = None
         self.working: Callable[[], Store | None] = lambda: None  # for a master: the store that follows it
+        self.unedited: Slot | None = None  # for a master: its shard as the last step left it, once it is edited
         self.is_gradient = False
         self.prepared = True  # until then, rank 0's writes win
 

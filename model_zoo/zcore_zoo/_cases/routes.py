@@ -141,6 +141,17 @@ class CollectiveInsideForward(Stack):
         return net.head(x)
 
 
+class CollectiveInsideUnequalRoutes(Stack):
+    tags = ("cpu_only",)
+
+    def route(self, net: Any, x: Tensor) -> Tensor:
+        for layer in net.blocks[: 3 if self.rank == 0 else 1]:
+            x = layer(x)
+        dist.all_reduce(torch.ones(1))
+        x.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
+        return net.head(x)
+
+
 class Frozen(Stack):
     def model(self) -> Net:
         net = Net(self.route)

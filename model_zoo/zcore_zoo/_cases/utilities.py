@@ -72,6 +72,8 @@ class ClippedInEveryWay(BeforeStep):
 
 
 class AveragedWeights(AfterStep):
+    tags = ("fp32_only",)
+
     def after(self, model: Any) -> Tensor:
         if self.now == 0:
             self.average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
