@@ -46,10 +46,11 @@ def test_a_rank_holds_its_share_and_a_window(stage, precision, world, sharding):
         settings = {"stage": stage, "precision": precision, "sharding": sharding, "unit_size": 0}
         engine, model, optimizer = prepared(stack(LAYERS, WIDTH), adam, **settings)
         train(model, optimizer, width=WIDTH)
-        model(torch.ones(1, WIDTH, device="sim"))
+        loss = model(torch.ones(1, WIDTH, device="sim")).float().sum()
         assert simdevice.used() <= weights + state + WINDOW
         ceiling = weights + state + (MODEL * low if stage == 1 else gradients) + WINDOW
-        assert peak_of(lambda: backward(model)) <= ceiling
+        assert peak_of(loss.backward) <= ceiling
+        del loss
         assert peak_of(lambda: engine.clip_grad_norm_(model, 1.0)) <= ceiling
         assert (
             peak_of(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0)) <= weights + state + gradients + WINDOW

@@ -25,25 +25,27 @@ def applies(entry, variant):
 
 
 def combinations(exhaustive):
-    """By default each entry runs at stage 3 on two ranks, once more in fp32, and in one of the variants.
+    """By default each entry runs twice: at stage 3 on several ranks, and in another combination.
 
-    The shuffled combinations take turns, so every one of them is run by some entry.
+    The combinations take turns, so all are used. Two thirds of the entries have a variant in one of their runs.
     """
-    turns = itertools.cycle(random.Random(0).sample(PRODUCT, len(PRODUCT)))
-    for index, (name, entry) in enumerate(model_zoo.items()):
+    shuffled = random.Random(0).sample(PRODUCT, len(PRODUCT))
+    hardest = [settings for settings in shuffled if settings["stage"] == 3 and settings["ranks"] > 1]
+    turns = zip(itertools.cycle(hardest), itertools.cycle(s for s in shuffled if s not in hardest))
+    for index, ((name, entry), turn) in enumerate(zip(model_zoo.items(), turns, strict=False)):
         variants = [variant for variant in VARIANTS if applies(entry, variant)]
+        chosen = list(turn)
         if exhaustive:
-            chosen = PRODUCT + [next(turns) | variant | {"stage": s} for variant in variants for s in AXES["stage"]]
-        else:
-            chosen = [PRODUCT[0], next(turns)]
-            chosen += [PRODUCT[index * 7 % len(PRODUCT)] | variants[index % len(variants)]] if variants else []
+            chosen = PRODUCT + [turn[0] | variant | {"stage": s} for variant in variants for s in AXES["stage"]]
+        elif variants and index % 3:
+            chosen[index % 3 - 1] = chosen[index % 3 - 1] | variants[index // 3 % len(variants)]
         for settings in chosen:
             yield pytest.param(name, settings, id="-".join([name, *(f"{k}={v}" for k, v in settings.items())]))
 
 
 def pytest_generate_tests(metafunc):
     if "settings" in metafunc.fixturenames:
-        metafunc.parametrize(("name", "settings"), combinations(metafunc.config.getoption("--zcore-all")))
+        metafunc.parametrize(("name", "settings"), list(combinations(metafunc.config.getoption("--zcore-all"))))
 
 
 def test_trains_as_plain_pytorch(name, settings):

@@ -1,5 +1,6 @@
 """Runs a function on real ranks."""
 
+import gc
 import inspect
 import multiprocessing
 import os
@@ -76,6 +77,7 @@ def _collect(pipes: list[Connection], ranks: list[Any], timeout: float) -> list[
 
 
 def _run_rank(fn: Callable[..., Any], rank: int, world_size: int, folder: str, pipe: Connection) -> None:
+    gc.freeze()  # a collection would visit, and so copy, every page that came from the parent
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork

@@ -112,6 +112,7 @@ class Runtime:
         self.pager.clear()
         for weight in self.weights:
             weight.data.hide()
+            weight.data.exact.unedited = None
             weight.unreduced = weight.pending = weight.grad = weight.grad_tensor = None
         for optimizer in self.owned_state:
             optimizer.state.clear()
