@@ -81,16 +81,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--elements", type=positive, default=100_000_000, help="default: 1e8, which needs 2 GB")
     parser.add_argument("--threads", type=positive, default=1, help="default: 1, as a rank has under torchrun")
-    parser.add_argument("--rounds", type=positive, default=9, help="default: 9")
+    parser.add_argument("--rounds", type=positive, default=5, help="in each trial; default: 5")
+    parser.add_argument("--trials", type=positive, default=7, help="each has fresh tensors; default: 7")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
 
     print(f"{describe()}; torch {torch.__version__}")
-    print(f"elements: {args.elements:,}; threads: {args.threads}; median of {args.rounds} rounds")
-    print(f"{'':4}  {'torch ms':>9}  {'zcore ms':>9}  {'speed-up':>8}")
+    print(f"elements: {args.elements:,}; threads: {args.threads}; medians of {args.trials} trials")
+    print(f"{'':4}  {'torch ms':>9}  {'zcore ms':>9}  {'speed-up':>8}  {'range':>9}")
     for name, dtype in DTYPES.items():
-        theirs, ours = median_times(contenders(args.elements, dtype), args.rounds)
-        print(f"{name:4}  {theirs * 1e3:9.2f}  {ours * 1e3:9.2f}  {theirs / ours:7.2f}x")
+        # The ratio varies more between allocations than between rounds on the same tensors.
+        trials = [median_times(contenders(args.elements, dtype), args.rounds) for _ in range(args.trials)]
+        theirs, ours = (statistics.median(times) * 1e3 for times in zip(*trials, strict=True))
+        ratios = [one / other for one, other in trials]
+        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+        print(f"{name:4}  {theirs:9.2f}  {ours:9.2f}  {statistics.median(ratios):7.2f}x  {spread:>9}")
 
 
 if __name__ == "__main__":
