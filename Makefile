@@ -36,6 +36,6 @@ wheels: .venv/tools
 	touch $@
 
 .venv/ready: .venv/tools requirements-dev.txt $(PACKAGES:%=%/pyproject.toml) $(NATIVE)
-	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
+	$(BIN)/pip install -q -r requirements-dev.txt
 	$(BIN)/pip install -q --no-build-isolation $(PACKAGES:%=-e %)
 	touch $@
