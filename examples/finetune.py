@@ -124,7 +124,7 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
             sample = model.generate(
                 prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=100, do_sample=True, top_k=10
             )
-        print(tokenizer.decode(sample[0].tolist()))
+        print(tokenizer.decode(sample[0].tolist()).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
 
 
 if __name__ == "__main__":
