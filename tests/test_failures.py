@@ -212,11 +212,29 @@ def test_a_rank_that_is_merely_slow_changes_nothing():
     spawn(rank, 3)
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_one_rank_may_read_a_gradient_while_the_other_waits_for_an_asynchronous_collective(stage):
+    def rank(rank):
+        reference, (_, model, _) = stack(), prepared(stage=stage, timeout=30)
+        model(X * rank).sum().backward()
+        ((reference(X * 0) + reference(X)).sum() / 2).backward()
+        if rank == 0:
+            assert_close(model[1][0].weight.grad.clone(), reference[1][0].weight.grad)
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+    spawn(rank, 2)
+
+
+@pytest.mark.parametrize("zeroed", [False, True])
 @pytest.mark.parametrize("clip", ["engine", "torch"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_a_rank_with_no_batch_at_all_still_steps(stage, clip):
+def test_a_rank_with_no_batch_at_all_still_steps(stage, clip, zeroed):
     def rank(rank):
         reference, (engine, model, optimizer) = stack(), prepared(stage=stage)
+        if zeroed:
+            model(X).sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0).step()
+            optimizer.zero_grad(set_to_none=False)
         if rank:
             model(X).sum().backward()
         (reference(X).sum() / 2).backward()

@@ -1,5 +1,8 @@
 """What cannot be right is refused by name, on every rank, and nothing is lost."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -175,5 +178,39 @@ def test_a_closed_engine_says_so(stage):
         for use in (lambda: model(X), model.state_dict, optimizer.step, lambda: engine.prepare(stack())):
             with pytest.raises(ZcoreError, match="engine is closed"):
                 use()
+
+    spawn(rank, 2)
+
+
+def test_a_graph_from_before_prepare_is_refused_by_name():
+    def rank():
+        model = stack()
+        loss = model(torch.ones(2, 8)).sum()
+        prepared(model)
+        with pytest.raises(ZcoreError, match="built before prepare"):
+            loss.backward()
+
+    spawn(rank, 2)
+
+
+def test_a_hook_that_prepare_would_lose_is_refused_by_name():
+    def rank():
+        model = stack()
+        node = torch.autograd.graph.get_gradient_edge(model[1][0].bias).node
+        handle = node.register_prehook(lambda gradients: None)
+        with pytest.raises(ZcoreError, match=r"1.0.bias has a hook on its AccumulateGrad node"):
+            prepared(model)
+        handle.remove()
+        prepared(model)
+
+    spawn(rank, 2)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_a_copy_of_a_prepared_model_can_be_scripted():
+    def rank():
+        _, model, _ = prepared()
+        for plain in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert_close(torch.jit.script(plain)(torch.ones(8)), stack()(torch.ones(8)))
 
     spawn(rank, 2)

@@ -50,8 +50,11 @@ def lend_memory(hollow: torch.Tensor, real: torch.Tensor) -> Callable[[], None]:
     return lambda: storage._swap_data_ptr_(other)
 
 
-def become(parameter: torch.Tensor, new: torch.Tensor) -> None:
-    """Give a parameter another's contents and class. It keeps its identity, attributes, weak references and hooks."""
+def become(parameter: torch.Tensor, new: torch.Tensor, stale: Callable[[Any], None]) -> None:
+    """Give a parameter another's contents and class. It keeps its identity, attributes, weak references and hooks.
+
+    `stale` is called if a graph from before reaches its old self.
+    """
     hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     new.requires_grad_(parameter.requires_grad)
     _C._swap_tensor_impl(parameter, new)
@@ -60,6 +63,8 @@ def become(parameter: torch.Tensor, new: torch.Tensor) -> None:
         parameter._backward_hooks = hooks
     if late_hooks is not None:
         parameter._post_accumulate_grad_hooks = late_hooks
+    if new.requires_grad:
+        new._backward_hooks = collections.OrderedDict({0: stale})
 
 
 def with_flags_of(tensor: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
@@ -172,6 +177,19 @@ def only_accumulates(leaf: Any) -> bool:
         return False
 
 
+def has_accumulator_hooks(parameter: torch.Tensor) -> bool:
+    """Whether there are hooks on the node that accumulates a leaf's gradient, as opposed to on the leaf."""
+    if not parameter.requires_grad or parameter.is_inference():
+        return False
+    with unobserved(), torch.enable_grad():
+        node: Any = torch.autograd.graph.get_gradient_edge(parameter).node
+    handles = [register(lambda *_: None) for register in (node.register_hook, node.register_prehook)]
+    found = any(len(handle.hooks_dict_ref()) > 1 for handle in handles)
+    for handle in handles:
+        handle.remove()
+    return found
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 
@@ -211,6 +229,10 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def replace_parameters(module: torch.nn.Module, table: dict[str, Any]) -> None:
     vars(module)["_parameters"] = table
+
+
+def forward_hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def structure_of(module: torch.nn.Module) -> tuple[Any, ...]:

@@ -40,7 +40,7 @@ def _nothing(*arguments: object) -> None:
 
 
 class _Hook:
-    """In a copy or a pickle of the model, which is a plain model, it does nothing."""
+    """In a copy or a pickle of the model, which is a plain model, it does nothing until `_Unhook` removes it."""
 
     def __init__(self, run: Callable[..., Any]) -> None:
         self._run = run
@@ -51,6 +51,22 @@ class _Hook:
 
     def __reduce__(self) -> Any:
         return functools.partial, (_nothing,)
+
+
+class _Unhook:
+    """An attribute of a module that is copied after its tables of hooks, and then takes the engine's out of them."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._tables = private.forward_hooks_of(module)
+
+    def __reduce__(self) -> Any:
+        return _remove_idle_hooks, self._tables
+
+
+def _remove_idle_hooks(*tables: dict[int, Any]) -> None:
+    for table in tables:
+        for key in [key for key, hook in table.items() if getattr(hook, "func", None) is _nothing]:
+            del table[key]
 
 
 class PreparedModel:
@@ -128,6 +144,7 @@ class ModuleCalls:
                 self._module.register_forward_pre_hook(_Hook(self._enter), prepend=True, with_kwargs=True),
                 self._module.register_forward_hook(_Hook(self._leave), always_call=True),
             ]
+            vars(self._module)["_zcore_unhook"] = _Unhook(self._module)
 
     def unhook(self) -> None:
         while self._handles:

@@ -97,6 +97,10 @@ def _candidates(runtime: Runtime, model: torch.nn.Module) -> dict[torch.nn.Param
                 continue
         if reason := obstacle(parameter):
             raise ZcoreError(f"The parameter {name} {reason}.")
+        if private.has_accumulator_hooks(parameter):
+            raise ZcoreError(
+                f"{name} has a hook on its AccumulateGrad node, which prepare replaces. Add it afterwards."
+            )
         cast = low != torch.float32 and parameter.is_floating_point() and parameter not in uncast
         dtypes = (low, torch.float32) if cast else (parameter.dtype, parameter.dtype)
         candidates[parameter] = _Candidate(name, parameter, runtime.strategies.topology.mesh(name, parameter), *dtypes)

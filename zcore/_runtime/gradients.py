@@ -39,7 +39,7 @@ class Gradients:
         self._holding: set[Weight] = set()  # those with an unreduced gradient
         self._unsettled = False
         self._any_since_step = False
-        self._seen_missing: set[Weight] | None = None  # read as None since this rank last asked the others
+        self._seen_missing: set[Weight] | None = None  # read as None or zeros since this rank last asked the others
         on_device = runtime.device.type != "cpu"
         self._written = torch.Event(runtime.device) if on_device else None
         self._stream = torch.Stream(runtime.device) if on_device else None
@@ -105,7 +105,8 @@ class Gradients:
 
     def look(self, weight: Weight) -> torch.Tensor | None:
         """`get`, for the user. A rank with no batch has to ask whether others have gradients: once for each sweep."""
-        if weight.grad is None and not (self._unsettled or self._any_since_step or self._runtime.passes.running()):
+        missing = weight.grad is None or weight.grad.zeroed
+        if missing and not (self._unsettled or self._any_since_step or self._runtime.passes.running()):
             if self._seen_missing is None or weight in self._seen_missing:
                 self._seen_missing, self._unsettled = set(), True
             self._seen_missing.add(weight)
@@ -249,6 +250,7 @@ class Gradients:
         else:
             runtime.pager.forget(store)
             store.cell.add(shard, factor)
+            store.zeroed = False
 
 
 def _is_finite(store: Store) -> torch.Tensor:

@@ -52,6 +52,7 @@ class Writer:
             and all(_aligned(t, covered) for t in operands)
         ):
             self._write_shards(covered, op, args, kwargs)
+            covered.zeroed = name == "zero_"
             return None if private.returns_nothing(op) else targets[0]
 
         # Under mixed precision the write goes to the master, so that it is neither rounded nor lost.

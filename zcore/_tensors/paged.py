@@ -151,8 +151,12 @@ def paged(source: Source, cls: type[PagedTensor] = PagedTensor) -> Any:
 
 def page(parameter: torch.Tensor, store: Store) -> None:
     """Put a store behind a parameter, in place."""
-    private.become(parameter, paged(store, _paged_class(type(parameter))))
+    private.become(parameter, paged(store, _paged_class(type(parameter))), _refuse_stale_graph)
     vars(parameter).update({"_zcore_source": store, private.PARAMETER_MARK: True})
+
+
+def _refuse_stale_graph(gradient: torch.Tensor) -> None:
+    raise ZcoreError("This graph was built before prepare, so its gradients would be lost. Run the forward pass again.")
 
 
 def _refuse_to_hollow_out(tensor: torch.Tensor, source: torch.Tensor) -> None:

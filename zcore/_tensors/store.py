@@ -153,6 +153,7 @@ class Store(Source, ShardedTensor):
         self.working: Callable[[], Store | None] = lambda: None  # for a master: the store that follows it
         self.unedited: Slot | None = None  # for a master: its shard as the last step left it, once it is edited
         self.is_gradient = False
+        self.zeroed = False  # for a gradient: cleared in place, with nothing added since
         self.prepared = True  # until then, rank 0's writes win
 
     def __del__(self) -> None:
