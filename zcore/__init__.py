@@ -6,12 +6,23 @@ from typing import TYPE_CHECKING
 from zcore._errors import ZcoreError
 from zcore._hookspecs import PLUGIN_API, Command, hookimpl
 from zcore._registry import installed
+from zcore._sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from zcore._engine import Engine
     from zcore._launch import launch
+    from zcore._model.survey import describe_units
     from zcore._strategies.offload import OffloadStrategy, ShardUpdate, Step
-    from zcore._strategies.placement import Budget, PlacementStrategy, UnitInfo, UnitPlacement
+    from zcore._strategies.placement import (
+        Budget,
+        Holdings,
+        Memory,
+        Period,
+        PlacementStrategy,
+        UnitInfo,
+        UnitPlacement,
+        Watcher,
+    )
     from zcore._strategies.sharding import Allocator, ShardingStrategy, Wait
     from zcore._strategies.tiers import Slot, Tier
     from zcore._strategies.topology import Mesh, TopologyStrategy, World
@@ -23,8 +34,11 @@ __all__ = [
     "Budget",
     "Command",
     "Engine",
+    "Holdings",
+    "Memory",
     "Mesh",
     "OffloadStrategy",
+    "Period",
     "PlacementStrategy",
     "ShardUpdate",
     "ShardedParam",
@@ -37,11 +51,15 @@ __all__ = [
     "UnitInfo",
     "UnitPlacement",
     "Wait",
+    "Watcher",
     "World",
     "ZcoreError",
+    "describe_units",
+    "format_size",
     "hookimpl",
     "installed",
     "launch",
+    "parse_size",
 ]
 
 # These import torch, which listing plugins must not. The light ones come first.
@@ -53,6 +71,7 @@ _LAZY_MODULES = (
     "_strategies.offload",
     "_strategies.topology",
     "_launch",
+    "_model.survey",
 )
 
 if not TYPE_CHECKING:

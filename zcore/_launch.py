@@ -55,11 +55,12 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
         groups.of(range(party.size))
         with party.all_or_none("launch"):
             strategies.topology.setup(World(rank=party.rank, size=party.size, group=groups.of))
+            runtime = Runtime(chosen, strategies, tiers, party, groups)
     except BaseException as error:
         party.start_leaving(None if isinstance(error, ZcoreError) else error)
         party.finish_leaving()
         raise
-    return Engine(Runtime(chosen, strategies, tiers, party, groups))
+    return Engine(runtime)
 
 
 def _world() -> dist.ProcessGroup:

@@ -19,6 +19,9 @@ _HOOKS = [name for name in vars(Hooks) if name.startswith("zcore_")]
 _HOMES = {
     ("sharding", "bucket"): "zcore-shard-bucket",
     ("sharding", "tensor"): "zcore-shard-tensor",
+    ("placement", "host"): "zcore-gemini",
+    ("placement", "static"): "zcore-gemini",
+    ("placement", "auto"): "zcore-gemini",
     ("offload", "host"): "zcore-optim-nvme",
 }
 

@@ -12,6 +12,7 @@ for _power, _letter in enumerate("kmgt", start=1):
 
 
 def parse_size(setting: str, value: object) -> int:
+    """Read a size as the settings do. An error names `setting`."""
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf and value % 1 == 0:
         return int(value)
     if isinstance(value, str):

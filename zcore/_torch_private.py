@@ -107,11 +107,45 @@ def allow_foreach(cls: Any) -> None:
         types.append(cls)
 
 
+class EngineMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that sees the engine's own work too, and does not stop torch.compile."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def engine_modes() -> list[Any]:
+    return [mode for mode in _python_dispatch._get_current_dispatch_mode_stack() if isinstance(mode, EngineMode)]
+
+
+def set_engine_modes(modes: Sequence[EngineMode]) -> None:
+    """Put these beneath all of this thread's other modes, so that those can still be left in order."""
+    stack = [_python_dispatch._pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    for mode in [*modes, *(mode for mode in reversed(stack) if not isinstance(mode, EngineMode))]:
+        _python_dispatch._push_mode(mode)
+
+
+@contextlib.contextmanager
+def _only_engine_modes() -> Iterator[None]:
+    modes = engine_modes()
+    if len(modes) == _C._len_torch_dispatch_stack():
+        yield
+        return
+    with _python_dispatch._disable_current_modes():
+        set_engine_modes(modes)
+        try:
+            yield
+        finally:
+            set_engine_modes([])
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For the engine's own tensor work: outside autograd, inference mode, functorch and the user's dispatch modes."""
-    observed = _C._len_torch_dispatch_stack()
-    modes = _python_dispatch._disable_current_modes() if observed else contextlib.nullcontext()
+    modes = _only_engine_modes() if _C._len_torch_dispatch_stack() else contextlib.nullcontext()
     with modes, _C._InferenceMode(False), _C._DisableFuncTorch(), torch.no_grad():
         yield
 
@@ -147,11 +181,12 @@ def operator_name(op: Operator) -> str:
 # Autograd
 
 current_node = _C._current_autograd_node
+backward_number: Callable[[], int] = _C._current_graph_task_id
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return backward_number() != -1
 
 
 def autocast_is_on() -> bool:

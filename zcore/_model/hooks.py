@@ -97,7 +97,7 @@ class PreparedModel:
             if next(module.parameters(), None) is None:
                 continue
             if module not in self._calls:
-                self._calls[module] = ModuleCalls(self, module, f"{name} of {self.name}" if name else self.name)
+                self._calls[module] = ModuleCalls(self, module, name)
                 state_dict.hook(module, is_root=module is self.model)
             table = private.parameters_of(module)
             if not isinstance(table, ParameterTable):
@@ -131,8 +131,9 @@ class PreparedModel:
 
 
 class ModuleCalls:
-    def __init__(self, model: PreparedModel, module: torch.nn.Module, name: str) -> None:
-        self._model, self._module, self._name = model, module, name
+    def __init__(self, model: PreparedModel, module: torch.nn.Module, path: str) -> None:
+        self._model, self._module, self._path = model, module, path
+        self._name = f"{path} of {model.name}" if path else model.name
         self._handles: list[Any] = []
         self._units: Sequence[Unit] | None = None
         self._first_node = 0
@@ -179,10 +180,14 @@ class ModuleCalls:
             model.outermost = self
             model.native.begin()
             self._first_node = private.next_node_number()
+        if model.runtime.periods.followed and (unit := self._own_unit()) is not None:
+            model.runtime.periods.enter(self, self._path, unit)
         return _cast_inputs(model.dtype, args, kwargs) if self._casts else None
 
     def _leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         model = self._model
+        if model.runtime.periods.followed:
+            model.runtime.periods.leave(self, output)
         if model.outermost is self:
             model.outermost = None
             passes = model.runtime.passes
@@ -190,6 +195,14 @@ class ModuleCalls:
             model.native.end(nodes_behind(output, self._first_node))
             if model.runtime.settings.stage > 1 and torch.is_grad_enabled() and passes.repeats(self._declared_units()):
                 take_gradients_early(nodes_behind(output, self._first_node))
+
+    def _own_unit(self) -> Unit | None:
+        """The unit that entering this module starts to use: that of its own weights, or its only one."""
+        own = (getattr(p, "_zcore_weight", None) for p in private.parameters_of(self._module).values())
+        if (weight := next(filter(None, own), None)) is not None:
+            return weight.unit
+        units = self._declared_units()
+        return units[0] if len(units) == 1 or (units and not self._handles) else None  # compiled code runs as one
 
     def _declared_units(self) -> Sequence[Unit]:
         if self._units is None:

@@ -3,20 +3,17 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-import attrs
 import torch
 
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
-from zcore._model.budget import check_budget, place
 from zcore._model.hooks import PreparedModel
+from zcore._model.survey import Candidate, describe, survey
 from zcore._runtime.gradients import on_gradient
 from zcore._runtime.initializer import obstacle
 from zcore._runtime.runtime import Runtime
-from zcore._runtime.units import Unit, Weight, group_parameters
+from zcore._runtime.units import Unit, Weight
 from zcore._runtime.weights import ensure_master, working_store
-from zcore._settings import DTYPES
-from zcore._strategies.placement import UnitInfo
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
 from zcore._tensors.paged import PagedTensor, page, plain, take_local_gradient, whole_store
@@ -26,27 +23,7 @@ from zcore._tensors.store import Holders
 _ADVICE = "Every rank must build the same model."
 
 
-@attrs.frozen(eq=False)
-class _Candidate:
-    """A parameter that is about to become a weight."""
-
-    name: str
-    parameter: torch.nn.Parameter
-    mesh: Mesh
-    dtype: torch.dtype
-    exact_dtype: torch.dtype
-
-    @property
-    def shard_size(self) -> int:
-        return -(-self.parameter.numel() // len(self.mesh.rows[0]))
-
-    def __str__(self) -> str:
-        frozen = "" if self.parameter.requires_grad else ", frozen"
-        strides = "" if self.parameter.is_contiguous() else f", strides {self.parameter.stride()}"
-        return f"{list(self.parameter.shape)} {self.parameter.dtype}{frozen}{strides}"
-
-
-def prepare_model(runtime: Runtime, model: torch.nn.Module, states_per_weight: int) -> None:
+def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torch.Tensor, int]) -> None:
     """Every check comes first, so a model that is refused is left as it was."""
     party = runtime.party
     runtime.passes.end()
@@ -54,23 +31,25 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states_per_weight: i
     with party.all_or_none("prepare"):
         if model not in runtime.models:
             runtime.strategies.topology.adapt(model)
-        candidates = _candidates(runtime, model)
+        groups = survey(model, _new_parameters(runtime, model), runtime.settings, runtime.strategies.topology.mesh)
+    members = [member for group in groups for member in group]
     buffers = {} if model in runtime.models else dict(model.named_buffers())
-    facts = {f"the parameter {candidate.name}": str(candidate) for candidate in candidates.values()}
+    facts = {f"the parameter {member.name}": str(member) for member in members}
     facts |= {f"the buffer {name}": f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in buffers.items()}
-    groups = _split_by_mesh(runtime, model, candidates)
     facts["the order of parameters"] = " | ".join(" ".join(member.name for member in group) for group in groups)
     meshes = party.agree("prepare", facts, _ADVICE, value=[mesh.rows for mesh in _meshes(groups)])
     _check_meshes(meshes)
-    infos = [_describe(group) for group in groups]
-    placements = place(runtime, infos)
-    with party.all_or_none("prepare"):
-        check_budget(runtime, infos, placements, states_per_weight)
+    infos = [describe(group, states) for group in groups]
+    runtime.mover.incoming = sum(_host_bytes(member.parameter) for member in members)
+    try:
+        placements = runtime.placer.place(infos)
+    finally:
+        runtime.mover.incoming = 0
     for group, info, placement in zip(groups, infos, placements, strict=True):
         with runtime.together("prepare"):
             always_whole = runtime.settings.stage < 3 or placement.keep_gathered
-            unit = Unit(len(runtime.units), info.name, runtime.holders(group[0].mesh), placement, always_whole)
-            _fill(runtime, unit, group)
+            unit = Unit(len(runtime.units), info, runtime.holders(group[0].mesh), placement, always_whole)
+            _fill(runtime, unit, group, states)
     with runtime.together("prepare"):
         _move_buffers(runtime, model, list(buffers.values()))
     if model not in runtime.models:
@@ -78,17 +57,13 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states_per_weight: i
     runtime.models[model].refresh()
 
 
-def _candidates(runtime: Runtime, model: torch.nn.Module) -> dict[torch.nn.Parameter, _Candidate]:
-    low = DTYPES[runtime.settings.precision]
+def _new_parameters(runtime: Runtime, model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
             raise ZcoreError(
                 f"{name or 'The model'} is a TorchScript module, which cannot be hooked. Do not script it."
             )
-    # Buffers are not cast, and torch's kernels want a norm's weights in the dtype of its statistics.
-    norms = [module for module in model.modules() if isinstance(module, private.NormWithStatistics)]
-    uncast = {parameter for module in norms for parameter in module.parameters()}
-    candidates = {}
+    parameters = {}
     for name, parameter in model.named_parameters():
         if isinstance(parameter, PagedTensor):
             if parameter._zcore_source.runtime is not runtime:
@@ -98,14 +73,10 @@ def _candidates(runtime: Runtime, model: torch.nn.Module) -> dict[torch.nn.Param
         if reason := obstacle(parameter):
             raise ZcoreError(f"The parameter {name} {reason}.")
         if private.has_accumulator_hooks(parameter):
-            raise ZcoreError(
-                f"{name} has a hook on its AccumulateGrad node, which prepare replaces. Add it afterwards."
-            )
-        cast = low != torch.float32 and parameter.is_floating_point() and parameter not in uncast
-        dtypes = (low, torch.float32) if cast else (parameter.dtype, parameter.dtype)
-        candidates[parameter] = _Candidate(name, parameter, runtime.strategies.topology.mesh(name, parameter), *dtypes)
+            raise ZcoreError(f"{name} has a hook on its AccumulateGrad node, which prepare replaces. Add it later.")
+        parameters[name] = parameter
     _refuse_overlap(dict(model.named_parameters()), dict(model.named_buffers()))
-    return candidates
+    return parameters
 
 
 def _refuse_overlap(parameters: Mapping[str, torch.Tensor], buffers: Mapping[str, torch.Tensor]) -> None:
@@ -125,18 +96,12 @@ def _refuse_overlap(parameters: Mapping[str, torch.Tensor], buffers: Mapping[str
             )
 
 
-def _split_by_mesh(
-    runtime: Runtime, model: torch.nn.Module, candidates: Mapping[torch.nn.Parameter, _Candidate]
-) -> list[list[_Candidate]]:
-    sizes = {parameter: parameter.numel() * candidate.dtype.itemsize for parameter, candidate in candidates.items()}
-    groups: dict[tuple[int, Mesh], list[_Candidate]] = {}
-    for index, parameters in enumerate(group_parameters(model, sizes, runtime.settings.unit_size)):
-        for parameter in parameters:
-            groups.setdefault((index, candidates[parameter].mesh), []).append(candidates[parameter])
-    return list(groups.values())
+def _host_bytes(parameter: torch.Tensor) -> int:
+    store = whole_store(parameter)
+    return parameter.is_cpu * (parameter.nbytes if store is None else store.payload.nbytes)
 
 
-def _meshes(groups: Sequence[Sequence[_Candidate]]) -> list[Mesh]:
+def _meshes(groups: Sequence[Sequence[Candidate]]) -> list[Mesh]:
     return list(dict.fromkeys(group[0].mesh for group in groups))
 
 
@@ -156,21 +121,11 @@ def _check_meshes(by_rank: Sequence[Sequence[Sequence[Sequence[int]]]]) -> None:
             raise ZcoreError(f"The topology gave rank {rank} the mesh {mesh.rows}, which {problem}.")
 
 
-def _describe(group: Sequence[_Candidate]) -> UnitInfo:
-    trained = [member for member in group if member.parameter.requires_grad]
-    return UnitInfo(
-        name=group[0].name.rpartition(".")[0] or group[0].name,
-        gathered=sum(member.parameter.numel() * member.dtype.itemsize for member in group),
-        weights=sum(member.shard_size * member.dtype.itemsize for member in group),
-        gradients=sum(member.shard_size * member.exact_dtype.itemsize for member in trained),
-        masters=sum(m.shard_size * m.exact_dtype.itemsize for m in trained if m.dtype != m.exact_dtype),
-    )
-
-
-def _fill(runtime: Runtime, unit: Unit, group: Sequence[_Candidate]) -> None:
+def _fill(runtime: Runtime, unit: Unit, group: Sequence[Candidate], states: Mapping[torch.Tensor, int]) -> None:
+    runtime.units.append(unit)
     device = runtime.tiers[unit.placement.weights].device
     scale = runtime.loss_scale.value
-    memory: dict[_Candidate, torch.Tensor] = {}
+    memory: dict[Candidate, torch.Tensor] = {}
     for dtype in dict.fromkeys(member.dtype for member in group):
         members = [member for member in group if member.dtype == dtype]
         shards = runtime.sharding.allocate([m.shard_size for m in members], dtype, device, unit.holders.group)
@@ -181,6 +136,7 @@ def _fill(runtime: Runtime, unit: Unit, group: Sequence[_Candidate]) -> None:
         layout, shard = Layout.of(parameter), _first_holders_shard(runtime, parameter, unit.holders)
         store = working_store(runtime, unit, member.name, layout, memory.pop(member).copy_(shard))
         weight = Weight(parameter, store, unit, len(runtime.weights), member.exact_dtype)
+        weight.states = states.get(parameter, 0)
         if parameter.requires_grad:
             ensure_master(weight, shard)
         if not isinstance(parameter, PagedTensor):
@@ -193,8 +149,6 @@ def _fill(runtime: Runtime, unit: Unit, group: Sequence[_Candidate]) -> None:
             private.hook_first_after_accumulation(parameter, on_gradient)
         if gradient is not None:
             runtime.gradients.hold(weight, gradient.detach().to(runtime.device, member.exact_dtype) * scale)
-    runtime.units.append(unit)
-    runtime.unit_sizes.append(unit.size)
     runtime.pager.refresh(unit.stores)
 
 

@@ -11,7 +11,6 @@ import torch
 
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
-from zcore._model.budget import budget_name
 from zcore._runtime.runtime import Runtime
 from zcore._sizes import format_size
 from zcore._tensors.paged import PagedTensor, plain, whole_store
@@ -35,7 +34,7 @@ def require_room(tensors: Iterable[object]) -> None:
         if size > host.capacity:
             raise ZcoreError(
                 f"state_dict() needs {format_size(size)} on this rank, which is beyond "
-                f"{budget_name(runtime, host)}={format_size(host.capacity)}. "
+                f"{runtime.mover.setting('host')}. "
                 "Raise it, or ask each submodule for its state_dict() in turn."
             )
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._optim.elementwise import ShardStep, shard_state
-from zcore._optim.kinds import Update, declared_update
+from zcore._optim.kinds import Update, declared_update, states_per_weight
 from zcore._optim.per_tensor import Owners
 from zcore._optim.saved_state import complete_state, load_state
 from zcore._optim.stand_ins import Member, PartialSteps
@@ -89,6 +89,11 @@ class Binding:
             weight.data.keep_copies()
         runtime.pager.clear()
         subject, facts = f"the step of {self.name}", self._option_facts()
+        if runtime.placer.watcher is not None:
+            states = states_per_weight(self.optimizer)
+            for member in members:
+                member.weight.states = states.get(member.parameter, 0)
+            runtime.placer.before_step(subject)
         if runtime.loss_scale.enabled and self._overflowed(subject, weights):
             yield None
         else:

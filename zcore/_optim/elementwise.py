@@ -15,8 +15,9 @@ from zcore._strategies.offload import ShardUpdate
 from zcore._strategies.tiers import Slot
 from zcore._tensors.paged import paged, plain, whole_store
 from zcore._tensors.store import Cell, Store
+from zcore._tiers.mover import StateTier
 
-_BATCH = 1 << 25  # elements per call, which bounds the optimizer's temporaries and the copies between tiers
+_BATCH = 1 << 25  # the most elements in one call
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # tells them from the state of a scalar parameter
 
 
@@ -49,9 +50,11 @@ class ShardStep:
         self._runtime, self._steps, self.optimizer = runtime, steps, steps.optimizer
         self._members = {self._describe(member): member for member in members}
         self.shards = list(self._members)
+        # No more than backward has just had room for, which bounds the temporaries and the copies between tiers.
+        self._batch = min(max(unit.info.gradients for unit in runtime.units) // 4, _BATCH)
 
     def run(self, shards: Sequence[ShardUpdate]) -> None:
-        for batch in _batches(shards):
+        for batch in _batches(shards, self._batch):
             stand_ins = [self._stand_in(shard) for shard in batch]
             self._steps.run(stand_ins)
             for shard, done in zip(batch, stand_ins, strict=True):
@@ -71,11 +74,12 @@ class ShardStep:
                 store = whole_store(state.get(key))
                 if not isinstance(value, Slot):
                     state[key] = value
-                elif store is not None and store.cell.slot is value:
+                elif store is not None and store.cell is value:
                     runtime.pager.forget(store)
                 else:
                     name, dtype = f"{key} of {member.weight.name}", value.read().dtype
-                    store = Store(runtime, name, data.layout, dtype, data.device, data.holders, Cell(value))
+                    cell = value if isinstance(value, Cell) else Cell(value)
+                    store = Store(runtime, name, data.layout, dtype, data.device, data.holders, cell)
                     state[key] = paged(runtime.shelf.add(store))
             if not state:
                 del self.optimizer.state[member.parameter]
@@ -85,15 +89,16 @@ class ShardStep:
         assert weight.grad is not None
         state = self.optimizer.state.get(member.parameter, {})
         shard_state(self._runtime, weight, state)
+        tier = self._runtime.tiers[weight.unit.placement.optimizer]
         return ShardUpdate(
             options=member.options,
             numel=data.shard_size(len(data.holders.row)),
-            weight=data.exact.cell.open(),
-            working=None if data.master is None else data.cell.open(),
-            grad=weight.grad.cell.open(),
+            weight=data.exact.cell,
+            working=None if data.master is None else data.cell,
+            grad=weight.grad.cell,
             grad_scale=weight.grad.cell.factor,
-            state={key: store.cell.open() if (store := whole_store(v)) else v for key, v in state.items()},
-            tier=self._runtime.tiers[weight.unit.placement.optimizer],
+            state={key: store.cell if (store := whole_store(v)) else v for key, v in state.items()},
+            tier=StateTier(self._runtime.mover, weight.unit, tier.device, tier.capacity),
         )
 
     def _stand_in(self, shard: ShardUpdate) -> Any:
@@ -120,11 +125,11 @@ class ShardStep:
         return value
 
 
-def _batches(shards: Sequence[ShardUpdate]) -> Iterator[list[ShardUpdate]]:
+def _batches(shards: Sequence[ShardUpdate], most: int) -> Iterator[list[ShardUpdate]]:
     batch: list[ShardUpdate] = []
     size = 0
     for shard in shards:
-        if batch and size + shard.numel > _BATCH:
+        if batch and size + shard.numel > most:
             yield batch
             batch, size = [], 0
         batch.append(shard)

@@ -16,6 +16,9 @@ class Update(enum.Enum):
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adadelta", "Adagrad", "RMSprop", "Rprop", "ASGD")
 _KNOWN = {getattr(torch.optim, name): Update.ELEMENTWISE for name in _ELEMENTWISE}
 _KNOWN |= {torch.optim.Adafactor: Update.PER_TENSOR, torch.optim.Muon: Update.PER_TENSOR}
+_STATES = {getattr(torch.optim, name): 1 for name in ("Adagrad", "RMSprop", "ASGD")}
+_STATES |= {torch.optim.Adadelta: 2, torch.optim.Rprop: 2}
+_ADD_A_STATE = ("momentum", "amsgrad", "centered")
 
 
 def declared_update(optimizer: torch.optim.Optimizer) -> Update | None:
@@ -35,7 +38,13 @@ def declared_update(optimizer: torch.optim.Optimizer) -> Update | None:
         raise ZcoreError(f"{cls.__name__}.zcore_update={declared!r} is not valid. Use one of {choices}.") from None
 
 
-def states_per_weight(optimizer: torch.optim.Optimizer | None) -> int:
-    """At least how many tensors of a weight's size an optimizer will keep."""
-    is_elementwise = optimizer is not None and declared_update(optimizer) is Update.ELEMENTWISE
-    return 2 if optimizer is not None and is_elementwise and {"betas", "eps"} <= optimizer.defaults.keys() else 0
+def states_per_weight(optimizer: torch.optim.Optimizer | None) -> dict[torch.Tensor, int]:
+    """At least how many tensors of its size an optimizer will keep for each parameter, divided over the ranks."""
+    if optimizer is None or declared_update(optimizer) in (None, Update.WHOLE):
+        return {}
+    states = {}
+    for group in optimizer.param_groups:
+        like_adam = declared_update(optimizer) is Update.ELEMENTWISE and {"betas", "eps"} <= group.keys()
+        count = _STATES.get(type(optimizer), 2 * like_adam) + sum(bool(group.get(key)) for key in _ADD_A_STATE)
+        states |= dict.fromkeys(group["params"], count)
+    return states

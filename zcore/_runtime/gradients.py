@@ -16,7 +16,7 @@ from zcore._settings import DTYPES
 from zcore._strategies.sharding import Wait
 from zcore._tensors.paged import PagedTensor, paged, plain, take_local_gradient
 from zcore._tensors.sharded import ShardedTensor
-from zcore._tensors.store import Cell, Store
+from zcore._tensors.store import Store
 
 if TYPE_CHECKING:
     from zcore._runtime.runtime import Runtime
@@ -76,7 +76,7 @@ class Gradients:
         runtime, holders = self._runtime, weights[0].unit.holders
         self._unsettled = True
         tensors = [ShardedTensor(self._take_unreduced(weight)) for weight in weights]
-        reduced = runtime.sharding.start_reduce(tensors, holders.group, runtime.pool.empty)
+        reduced = runtime.sharding.start_reduce(tensors, holders.group, runtime.allocator(weights[0].unit))
 
         def wait() -> None:
             reduced()
@@ -173,7 +173,7 @@ class Gradients:
 
     def new_store(self, weight: Weight, shard: torch.Tensor, factor: float = 1.0) -> Store:
         runtime, data = self._runtime, weight.data
-        cell = Cell(runtime.tiers[weight.unit.placement.gradients].put(shard.to(weight.exact_dtype)), factor)
+        cell = runtime.mover.put(weight.unit, "gradients", shard.to(weight.exact_dtype), factor)
         store = Store(runtime, f"{weight.name}.grad", data.layout, weight.exact_dtype, data.device, data.holders, cell)
         store.is_gradient = True
         return store
@@ -201,7 +201,7 @@ class Gradients:
         runtime = self._runtime
         terms = [torch.zeros((), dtype=torch.float32, device=runtime.device)]
         for store in stores:
-            shard = store.cell.open().read()
+            shard = store.cell.read()
             if len(shard):
                 dtype = torch.promote_types(shard.dtype, torch.float32)
                 norm = torch.linalg.vector_norm(shard, order, dtype=dtype).to(runtime.device) * store.cell.factor
@@ -238,7 +238,7 @@ class Gradients:
         dtype = self._travel_dtype if data.dtype in DTYPES.values() else data.dtype
         if flat is not None and flat.dtype == dtype:
             return flat
-        buffer = self._runtime.pool.empty(data.numel, dtype, data.device)
+        buffer = self._runtime.allocator(weight.unit)(data.numel, dtype, data.device)
         return buffer.zero_() if flat is None else buffer.copy_(flat)
 
     def _accumulate(self, weight: Weight, shard: torch.Tensor) -> None:
@@ -254,4 +254,4 @@ class Gradients:
 
 
 def _is_finite(store: Store) -> torch.Tensor:
-    return store.cell.open().read().isfinite().all().to(store.device)
+    return store.cell.read().isfinite().all().to(store.device)

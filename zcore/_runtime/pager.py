@@ -1,6 +1,6 @@
 """Makes stores whole when they are read, and lets them go again."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -9,11 +9,11 @@ import torch
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._runtime.units import Unit
-from zcore._strategies.sharding import Wait
+from zcore._strategies.sharding import fresh
 from zcore._strategies.tiers import MemorySlot
 from zcore._tensors.layout import checksum
-from zcore._tensors.sharded import ShardedTensor
 from zcore._tensors.store import Source, Store
+from zcore._tiers.transfers import Gathered
 
 if TYPE_CHECKING:
     from zcore._runtime.runtime import Runtime
@@ -83,7 +83,7 @@ class Pager:
 
     def copies_stay_paged(self, source: Source) -> bool:
         """Outside a pass and autocast, a copy is the user's to keep, so it is a plain tensor."""
-        if isinstance(source, Store) and (source.unit is None or source.unit.always_whole):
+        if isinstance(source, Store) and (source.unit is None or self._runtime.settings.stage < 3):
             return False
         return self._runtime.passes.running() or private.autocast_is_on()
 
@@ -103,6 +103,15 @@ class Pager:
             self._evict(residence)
         for store in list(self._watched):
             self._check_unwritten(store)
+
+    def release(self, chosen: Callable[[Unit], bool]) -> bool:
+        """Let go of some units early, unless native code is about to read them. Returns whether there were any."""
+        now, before = _moment(), len(self._window)
+        for residence in list(self._window):
+            unit = residence.stores[0].unit
+            if residence.handed_out != now and unit is not None and chosen(unit):
+                self._evict(residence)
+        return len(self._window) < before
 
     def pin(self, unit: Unit) -> None:
         unit.pins += 1
@@ -126,18 +135,17 @@ class Pager:
                 self.forget(store)
         runtime, earlier = self._runtime, None
         for unit, changed in by_unit.items():
-            tensors = [store.in_transit() for store in changed]
-            wait = runtime.sharding.start_gather(tensors, unit.holders.group, runtime.pool.empty)
+            gathered = runtime.transfers.start_gather(changed, runtime.allocator(unit))
             if earlier:
                 self._keep_whole(*earlier)
-            earlier = changed, tensors, wait
+            earlier = changed, gathered
         if earlier:
             self._keep_whole(*earlier)
 
-    def _keep_whole(self, stores: Sequence[Store], tensors: Sequence[ShardedTensor], wait: Wait) -> None:
-        wait()
-        for store, tensor in zip(stores, tensors, strict=True):
-            whole, slot = tensor.payload, store.cell.slot
+    def _keep_whole(self, stores: Sequence[Store], gathered: Gathered) -> None:
+        for store, whole in zip(stores, gathered(), strict=True):
+            slot = store.cell.slot
+            self.forget(store)
             store.show(whole)
             # The shard becomes a view of the whole, so that it costs no memory of its own.
             mine = whole[store.held_by(store.holders.index)]
@@ -155,7 +163,8 @@ class Pager:
         with private.unobserved():
             wholes = current.take(unit) if unit is not None and current is not None else None
             if wholes is None:
-                wholes = [runtime.pool.empty(each.numel, each.dtype, _HOST) for each in stores]
+                empty = fresh if unit is None else runtime.allocator(unit)
+                wholes = [empty(each.numel, each.dtype, _HOST) for each in stores]
                 runtime.shelf.fetch(stores, wholes)
                 wholes = [whole.to(store.device) for whole in wholes]
         residence = None if unit is not None and unit.pins else Residence([])
@@ -165,7 +174,7 @@ class Pager:
                 each.residence = residence
                 if residence is not None:
                     residence.stores.append(each)
-        if residence is not None:
+        if residence is not None and residence.stores:
             self._window[residence] = None
         assert store.whole is not None
         return store.whole

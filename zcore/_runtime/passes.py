@@ -50,6 +50,7 @@ class Passes:
         subject = f"the forward pass of {name}{'' if training else ' in eval mode'}{'' if grad else ' without grad'}"
         self.end()
         self._runtime.party.activity += 1
+        self._runtime.periods.begin_forward()
         # The last step's gradients are freed at a meeting, so a step starts with one even if it gathers nothing.
         self._begin_gathering(subject, units, always=grad and not self._forwards)
         if grad:
@@ -89,6 +90,9 @@ class Passes:
         if not private.in_backward():
             self._forwards, self._backwards = [], 0
 
+    def forget_schedules(self) -> None:
+        self._learned.clear()
+
     def help_with(self, schedule: Sequence[Entry]) -> None:
         """Take part in a pass that only other ranks are running."""
         Pass(self._runtime, schedule).finish()
@@ -118,7 +122,7 @@ class Passes:
 
     def _begin(self, kind: Kind, subject: str, proposal: list[Entry]) -> Pass:
         runtime, party = self._runtime, self._runtime.party
-        traffic = sum(runtime.unit_sizes[entry[0]] for entry in proposal) * (party.size - 1)
+        traffic = sum(runtime.units[entry[0]].info.gathered for entry in proposal) * (party.size - 1)
         patience = min(_LEAST_PATIENCE + traffic / _SERVED_BYTES_PER_SECOND, party.timeout / 2)
         answer = party.meet(Request(kind=kind, subject=subject, value=proposal, patience=patience))
         current = Pass(runtime, answer.value if answer.verdict == Verdict.GO else [])
@@ -160,7 +164,8 @@ class Passes:
             used = [unit for unit in declared if unit not in seen] + traced
             first_use = {unit: place for place, unit in reversed(list(enumerate(used)))}
             for place, unit in reversed(list(enumerate(used))):
-                still_here = _is_resident(unit) and (len(schedule) < 2 or unit.always_whole or unit.pins)
+                lingers = len(schedule) < 2 and unit.placement.prefetch
+                still_here = _is_resident(unit) and (lingers or unit.always_whole or unit.pins)
                 if not still_here:
                     schedule.append([unit.index])
                 bits = [weight.bit for weight in unit.weights if weight.parameter.requires_grad]

@@ -19,6 +19,7 @@ from zcore._runtime.initializer import Initializer
 from zcore._runtime.loss_scale import LossScale
 from zcore._runtime.pager import Pager
 from zcore._runtime.passes import Passes
+from zcore._runtime.periods import Periods
 from zcore._runtime.pool import Pool
 from zcore._runtime.shelf import Shelf
 from zcore._runtime.units import Unit, Weight
@@ -26,11 +27,15 @@ from zcore._runtime.writer import Writer
 from zcore._settings import Settings
 from zcore._strategies.offload import OffloadStrategy
 from zcore._strategies.placement import PlacementStrategy
-from zcore._strategies.sharding import ShardingStrategy
+from zcore._strategies.sharding import Allocator, ShardingStrategy, fresh
 from zcore._strategies.tiers import Tier
 from zcore._strategies.topology import Mesh, TopologyStrategy
 from zcore._tensors.sharded import ShardedTensor
 from zcore._tensors.store import Holders, Store
+from zcore._tiers.interceptor import Interceptor
+from zcore._tiers.mover import Mover
+from zcore._tiers.placer import Placer
+from zcore._tiers.transfers import Transfers
 
 
 @attrs.frozen(kw_only=True)
@@ -49,7 +54,6 @@ class Runtime:
         self.tiers, self.party, self.groups = tiers, party, groups
         self.device = tiers["device"].device
         self.units: list[Unit] = []
-        self.unit_sizes: list[int] = []
         self.weights: list[Weight] = []
         self.models: dict[torch.nn.Module, Any] = {}
         self.handed_out: weakref.WeakKeyDictionary[Store, Any] = weakref.WeakKeyDictionary()  # by state_dict()
@@ -63,10 +67,14 @@ class Runtime:
         self.gradients = Gradients(self)
         self.writer = Writer(self)
         self.initializer = Initializer(self)
+        self.periods = Periods(self)
+        self.transfers = Transfers(self.device, self.sharding)
+        self.mover = Mover(self)
+        self.placer = Placer(self)
         self._holders: dict[Mesh, Holders] = {}
         party.member = weakref.ref(self)
-        party.on_close += [self.pool.close, self.shelf.close]
-        weakref.finalize(self, _abandoned, self.shelf, party).atexit = False
+        party.on_close += [self.pool.close, self.transfers.pinned.close, self.shelf.close]
+        weakref.finalize(self, _abandoned, self.shelf, party, self.placer.interceptor).atexit = False
 
     @contextlib.contextmanager
     def together(self, subject: str, facts: Facts = dict, advice: str = "") -> Iterator[None]:
@@ -90,6 +98,10 @@ class Runtime:
             _ = holders.group, holders.replicas
         return self._holders[mesh]
 
+    def allocator(self, unit: Unit) -> Allocator:
+        """A unit that is not prefetched is short of room, so its buffers are not kept."""
+        return self.pool.empty if unit.placement.prefetch else fresh
+
     def shard_of(self, flat: torch.Tensor, holders: Holders) -> torch.Tensor:
         tensor = ShardedTensor(flat)
         self.sharding.shard([tensor], holders.group)
@@ -107,6 +119,7 @@ class Runtime:
         return flat
 
     def close(self) -> None:
+        self.placer.interceptor.close()
         self.party.start_leaving()
         self.party.finish_leaving()
         self.pager.clear()
@@ -156,6 +169,7 @@ class Runtime:
             self.shelf.publish(self.party.number)
 
 
-def _abandoned(shelf: Shelf, party: Party) -> None:
+def _abandoned(shelf: Shelf, party: Party, interceptor: Interceptor) -> None:
+    interceptor.close()
     shelf.publish(math.inf)
     party.start_leaving()

@@ -11,7 +11,7 @@ import torch
 
 from zcore._runtime.units import Unit, Weight
 from zcore._strategies.sharding import Wait
-from zcore._tensors.sharded import ShardedTensor
+from zcore._tiers.transfers import Gathered
 
 if TYPE_CHECKING:
     from zcore._runtime.runtime import Runtime
@@ -25,15 +25,16 @@ _HELD_BACK = 2  # units whose gradients may wait for more after backward has mov
 _OVERDUE = 0.1  # seconds
 
 
-def _in_order_of_issue(schedule: Sequence[Entry]) -> list[Entry]:
+def _in_order_of_issue(schedule: Sequence[Entry], units: Sequence[Unit]) -> list[Entry]:
     """Move each gather up to where the one before it is used, which is all there is to prefetching."""
-    ahead = deque(entry for entry in schedule if len(entry) == 1)
-    order = [ahead.popleft()] if ahead else []
+    gathers = [entry for entry in schedule if len(entry) == 1]
+    early = deque([entry] if units[entry[0]].placement.prefetch else [] for entry in gathers)
+    order = early.popleft() if early else []
     for entry in schedule:
-        if len(entry) > 1:
+        if len(entry) > 1 or not units[entry[0]].placement.prefetch:
             order.append(entry)
-        elif ahead:
-            order.append(ahead.popleft())
+        if len(entry) == 1 and early:
+            order += early.popleft()
     return order
 
 
@@ -45,7 +46,7 @@ class Pass:
 
     def __init__(self, runtime: "Runtime", schedule: Sequence[Entry]) -> None:
         self._runtime = runtime
-        self._order = _in_order_of_issue(schedule)
+        self._order = _in_order_of_issue(schedule, runtime.units)
         self._issued = 0
         self._gathers = deque(place for place, entry in enumerate(self._order) if len(entry) == 1)  # not yet used
         self._gathers_of: defaultdict[int, deque[int]] = defaultdict(deque)
@@ -55,7 +56,7 @@ class Pass:
         for place, entry in enumerate(self._order):
             if len(entry) > 1:
                 self._reduces_of[entry[0]].append(place)
-        self._gathering: dict[int, tuple[list[ShardedTensor], Wait]] = {}
+        self._gathering: dict[int, Gathered] = {}
         self._reducing: deque[Wait] = deque()
         self._arrivals: dict[int, int] = {}  # the gradients that wait for each reduce
         self._strayed = False
@@ -65,7 +66,7 @@ class Pass:
         self._busy_since: float | None = None
 
     def start(self) -> None:
-        if self._gathers:
+        if self._next_is_prefetched():
             with self._working("the first weights of a pass"):
                 self._issue_through(self._gathers[0])
 
@@ -83,13 +84,9 @@ class Pass:
         while self._gathers and self._gathers[0] <= place:
             self._gathers_of[self._order[self._gathers.popleft()][0]].popleft()
         with self._working(f"the weights of {unit.name}"):
-            self._issue_through(self._gathers[0] if self._gathers else place)
+            self._issue_through(self._gathers[0] if self._next_is_prefetched() else place, wanted=place)
             self._issue_ready()
-            if place not in self._gathering:
-                return None
-            tensors, wait = self._gathering.pop(place)
-            wait()
-        return [tensor.payload for tensor in tensors]
+            return self._gathering.pop(place)() if place in self._gathering else None
 
     def gradient_arrived(self, weight: Weight) -> None:
         unit = weight.unit
@@ -149,7 +146,10 @@ class Pass:
         while self._issued in self._arrivals and self._arrivals[self._issued] >= self._order[self._issued][1]:
             self._issue_through(self._issued)
 
-    def _issue_through(self, last: int) -> None:
+    def _next_is_prefetched(self) -> bool:
+        return bool(self._gathers) and self._runtime.units[self._order[self._gathers[0]][0]].placement.prefetch
+
+    def _issue_through(self, last: int, wanted: int | None = None) -> None:
         runtime = self._runtime
         while self._issued <= last:
             place, self._issued = self._issued, self._issued + 1
@@ -158,9 +158,9 @@ class Pass:
             if len(entry) == 1:
                 if len(self._gathering) >= _GATHERS_IN_FLIGHT:
                     self._discard_oldest_gather()
-                tensors = [store.in_transit() for store in unit.stores]
-                wait = runtime.sharding.start_gather(tensors, unit.holders.group, runtime.pool.empty)
-                self._gathering[place] = tensors, wait
+                self._gathering[place] = runtime.transfers.start_gather(unit.stores, runtime.allocator(unit))
+                if not unit.placement.prefetch and place != wanted:
+                    self._gathering.pop(place)()
             else:
                 # Finishing a reduce may involve replicas, so it happens at the same place on every rank.
                 if len(self._reducing) >= _REDUCES_IN_FLIGHT:
@@ -168,7 +168,8 @@ class Pass:
                 self._arrivals.pop(place, None)
                 self._reduces_of[unit.index].popleft()
                 self._reducing.append(runtime.gradients.start_reduce([w for w in unit.weights if w.bit & entry[2]]))
+                while self._reducing and not unit.placement.prefetch:
+                    self._reducing.popleft()()
 
     def _discard_oldest_gather(self) -> None:
-        _, wait = self._gathering.pop(next(iter(self._gathering)))
-        wait()
+        self._gathering.pop(next(iter(self._gathering)))()

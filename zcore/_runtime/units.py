@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import attrs
 import torch
 
-from zcore._strategies.placement import UnitPlacement
+from zcore._strategies.placement import UnitInfo, UnitPlacement
 from zcore._tensors.sharded import ShardedParam
-from zcore._tensors.store import Holders, Store
+from zcore._tensors.store import Cell, Holders, Store
 
+PARTS = ("weights", "gradients", "optimizer")
 _DEFAULT_UNITS = 32
 _LARGEST_DEFAULT = 128 << 20
 
@@ -26,6 +27,7 @@ class Weight(ShardedParam):
         self._no_swapping = weakref.ref(parameter)  # torch.utils.swap_tensors refuses a tensor that has one
         self.bit = 1 << len(unit.weights)
         self.exact_dtype = exact  # of its master, its gradient and its optimizer state
+        self.states = 0  # the tensors of its size that its optimizer is known to keep
         self.unreduced: torch.Tensor | None = None
         self.pending: Store | None = None
         self.grad_tensor: torch.Tensor | None = None  # what the user sees of `grad`
@@ -35,21 +37,24 @@ class Weight(ShardedParam):
 @attrs.define(eq=False)
 class Unit:
     index: int
-    name: str
+    info: UnitInfo
     holders: Holders
     placement: UnitPlacement
     always_whole: bool
     weights: list[Weight] = attrs.Factory(list)
     pins: int = 0
     """The open `engine.gathered` blocks that cover it."""
+    tiers: dict[str, str] = attrs.Factory(lambda self: {p: getattr(self.placement, p) for p in PARTS}, takes_self=True)
+    """Where its parts are on this rank. An eviction makes that differ from the placement, which all ranks share."""
+    cells: dict[str, weakref.WeakSet[Cell]] = attrs.Factory(lambda: {part: weakref.WeakSet() for part in PARTS})
+
+    @property
+    def name(self) -> str:
+        return self.info.name
 
     @property
     def stores(self) -> list[Store]:
         return [weight.data for weight in self.weights]
-
-    @property
-    def size(self) -> int:
-        return sum(store.numel * store.dtype.itemsize for store in self.stores)
 
 
 def group_parameters(

@@ -6,14 +6,14 @@ import torch
 
 from zcore._runtime.units import Unit, Weight
 from zcore._tensors.layout import Layout
-from zcore._tensors.store import Cell, Store
+from zcore._tensors.store import Store
 
 if TYPE_CHECKING:
     from zcore._runtime.runtime import Runtime
 
 
 def working_store(runtime: "Runtime", unit: Unit, name: str, layout: Layout, shard: torch.Tensor) -> Store:
-    cell = Cell(runtime.tiers[unit.placement.weights].put(shard))
+    cell = runtime.mover.put(unit, "weights", shard)
     store = Store(runtime, name, layout, shard.dtype, runtime.device, unit.holders, cell)
     store.unit = unit
     return runtime.shelf.add(store)
@@ -22,7 +22,7 @@ def working_store(runtime: "Runtime", unit: Unit, name: str, layout: Layout, sha
 def state_store(weight: Weight, name: str, shard: torch.Tensor) -> Store:
     """A store with a weight's layout, in the tier of its optimizer state."""
     data, runtime = weight.data, weight.data.runtime
-    cell = Cell(runtime.tiers[weight.unit.placement.optimizer].put(shard))
+    cell = runtime.mover.put(weight.unit, "optimizer", shard)
     return runtime.shelf.add(Store(runtime, name, data.layout, shard.dtype, data.device, data.holders, cell))
 
 
@@ -38,7 +38,7 @@ def remember_unedited(store: Store) -> None:
     """Keep a master as it is before a first edit, since SAM or an EMA will put back a low-precision copy of it."""
     master = store.master or (store if store.working() else None)
     if master is not None and master.unedited is None and (unit := (master.working() or store).unit) is not None:
-        master.unedited = store.runtime.tiers[unit.placement.optimizer].put(master.payload.clone())
+        master.unedited = store.runtime.mover.put(unit, "optimizer", master.payload.clone())
 
 
 def with_low_bits(store: Store, shard: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ def with_low_bits(store: Store, shard: torch.Tensor) -> torch.Tensor:
     if master is None:
         return shard
     result = shard.to(master.dtype)
-    for slot in (master.cell.open(), master.unedited):
+    for slot in (master.cell, master.unedited):
         if slot is not None:
             known = slot.read().to(shard.device)
             result = torch.where(shard == known.to(store.dtype), known, result)

@@ -164,7 +164,7 @@ class Writer:
                     shard = with_low_bits(old, shard) if layout == old.layout else shard
                     ensure_master(weight, shard.to(weight.exact_dtype, copy=True))
                     if layout == old.layout:
-                        weight.data.exact.unedited = old.master.unedited or old.master.cell.slot
+                        weight.data.exact.unedited = old.master.unedited or old.master.cell
                 runtime.pager.refresh([weight.data])
         if gradient is not None and weight.data.layout != old.layout:
             self.assign_gradient(weight, gradient if gradient.shape == value.shape else None)

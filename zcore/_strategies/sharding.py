@@ -15,7 +15,7 @@ Wait = Callable[[], None]
 """Finishes a transfer. It is called exactly once; on an accelerator it need only order the current stream."""
 
 
-def _fresh(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def fresh(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.empty(numel, dtype=dtype, device=device)
 
 
@@ -42,7 +42,7 @@ class ShardingStrategy(abc.ABC):
         self, sizes: Sequence[int], dtype: torch.dtype, device: torch.device, group: dist.ProcessGroup
     ) -> list[torch.Tensor]:
         """Memory for the shards of a unit's weights. All ranks call it together, so it may be shared."""
-        return [_fresh(size, dtype, device) for size in sizes]
+        return [fresh(size, dtype, device) for size in sizes]
 
     def shard(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:
         """Keep only this rank's part of each whole tensor. Nothing is sent."""
@@ -57,11 +57,11 @@ class ShardingStrategy(abc.ABC):
 
     def gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:
         """Make each sharded tensor whole."""
-        self.start_gather([t for t in dict.fromkeys(tensors) if t.is_sharded], _or_default(group), _fresh)()
+        self.start_gather([t for t in dict.fromkeys(tensors) if t.is_sharded], _or_default(group), fresh)()
 
     def reduce(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:
         """Turn each whole tensor into this rank's shard of its sum over the group."""
-        self.start_reduce([t for t in dict.fromkeys(tensors) if not t.is_sharded], _or_default(group), _fresh)()
+        self.start_reduce([t for t in dict.fromkeys(tensors) if not t.is_sharded], _or_default(group), fresh)()
 
     def close(self) -> None:  # noqa: B027
         """Give back whatever the strategy holds. Called when the engine closes."""

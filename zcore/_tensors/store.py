@@ -44,39 +44,46 @@ class Holders:
 
 
 @attrs.define(eq=False)
-class Cell:
-    """This rank's shard. It outlives its store for as long as another rank may ask for it."""
+class Cell(Slot):
+    """This rank's shard, in whichever tier it now is. It outlives its store while another rank may ask for it."""
 
     slot: Slot | None
     factor: float | torch.Tensor = 1.0
     """The values are the slot's times this. Averaging, unscaling and clipping a gradient so cost no pass."""
+    tier: str = "host"
+    nbytes: int = 0
 
     def open(self) -> Slot:
         if self.slot is None:
             raise ZcoreError(CLOSED)
         return self.slot
 
+    def read(self) -> torch.Tensor:
+        """Without the factor."""
+        return self.open().read()
+
     def is_scaled(self) -> bool:
         return isinstance(self.factor, torch.Tensor) or self.factor != 1
 
     def values(self) -> torch.Tensor:
-        shard = self.open().read()
+        shard = self.read()
         return shard * self._factor_on(shard.device) if self.is_scaled() else shard
 
     def apply_factor(self) -> None:
         if self.is_scaled():
-            shard = self.open().read()
+            shard = self.read()
             self.write(shard.mul_(self._factor_on(shard.device)))
 
-    def write(self, shard: torch.Tensor) -> None:
-        self.open().write(shard)
+    def write(self, values: torch.Tensor) -> None:
+        self.open().write(values)
         self.factor = 1.0
 
     def add(self, shard: torch.Tensor, factor: float) -> None:
         if isinstance(self.factor, torch.Tensor) or self.factor != factor:
             self.apply_factor()
-        total = self.open().read()
-        self.open().write(total.add_(shard.to(total.device), alpha=factor / float(self.factor)))
+        total = self.read()
+        total.add_(shard.to(total.device), alpha=factor / float(self.factor))
+        self.open().write(total)
 
     def _factor_on(self, device: torch.device) -> float | torch.Tensor:
         return self.factor.to(device) if isinstance(self.factor, torch.Tensor) else self.factor
@@ -106,7 +113,8 @@ class Source(abc.ABC):
         if self._hollow is None:
             self._hollow = private.hollow_tensor(cls, self.numel, self.dtype, self.device)
             self._lend()
-        return self.layout.view(self._hollow)
+        with private.no_torch_dispatch():
+            return self.layout.view(self._hollow)
 
     def show(self, whole: torch.Tensor) -> None:
         self.hide()
@@ -151,7 +159,7 @@ class Store(Source, ShardedTensor):
         self.residence: Residence | None = None
         self.master: Store | None = None
         self.working: Callable[[], Store | None] = lambda: None  # for a master: the store that follows it
-        self.unedited: Slot | None = None  # for a master: its shard as the last step left it, once it is edited
+        self.unedited: Cell | None = None  # for a master: its shard as the last step left it, once it is edited
         self.is_gradient = False
         self.zeroed = False  # for a gradient: cleared in place, with nothing added since
         self.prepared = True  # until then, rank 0's writes win
@@ -172,11 +180,6 @@ class Store(Source, ShardedTensor):
         """The elements that a rank of the row holds, without its padding."""
         size = self.shard_size(len(self.holders.row))
         return slice(min(index * size, self.numel), min((index + 1) * size, self.numel))
-
-    def in_transit(self) -> ShardedTensor:
-        """A ShardedTensor over this shard that a strategy may gather in place."""
-        shard = self.payload.to(self.device, non_blocking=self.device.type != "cpu")
-        return ShardedTensor.from_shard(shard, torch.Size([self.numel]))
 
     def read(self) -> torch.Tensor:
         return self.runtime.pager.read(self)

@@ -40,6 +40,11 @@ def _extend_gloo() -> None:
             group._register_backend(torch.device("sim"), dist.ProcessGroup.BackendType.GLOO, gloo)
 
 
+def _set_fraction(fraction: float, device: object = None) -> None:
+    total = torch.accelerator.get_memory_info()[1]
+    torch.ops.sim.set_allowed(None if fraction >= 1 else round(fraction * total))
+
+
 def _device_module() -> types.ModuleType:
     """What torch and transformers look for in the counterpart of `torch.cuda`."""
     accelerator = torch.accelerator
@@ -63,6 +68,7 @@ def _device_module() -> types.ModuleType:
         max_memory_allocated=accelerator.max_memory_allocated,
         reset_peak_memory_stats=accelerator.reset_peak_memory_stats,
         mem_get_info=accelerator.get_memory_info,
+        set_per_process_memory_fraction=_set_fraction,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         # The device draws from the host's generator.
         manual_seed=torch.default_generator.manual_seed,

@@ -32,6 +32,12 @@ def reset_peak() -> None:
     torch.accelerator.reset_peak_memory_stats()
 
 
+def moved() -> int:
+    """The bytes that have been copied between the host and the device, in both directions, since `install()`."""
+    _require_device()
+    return torch.ops.sim.moved()
+
+
 def _require_device() -> None:
     if not is_installed():
         raise ZcoreError("the simulated device is not installed in this process. Call simdevice.install() first.")

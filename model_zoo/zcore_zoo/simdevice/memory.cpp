@@ -17,6 +17,8 @@ constexpr int64_t kUnlimited = INT64_MAX;
 struct Ledger {
   std::mutex mutex;
   int64_t capacity = kUnlimited;
+  int64_t allowed = kUnlimited;  // the process's own limit
+  int64_t moved = 0;
   c10::CachingAllocator::Stat bytes, allocations;
   std::map<const char*, size_t> pinned;
 };
@@ -41,9 +43,10 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     if (size == 0) return {nullptr, kDevice};
     const std::lock_guard lock(ledger.mutex);
-    TORCH_CHECK_WITH(OutOfMemoryError, int64_t(size) <= ledger.capacity - ledger.bytes.current,
-                     "sim out of memory: asked for ", size, " bytes with ", ledger.bytes.current, " of ",
-                     ledger.capacity, " in use");
+    const int64_t limit = std::min(ledger.capacity, ledger.allowed);
+    TORCH_CHECK_WITH(OutOfMemoryError, int64_t(size) <= limit - ledger.bytes.current,
+                     "sim out of memory: asked for ", size, " bytes with ", ledger.bytes.current, " of ", limit,
+                     " in use");
     auto block = std::make_shared<Block>(size);
     block->streams.insert(current_stream());
     ledger.bytes.increase(size);
@@ -107,7 +110,17 @@ void set_capacity(std::optional<int64_t> bytes) {
   ledger.capacity = bytes.value_or(kUnlimited);
 }
 
+void set_allowed(std::optional<int64_t> bytes) {
+  const std::lock_guard lock(ledger.mutex);
+  ledger.allowed = bytes.value_or(kUnlimited);
+}
+
 }  // namespace
+
+int64_t add_moved(int64_t bytes) {
+  const std::lock_guard lock(ledger.mutex);
+  return ledger.moved += bytes;
+}
 
 Block::Block(size_t size) : data(c10::alloc_cpu(size)), size(size) {
   std::memset(data, 0xFF, size);  // NaN as a float and -1 as an integer, so unwritten memory shows
@@ -160,6 +173,8 @@ TORCH_LIBRARY_FRAGMENT(sim, m) {
   c10::SetAllocator(kType, device_allocator());
   at::setHostAllocator(kType, static_cast<at::HostAllocator*>(pinned_allocator()));
   m.def("set_capacity", &set_capacity);
+  m.def("set_allowed", &set_allowed);
+  m.def("moved", [] { return add_moved(0); });
 }
 
 }  // namespace sim

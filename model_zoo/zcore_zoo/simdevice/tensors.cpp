@@ -67,6 +67,7 @@ at::Tensor& set_empty(at::Tensor& tensor) {
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   for (const auto& side : {to, from})
     TORCH_CHECK(side.is_cpu() || side.is_privateuseone(), "sim cannot copy to or from ", side.device());
+  if (to.is_cpu() != from.is_cpu()) add_moved(to.numel() * (to.is_cpu() ? from : to).itemsize());
   const HostScope scope;
   at::assert_no_internal_overlap(to);
   at::assert_no_partial_overlap(to, from);

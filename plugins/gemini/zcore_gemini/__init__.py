@@ -1,0 +1,19 @@
+"""Training inside a memory budget, and knowing beforehand whether a job fits."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from zcore_gemini._stats import MemStatsCollector
+
+__all__ = ["MemStatsCollector"]
+
+# The entry module is in this package, and listing plugins must not import torch.
+_HOMES = {"MemStatsCollector": "_stats"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,122 @@
+"""The arithmetic of placement: what a device needs besides shards, and which shards are worth its room."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+
+from zcore import Budget, UnitInfo, UnitPlacement
+from zcore_gemini._route import Route
+
+PARTS = ("weights", "gradients", "optimizer")
+_PACKED = 1 << 20  # bytes of a tensor up to which a sharding strategy may copy it into a bucket
+
+
+def size_of(unit: UnitInfo, part: str) -> int:
+    return unit.masters + unit.states if part == "optimizer" else getattr(unit, part)
+
+
+def unplaced(units: Sequence[UnitInfo], stage: int, prefetch: bool) -> int:
+    """The device memory for weights that the stage keeps whole, and for transfers that overlap computation."""
+
+    def two_largest(sizes: Callable[[UnitInfo], tuple[int, int]]) -> int:
+        in_flight = (
+            (whole + min(whole, _PACKED * len(u.parameters)) + shard) for u in units for whole, shard in [sizes(u)]
+        )
+        return sum(heapq.nlargest(2, in_flight))
+
+    gathers = two_largest(lambda unit: (unit.gathered, unit.weights)) if stage == 3 else 0
+    reduces = two_largest(lambda unit: (whole_gradient(unit), unit.gradients)) if stage > 1 else 0
+    return sum(unit.gathered for unit in units) * (stage < 3) + (gathers + reduces) * prefetch
+
+
+def whole_gradient(unit: UnitInfo) -> int:
+    return unit.gradients * unit.gathered // max(unit.weights, 1)
+
+
+class Arrangement:
+    """Parts are given tiers one by one, and each tier's room shrinks."""
+
+    def __init__(self, units: Sequence[UnitInfo], budget: Budget, prefetch: bool, headroom: int = 0) -> None:
+        self.units, self.budget, self.prefetch = units, budget, prefetch
+        self.room = {tier: budget.room(tier) for tier in budget.capacities}
+        if budget.device_is_host:
+            self.room["device"] = min(self.room["device"], self.room.pop("host"))
+        self.room["device"] -= unplaced(units, budget.stage, prefetch) + headroom
+        self.headroom = headroom
+        self.tiers: dict[tuple[int, str], str] = {}
+        self.kept: set[int] = set()
+        for index in range(len(units)):
+            if budget.stage < 3:
+                self.tiers[index, "weights"] = "device"  # the shard is a part of the whole
+            if budget.state_tier:
+                self.put(index, ["optimizer"], budget.state_tier)
+
+    @property
+    def fits(self) -> bool:
+        return all(room + self.headroom * (tier == "device") >= 0 for tier, room in self.room.items())
+
+    def size(self, index: int, parts: Iterable[str]) -> int:
+        """Of those that have no tier yet."""
+        return sum(size_of(self.units[index], part) for part in parts if (index, part) not in self.tiers)
+
+    def put(self, index: int, parts: Sequence[str], tier: str) -> None:
+        tier = "device" if tier == "host" and self.budget.device_is_host else tier
+        self.room[tier] -= self.size(index, parts)
+        for part in parts:
+            self.tiers.setdefault((index, part), tier)
+
+    def put_if_it_fits(self, index: int, parts: Sequence[str], tier: str) -> None:
+        if self.size(index, parts) <= self.room[tier]:
+            self.put(index, parts, tier)
+
+    def gathering_cost(self, index: int) -> int:
+        unit = self.units[index]
+        return max(unit.gathered - unit.weights * (self.tiers[index, "weights"] == "device"), 0)
+
+    def keep_gathered(self, index: int) -> None:
+        if self.budget.stage == 3:
+            self.room["device"] -= self.gathering_cost(index)
+            self.kept.add(index)
+
+    def placements(self) -> list[UnitPlacement]:
+        return [
+            UnitPlacement(
+                **{part: self.tiers[index, part] for part in PARTS},  # type: ignore[arg-type]
+                keep_gathered=index in self.kept,
+                prefetch=self.prefetch,
+            )
+            for index in range(len(self.units))
+        ]
+
+
+def by_urgency(count: int, route: Route) -> list[int]:
+    """Units in the order in which they are needed once activations are at their most."""
+    turn = route.turn
+    return sorted(range(count), key=lambda index: route.next_use(index, "weights", turn))
+
+
+def fill_the_device(plan: Arrangement, route: Route) -> None:
+    """Take first what saves the most traffic for its size."""
+    offers: list[tuple[float, int, Sequence[str]]] = []
+    for index in by_urgency(len(plan.units), route):
+        unit, uses = plan.units[index], route.uses(index)
+        # An update on the host sends its weights back, and fetches them first unless it has masters.
+        update = unit.weights * (1 if unit.masters else 2) if unit.gradients and uses else 0
+        loads = unit.weights * (uses if plan.budget.stage == 3 else 0)
+        alone = max(loads - update, 0) / max(unit.weights, 1)
+        offers.append((alone, index, ["weights"]))
+        if (index, "optimizer") not in plan.tiers:
+            saved = unit.gradients * route.uses(index, backward=True) + (loads if plan.budget.stage == 3 else update)
+            offers.append((saved / max(plan.size(index, PARTS), 1), index, PARTS))
+    for _, index, parts in sorted(offers, key=lambda offer: -round(offer[0], 2)):
+        plan.put_if_it_fits(index, parts, "device")
+
+
+def spill(plan: Arrangement, route: Route) -> None:
+    """Give the rest the nearest tier that has room. Optimizer state, which is used least, goes furthest."""
+    nearest = [tier for tier in plan.room if tier != "device" or plan.budget.device_is_host]
+    order = by_urgency(len(plan.units), route)
+    for part in PARTS:
+        for index in order:
+            for tier in [*nearest, "device"]:
+                plan.put_if_it_fits(index, [part], tier)
+            plan.put(index, [part], nearest[-1])  # the engine refuses this, with the figures

@@ -1,0 +1,8 @@
+import zcore
+
+ZCORE_PLUGIN_API = 1
+
+
+@zcore.hookimpl
+def zcore_placement() -> dict[str, str]:
+    return {name: f"zcore_gemini._policies:{name.title()}Placement" for name in ("host", "static", "auto")}

@@ -1,0 +1,121 @@
+"""The three placements. Each measures the first step, and overlaps transfers afterwards if there is room for it."""
+
+import abc
+from collections.abc import Sequence
+
+import zcore
+from zcore import Budget, UnitInfo, UnitPlacement
+from zcore_gemini._arrange import (
+    PARTS,
+    Arrangement,
+    by_urgency,
+    fill_the_device,
+    size_of,
+    spill,
+    unplaced,
+    whole_gradient,
+)
+from zcore_gemini._route import Route
+from zcore_gemini._stats import MemStatsCollector
+from zcore_gemini._steward import Steward
+
+
+class _Policy(zcore.PlacementStrategy):
+    """With no engine, `place` answers for the steps after the first, and takes the activations from the budget."""
+
+    _evicts = _guards = False
+    _steward: Steward | None = None
+
+    @property
+    def stats(self) -> MemStatsCollector:
+        if self._steward is None:
+            raise zcore.ZcoreError("A placement has statistics only once it is an engine's. Pass it to zcore.launch.")
+        return self._steward.stats
+
+    def watch(self, memory: zcore.Memory) -> Steward:
+        self._steward = Steward(memory, self._evicts, self._guards)
+        return self._steward
+
+    def place(self, units: Sequence[UnitInfo], budget: Budget) -> list[UnitPlacement]:
+        steward = self._steward
+        if steward is not None:
+            steward.expect(len(units))
+        route = Route.there_and_back(len(units)) if steward is None else steward.route
+        measuring = steward is not None and steward.measuring
+        # Until it is measured, guess that the largest unit needs as much again for its activations.
+        headroom = 2 * max((unit.gathered + whole_gradient(unit) for unit in units), default=0) * measuring
+        for prefetch in (False,) if measuring else (True, False):
+            plan = Arrangement(units, budget, prefetch, headroom)
+            self._arrange(plan, route, measuring)
+            if plan.fits:
+                break
+        if steward is not None:
+            movable = [part for (_, part), tier in plan.tiers.items() if tier == "device" and len(plan.room) > 1]
+            anything = any(part != "weights" or budget.stage == 3 for part in movable) or bool(plan.kept)
+            steward.adopt(unplaced(units, budget.stage, plan.prefetch), self._evicts and anything)
+        return plan.placements()
+
+    @abc.abstractmethod
+    def _arrange(self, plan: Arrangement, route: Route, measuring: bool) -> None: ...
+
+
+class StaticPlacement(_Policy):
+    """These fractions of the shards stay on the device, in whole units, and the rest waits on the host."""
+
+    def __init__(
+        self, weights: float = 1.0, optimizer: float = 0.0, gradients: float | None = None, gathered: float = 0.0
+    ) -> None:
+        gradients = optimizer if gradients is None else gradients
+        self._fractions = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "gathered": gathered}
+        for name, value in self._fractions.items():
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+                raise zcore.ZcoreError(f'placement "static": {name}={value!r} is not valid. Give a number from 0 to 1.')
+
+    def _arrange(self, plan: Arrangement, route: Route, measuring: bool) -> None:
+        for part in PARTS:
+            staying = self._share(plan.units, part)
+            for index in range(len(plan.units)):
+                plan.put(index, [part], "device" if index in staying else "host")
+        for index in () if measuring else self._share(plan.units, "gathered"):
+            plan.keep_gathered(index)
+
+    def _share(self, units: Sequence[UnitInfo], part: str) -> set[int]:
+        """The last units, whose weights backward needs first."""
+        # Gradients are measured as the optimizer's state is, so that equal fractions choose the same units.
+        sizes = [size_of(unit, "gradients" if part == "optimizer" else part) for unit in units]
+        left, chosen = round(sum(sizes) * self._fractions[part]), set()
+        for index in reversed(range(len(units)) if self._fractions[part] else ()):
+            if sizes[index] <= left:
+                left -= sizes[index]
+                chosen.add(index)
+        return chosen
+
+
+class HostPlacement(StaticPlacement):
+    """All shards wait on the host between uses."""
+
+    def __init__(self) -> None:
+        super().__init__(weights=0.0)
+
+
+class AutoPlacement(_Policy):
+    """What fits beside the activations stays on the device. With `guard`, it makes way when they grow."""
+
+    _evicts = True
+
+    def __init__(self, guard: bool = True) -> None:
+        if not isinstance(guard, bool):
+            raise zcore.ZcoreError(f'placement "auto": guard={guard!r} is not valid. Use true or false.')
+        self._guards = guard
+
+    def _arrange(self, plan: Arrangement, route: Route, measuring: bool) -> None:
+        order = by_urgency(len(plan.units), route)
+        if not plan.budget.device_is_host:
+            for index in order if measuring else ():
+                plan.put_if_it_fits(index, ["weights"], "device")
+            if not measuring or sum(plan.size(index, PARTS) for index in order) <= plan.room["device"]:
+                fill_the_device(plan, route)
+        spill(plan, route)
+        for index in () if measuring else order:
+            if plan.tiers[index, "weights"] == "device" and plan.gathering_cost(index) <= plan.room["device"]:
+                plan.keep_gathered(index)

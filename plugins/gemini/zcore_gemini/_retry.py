@@ -1,0 +1,52 @@
+"""What an operator may have changed by the time that it runs out of memory."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Undo = Callable[[], None]
+
+
+def _nothing() -> None:
+    return None
+
+
+def checkpoint(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> Undo | None:
+    """The way back to now, so that an operator can be run again; or None if it must not be."""
+    kind = _kind(op)
+    if kind == "random":
+        return _random_state(
+            next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)), None), device
+        )
+    if kind == "statistics":
+        return _values([arg for arg in args[3:5] if isinstance(arg, torch.Tensor) and arg.device == device])
+    return _nothing if kind == "plain" else None
+
+
+@functools.cache
+def _kind(op: Any) -> str:
+    schema = getattr(op, "_schema", None)
+    if schema is None or "c10d" in op.namespace or (op.namespace != "aten" and schema.is_mutable):
+        return "unknown"
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return "random"
+    return "statistics" if "batch_norm" in schema.name and "backward" not in schema.name else "plain"
+
+
+def _random_state(generator: torch.Generator | None, device: torch.device) -> Undo:
+    if generator is not None:
+        return functools.partial(generator.set_state, generator.get_state())  # type: ignore[return-value]
+    module = torch.get_device_module(device)
+    return functools.partial(module.set_rng_state, module.get_rng_state(device), device)
+
+
+def _values(tensors: Sequence[torch.Tensor]) -> Undo:
+    saved = [tensor.clone() for tensor in tensors]
+
+    def undo() -> None:
+        for tensor, values in zip(tensors, saved, strict=True):
+            tensor.data.copy_(values)
+
+    return undo

@@ -1,0 +1,96 @@
+"""The memory statistics of the measuring step."""
+
+from collections.abc import Iterable
+
+import attrs
+import torch
+
+import zcore
+from zcore_gemini._meters import LiveBytes, Meter, meter_for
+
+TIERS = ("device", "host")
+
+
+@attrs.define
+class _Record:
+    """One period in one tier."""
+
+    held: zcore.Holdings
+    """At its start."""
+    non_model: int = 0
+
+
+class MemStatsCollector:
+    """What each period of the measuring step held and needed, in bytes. It is at `engine.placement.stats`."""
+
+    def __init__(self, memory: zcore.Memory) -> None:
+        self.periods: list[zcore.Period] = []
+        self._memory = memory
+        self._meters: dict[str, Meter] = {"device": meter_for(memory.device)}
+        self._meters["host"] = self._meters["device"] if memory.device.type == "cpu" else LiveBytes(torch.device("cpu"))
+        self._records: dict[str, list[_Record]] = {tier: [] for tier in TIERS}
+        self._baselines: dict[str, tuple[int, int]] = {}  # while a period is open: what is placed, and all that is held
+        self._needs = dict.fromkeys(TIERS, 0)  # the most bytes at once, besides what is placed
+        self._highest = 0  # on the device
+
+    def model_data_list(self, tier: str) -> list[int]:
+        """The weights at each period's start: each once, at its shard's size, or whole while it is gathered."""
+        return [held.weights for held in self.holdings_list(tier)]
+
+    def non_model_data_list(self, tier: str) -> list[int]:
+        """Each period's peak, less all that the engine held at its start."""
+        self._fold()
+        return [record.non_model for record in self._of(tier)]
+
+    def holdings_list(self, tier: str) -> list[zcore.Holdings]:
+        """The weights, masters, gradients, optimizer states and buffers at each period's start."""
+        return [record.held for record in self._of(tier)]
+
+    def _of(self, tier: str) -> list[_Record]:
+        if tier not in TIERS:
+            raise zcore.ZcoreError(f'There are no statistics for {tier!r}. Ask for "device" or "host".')
+        return self._records[tier]
+
+    def _restart(self) -> None:
+        self._stop()
+        self.periods, self._records = [], {tier: [] for tier in TIERS}
+
+    def _enter(self, period: zcore.Period) -> None:
+        self._fold()
+        self.periods.append(period)
+        for tier, held in self._rebase().items():
+            self._records[tier].append(_Record(attrs.evolve(held, placed=(), passing=())))
+
+    def _stop(self) -> None:
+        self._fold()
+        self._baselines = {}
+
+    def _fold(self) -> None:
+        """Take the peak so far into the open period."""
+        for tier, (placed, held) in self._baselines.items():
+            peak, record = self._meters[tier].peak(), self._records[tier][-1]
+            record.non_model = max(record.non_model, peak - held)
+            self._needs[tier] = max(self._needs[tier], peak - placed)
+        if self._baselines:
+            self._highest = max(self._highest, self._meters["device"].peak())
+
+    def _rebase(self) -> dict[str, zcore.Holdings]:
+        """Measure on from what the engine holds now, as after an eviction."""
+        holdings = self._count_holdings()
+        for tier, held in holdings.items():
+            self._baselines[tier] = _bytes(held.placed), _bytes([*held.placed, *held.passing])
+            self._meters[tier].reset_peak()
+        return holdings
+
+    def _count_holdings(self) -> dict[str, zcore.Holdings]:
+        holdings = {tier: self._memory.holdings(tier) for tier in TIERS}
+        for tier, held in holdings.items():
+            if isinstance(meter := self._meters[tier], LiveBytes):
+                for tensor in (*held.placed, *held.passing):
+                    meter.note(tensor)
+        return holdings
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

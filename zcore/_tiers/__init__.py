@@ -1,0 +1,1 @@
+"""Puts shards where the placement says, and moves them when it changes."""
