@@ -1,6 +1,7 @@
 # Each target makes the environment that it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 PACKAGES := . $(wildcard plugins/*) model_zoo
 SOURCES := zcore $(wildcard plugins/*/zcore_*/) model_zoo/zcore_zoo examples/plugin/zcore_int8 examples/*.py benchmarks/*.py
 NATIVE := $(wildcard plugins/*/setup.py plugins/*/csrc/*)
@@ -11,10 +12,10 @@ demo: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/finetune.py
 
 test: .venv/ready
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 test-all: .venv/ready
-	$(BIN)/pytest -q --zcore-all
+	$(PYTEST) --zcore-all
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -37,13 +37,13 @@ def train(model, optimizer, steps=1, width=8):
         optimizer.zero_grad()
 
 
-def spawn_on_sim(fn, world_size):
+def spawn_on_sim(fn, world_size, **options):
     def rank():
         simdevice.install()
         return fn()
 
     simdevice.build()
-    return spawn(rank, world_size)
+    return spawn(rank, world_size, **options)
 
 
 def torchrun(*arguments, ranks=2, python=sys.executable):

@@ -18,41 +18,54 @@ AXES = {
 }
 PRODUCT = [dict(zip(AXES, values, strict=True)) for values in itertools.product(*AXES.values())]
 VARIANTS = [{"precision": "bf16"}, {"precision": "fp16"}, {"device": "sim"}]
+PLACED = [{"placement": name, "device": device} for device in ("sim", "cpu") for name in ("auto", "host", "static")]
 
 
 def applies(entry, variant):
-    return not {"fp32_only" if "precision" in variant else "cpu_only"} & entry.tags
+    needs = {"fp32_only": "precision" in variant, "cpu_only": variant.get("device") == "sim"}
+    return not any(needs[tag] for tag in needs.keys() & entry.tags)
 
 
 def combinations(exhaustive):
-    """By default each entry runs twice: at stage 3 on several ranks, and in another combination.
+    """By default each entry runs once at stage 3 on several ranks, and every third in another combination too.
 
-    The combinations take turns, so all are used. Two thirds of the entries have a variant in one of their runs.
+    The combinations take turns, so all are used. Every other run has a variant or a placement.
     """
     shuffled = random.Random(0).sample(PRODUCT, len(PRODUCT))
     hardest = [settings for settings in shuffled if settings["stage"] == 3 and settings["ranks"] > 1]
-    turns = zip(itertools.cycle(hardest), itertools.cycle(s for s in shuffled if s not in hardest))
-    for index, ((name, entry), turn) in enumerate(zip(model_zoo.items(), turns, strict=False)):
-        variants = [variant for variant in VARIANTS if applies(entry, variant)]
-        chosen = list(turn)
+    hard, others = itertools.cycle(hardest), itertools.cycle(s for s in shuffled if s not in hardest)
+    extras = itertools.cycle([each for extra in VARIANTS * 2 + PLACED[:4] for each in ({}, extra)] + [{}])
+    for index, (name, entry) in enumerate(model_zoo.items()):
+        first = next(hard)
         if exhaustive:
-            chosen = PRODUCT + [turn[0] | variant | {"stage": s} for variant in variants for s in AXES["stage"]]
-        elif variants and index % 3:
-            chosen[index % 3 - 1] = chosen[index % 3 - 1] | variants[index // 3 % len(variants)]
+            runs = [(settings, {}) for settings in PRODUCT]
+            runs += [(first | {"stage": stage}, variant) for variant in VARIANTS for stage in AXES["stage"]]
+            runs += [(first if place % 2 else next(others), extra) for place, extra in enumerate(PLACED, index)]
+            chosen = [settings | extra for settings, extra in runs if applies(entry, extra)]
+        else:
+            runs = [(settings, next(extras)) for settings in ([first] if index % 3 else [first, next(others)])]
+            chosen = [settings | extra if applies(entry, extra) else settings for settings, extra in runs]
+        jobs = {}  # those with the same ranks and device share processes
         for settings in chosen:
-            yield pytest.param(name, settings, id="-".join([name, *(f"{k}={v}" for k, v in settings.items())]))
+            jobs.setdefault((settings["ranks"], settings.get("device", "cpu")), []).append(settings)
+        for (ranks, device), job in jobs.items():
+            label = "-".join(f"{k}={v}" for k, v in job[0].items()) if len(job) == 1 else f"ranks={ranks}-{device}"
+            yield pytest.param(name, job, id=f"{name}-{label}")
 
 
 def pytest_generate_tests(metafunc):
-    if "settings" in metafunc.fixturenames:
-        metafunc.parametrize(("name", "settings"), list(combinations(metafunc.config.getoption("--zcore-all"))))
+    if "job" in metafunc.fixturenames:
+        metafunc.parametrize(("name", "job"), list(combinations(metafunc.config.getoption("--zcore-all"))))
 
 
-def test_trains_as_plain_pytorch(name, settings):
+def test_trains_as_plain_pytorch(name, job):
+    def rank():
+        for settings in job:
+            print(settings)  # the last one printed is the one that failed
+            compare(name, **{key: value for key, value in settings.items() if key != "ranks"})
+
     model_zoo[name].preload()
-    options = {key: value for key, value in settings.items() if key != "ranks"}
-    run = spawn_on_sim if settings.get("device") == "sim" else spawn
-    run(lambda: compare(name, **options), settings["ranks"])
+    (spawn_on_sim if job[0].get("device") == "sim" else spawn)(rank, job[0]["ranks"])
 
 
 @pytest.mark.parametrize("unit_size", [0, 600, "1MB"])

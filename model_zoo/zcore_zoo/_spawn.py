@@ -1,5 +1,6 @@
 """Runs a function on real ranks."""
 
+import contextlib
 import gc
 import inspect
 import multiprocessing
@@ -80,6 +81,8 @@ def _run_rank(fn: Callable[..., Any], rank: int, world_size: int, folder: str, p
     gc.freeze()  # a collection would visit, and so copy, every page that came from the parent
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    with contextlib.suppress(AttributeError, OSError):  # gloo's thread spins if it preempts the one with its lock
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     try:
         _forget_inherited_groups()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -191,7 +192,7 @@ class ModuleCalls:
         if model.outermost is self:
             model.outermost = None
             passes = model.runtime.passes
-            passes.end_forward()
+            passes.end_forward(failed=output is None and isinstance(sys.exception(), torch.OutOfMemoryError))
             model.native.end(nodes_behind(output, self._first_node))
             if model.runtime.settings.stage > 1 and torch.is_grad_enabled() and passes.repeats(self._declared_units()):
                 take_gradients_early(nodes_behind(output, self._first_node))

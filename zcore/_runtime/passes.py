@@ -19,15 +19,17 @@ if TYPE_CHECKING:
 # A rank waits for the others about as long as going alone would cost it.
 _LEAST_PATIENCE = 2.0
 _SERVED_BYTES_PER_SECOND = 5e8
+_ROOM_TO_END = 6  # units: two gathers in flight, each with its shards and a bucket
 _REMEMBERED = 256  # forward passes since the last backward
 
 
 class Passes:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        self._open: tuple[Pass, str] | None = None
+        self._open: tuple[Pass, str | None] | None = None  # with the name that it is learned under
         self._learned: dict[str, list[Entry]] = {}
         self._number = 0  # of the open pass's meeting
+        self._cut_short = False  # whether it is over, but for collectives that the other ranks need
         self.in_forward = False
         self.steps = 0
         # A backward is known by what led up to it: the optimizer that stepped last, the forwards since the
@@ -41,6 +43,8 @@ class Passes:
 
     def current(self) -> Pass | None:
         """The open pass. Nothing announces a backward, so its first need opens it."""
+        if self._cut_short:
+            self.end()
         if self._open is None and private.in_backward():
             self._begin_backward()
         return self._open[0] if self._open else None
@@ -59,9 +63,10 @@ class Passes:
             self._forwards = [*self._forwards[1 - _REMEMBERED :], (subject, units)]
         self.in_forward = True
 
-    def end_forward(self) -> None:
+    def end_forward(self, failed: bool) -> None:
         self.in_forward = False
-        self.end()
+        if not failed or self._has_room_to_end():
+            self.end()
         if not torch.is_grad_enabled():  # otherwise backward starts with what forward used last
             self._runtime.pager.clear()
 
@@ -82,7 +87,7 @@ class Passes:
         self._runtime.pager.clear()
         missing = [[unit.index] for unit in units if not _is_resident(unit)]
         if missing or always:
-            self._begin(Kind.FORWARD, subject, (missing and self._learned.get(subject)) or missing)
+            self._begin(Kind.FORWARD, subject, missing and self._learned.get(subject, missing), learn=bool(missing))
 
     def stepped(self, optimizer: int) -> None:
         self._optimizer, self.steps = optimizer, self.steps + 1
@@ -112,21 +117,38 @@ class Passes:
         return any(not set(units).isdisjoint(earlier) for _, earlier in self._forwards[:-1])
 
     def end(self) -> None:
+        self._cut_short = False
         if self._open is not None:
             current, subject = self._open
             try:
                 self._runtime.party.check()
-                self._learned[subject] = current.finish()
+                trace = current.finish()
+                if subject is not None:
+                    self._learned[subject] = trace
             finally:
                 self._open = None
 
-    def _begin(self, kind: Kind, subject: str, proposal: list[Entry]) -> Pass:
+    def _has_room_to_end(self) -> bool:
+        """After running out of memory, the rest of a pass waits for the next call, when the activations are gone."""
+        runtime = self._runtime
+        if runtime.device.type == "cpu":
+            return True
+        runtime.pager.clear()
+        most = max(unit.info.gathered for unit in runtime.units) if self._open and runtime.units else 0
+        try:
+            with private.unobserved():
+                torch.empty(_ROOM_TO_END * most, dtype=torch.uint8, device=runtime.device)
+        except torch.OutOfMemoryError:
+            self._cut_short = True
+        return not self._cut_short
+
+    def _begin(self, kind: Kind, subject: str, proposal: list[Entry], learn: bool = True) -> Pass:
         runtime, party = self._runtime, self._runtime.party
         traffic = sum(runtime.units[entry[0]].info.gathered for entry in proposal) * (party.size - 1)
         patience = min(_LEAST_PATIENCE + traffic / _SERVED_BYTES_PER_SECOND, party.timeout / 2)
         answer = party.meet(Request(kind=kind, subject=subject, value=proposal, patience=patience))
         current = Pass(runtime, answer.value if answer.verdict == Verdict.GO else [])
-        self._open, self._number = (current, subject), answer.number
+        self._open, self._number = (current, subject if learn else None), answer.number
         current.start()
         return current
 
@@ -144,7 +166,8 @@ class Passes:
 
         def abandon() -> None:
             with contextlib.suppress(ZcoreError):  # the engine has stopped, and says so at its next use
-                finish()
+                if self._open is not None and self._open[0] is current() and self._has_room_to_end():
+                    finish()
 
         def callback() -> None:
             finish()

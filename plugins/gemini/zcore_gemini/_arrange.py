@@ -7,7 +7,7 @@ from zcore import Budget, UnitInfo, UnitPlacement
 from zcore_gemini._route import Route
 
 PARTS = ("weights", "gradients", "optimizer")
-_PACKED = 1 << 20  # bytes of a tensor up to which a sharding strategy may copy it into a bucket
+_PACKED = 1 << 18  # bytes of a tensor up to which a sharding strategy may copy it into a bucket
 
 
 def size_of(unit: UnitInfo, part: str) -> int:

@@ -51,8 +51,10 @@ class MemStatsCollector:
             raise zcore.ZcoreError(f'There are no statistics for {tier!r}. Ask for "device" or "host".')
         return self._records[tier]
 
-    def _restart(self) -> None:
+    def _restart(self, forget: bool = False) -> None:
         self._stop()
+        if forget:
+            self._needs, self._highest = dict.fromkeys(TIERS, 0), 0
         self.periods, self._records = [], {tier: [] for tier in TIERS}
 
     def _enter(self, period: zcore.Period) -> None:

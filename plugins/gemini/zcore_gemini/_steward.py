@@ -40,7 +40,7 @@ class Steward(zcore.Watcher):
         self._stops: list[Stop] = []
         self._placed_for = self.route.stops
         self._now, self._module = 0, ""
-        self._evicted = self._ran_out = self._exhausted = False
+        self._evicted = self._ran_out = self._exhausted = self._failed = False
         self._largest = self._excess = 0  # where the budget is kept by counting: one operator's growth; any overrun
 
     @property
@@ -135,8 +135,9 @@ class Steward(zcore.Watcher):
 
     def _refuse_excess(self) -> None:
         """This waits for a moment at which no transfer is half done."""
-        excess, self._excess = self._excess, 0
-        if excess > 0:
+        if self._failed:
+            self._start_over()
+        if (excess := self._excess) > 0:
             raise self._too_small(self._memory.capacities["device"] + excess)
 
     def _make_room(self) -> bool:
@@ -172,8 +173,15 @@ class Steward(zcore.Watcher):
                     return tier
         return None
 
+    def _start_over(self) -> None:
+        """A batch that was refused says nothing of the ones that follow it."""
+        self._failed = self._ran_out = self._evicted = False
+        self._now = self._largest = self._excess = 0
+        self._stops, self._room, self.measuring = [], math.inf, True
+        self.stats._restart(forget=True)
+
     def _too_small(self, used: int, cause: str = "") -> BudgetError:
-        memory = self._memory
+        memory, self._failed = self._memory, True
         held = memory.holdings("device")
         parts = {"weights": held.weights, "gradients": held.gradients, "optimizer state": held.masters + held.states}
         parts["the process itself"] = (self._overhead or 0) * (self._device.type == "cpu")
@@ -185,7 +193,7 @@ class Steward(zcore.Watcher):
         subject = f"{memory.setting('device')} is too small" if total > capacity else "The device ran out of memory"
         listing = "; ".join(f"{name} {format_size(size)}" for name, size in parts.items() if size)
         return BudgetError(
-            f"{subject}: {self._module or 'the step'} needs at least {format_size(total)} ({listing}), and nothing more "
-            f"{'can' if self._evicts else 'may'} be evicted. Use a smaller batch, activation checkpointing or a smaller "
-            "unit_size, or give it more. `zcore plan` shows what would fit."
+            f"{subject}: {self._module or 'the step'} needs at least {format_size(total)} ({listing}), with nothing "
+            "left to evict. Give it more, or use a smaller batch, activation checkpointing, a smaller unit_size or "
+            "more ranks. `zcore plan` shows what would fit."
         )

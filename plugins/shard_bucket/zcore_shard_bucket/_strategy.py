@@ -8,7 +8,7 @@ import torch.distributed as dist
 from zcore import Allocator, ShardedTensor, ShardingStrategy, Wait
 from zcore_shard_bucket._transport import all_gather, reduce_scatter
 
-_ALONE = 1 << 20  # bytes from which packing and unpacking cost more than one more message
+_ALONE = 1 << 18  # bytes from which packing and unpacking cost more than one more message
 
 _Start = Callable[[list[ShardedTensor], dist.ProcessGroup, Allocator], Wait]
 
