@@ -69,26 +69,33 @@ class Owners:
                 self._runtime.shelf.parcels[self._key(member.weight)] = done.state
             self._spread(member.weight, None if done is None else done.tensor.detach())
 
+    # Both are all-to-alls with one sender or receiver, which more backends have than gather and scatter.
+
     def _collect(self, store: Store, owner: int) -> torch.Tensor | None:
         holders, shard = store.holders, store.payload.to(store.device)
-        rows = shard.new_empty(len(holders.row), len(shard)) if owner == holders.index else None
+        everyone, one = _split_sizes(holders, owner, shard.nbytes)
+        rows = shard.new_empty(sum(everyone) // shard.itemsize)
         if len(shard):
-            parts = None if rows is None else list(rows.view(torch.uint8))
-            dist.gather(shard.view(torch.uint8), parts, group=holders.group, group_dst=owner)
-        return None if rows is None else rows.view(-1)[: store.numel]
+            dist.all_to_all_single(rows.view(torch.uint8), shard.view(torch.uint8), everyone, one, holders.group)
+        return rows[: store.numel] if owner == holders.index else None
 
     def _spread(self, weight: Weight, values: torch.Tensor | None) -> None:
         data, holders = weight.data, weight.unit.holders
         shard = torch.empty(data.shard_size(len(holders.row)), dtype=data.exact.dtype, device=data.device)
+        everyone, one = _split_sizes(holders, self._owners[weight], shard.nbytes)
         if len(shard):
-            parts = None
+            rows = shard.new_zeros(sum(everyone) // shard.itemsize)
             if values is not None:
-                rows = shard.new_zeros(len(holders.row), len(shard))
                 data.layout.view(rows).copy_(values)
-                parts = list(rows.view(torch.uint8))
-            dist.scatter(shard.view(torch.uint8), parts, group=holders.group, group_src=self._owners[weight])
+            dist.all_to_all_single(shard.view(torch.uint8), rows.view(torch.uint8), one, everyone, holders.group)
         for store in {data, data.exact}:
             store.cell.write(shard)
 
     def _key(self, weight: Weight) -> str:
         return f"{self._name}: {weight.index}"
+
+
+def _split_sizes(holders: Holders, owner: int, size: int) -> tuple[list[int], list[int]]:
+    """What this rank exchanges with each other: as the owner, if it is, and as a holder of one shard."""
+    places = range(len(holders.row))
+    return [size * (holders.index == owner) for _ in places], [size * (place == owner) for place in places]

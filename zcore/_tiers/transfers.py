@@ -48,8 +48,10 @@ class Transfers:
         self._device, self._sharding = device, sharding
         self.pinned = Pool(functools.partial(_pinned, device))
         self._up = self._down = None
-        if device.type != "cpu" and (stream := torch.Stream(device)) != torch.accelerator.current_stream(device):
-            self._up, self._down = stream, torch.Stream(device)  # a backend without streams gave the default one
+        if device.type != "cpu":
+            up, down = torch.Stream(device), torch.Stream(device)
+            if up.stream_id != down.stream_id:  # a backend without streams gives its only one
+                self._up, self._down = up, down
 
     def pin(self, values: torch.Tensor) -> MemorySlot:
         """Put values in host memory that the device can read and write by itself."""
