@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from zcore_gemini._stats import MemStatsCollector
+    from zcore_gemini._tracer import RuntimeMemTracer
 
-__all__ = ["MemStatsCollector"]
+__all__ = ["MemStatsCollector", "RuntimeMemTracer"]
 
 # The entry module is in this package, and listing plugins must not import torch.
-_HOMES = {"MemStatsCollector": "_stats"}
+_HOMES = {"MemStatsCollector": "_stats", "RuntimeMemTracer": "_tracer"}
 
 if not TYPE_CHECKING:
 

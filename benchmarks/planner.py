@@ -1,0 +1,126 @@
+"""Compares `zcore plan` with the engine's measured peak and traffic on the simulated device, and prints the table."""
+
+import argparse
+import contextlib
+import functools
+import io
+import itertools
+import json
+import tempfile
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import zcore
+from zcore_zoo import simdevice, spawn
+
+RANKS, BATCH, SEQUENCE = 2, 2, 64
+_COMMON = {"vocab_size": 2000, "max_position_embeddings": SEQUENCE, "bos_token_id": 1, "eos_token_id": 2}
+_SIZES = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "GPT-2": ("GPT2LMHeadModel", {"use_cache": False}),
+    "BERT": ("BertForMaskedLM", {"intermediate_size": 512}),
+    "Llama": ("LlamaForCausalLM", {"intermediate_size": 352, "num_key_value_heads": 2, "use_cache": False}),
+}
+
+
+class Row(NamedTuple):
+    shape: str
+    precision: str
+    checkpointing: bool
+    stage: int
+    placement: str = "device"
+    device_memory: int = 10**9
+    micro_batches: int = 1
+
+
+def configure(shape: str) -> tuple[Any, Any]:
+    name, sizes = SHAPES[shape]
+    cls = getattr(transformers, name)
+    return cls, cls.config_class(**_COMMON, **_SIZES, **sizes)
+
+
+@functools.cache
+def _plan(shape: str, *flags: str) -> list[dict[str, Any]]:
+    command, parser = zcore.installed("commands")["plan"](), argparse.ArgumentParser()
+    parser.set_defaults(json=True)
+    command.add_arguments(parser)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
+        configure(shape)[1].save_pretrained(folder)
+        sizes = [f"--ranks={RANKS}", f"--batch={BATCH}", f"--sequence={SEQUENCE}"]
+        command.run(parser.parse_args([folder, "--device=sim", f"--output={folder}/zcore.toml", *sizes, *flags]))
+    return json.loads(printed.getvalue())["options"]
+
+
+def planned(row: Row) -> tuple[int, int]:
+    """The device's peak, and the bytes between it and the host."""
+    flags = [f"--precision={row.precision}", f"--device-memory={row.device_memory}"]
+    flags += [f"--micro-batches={row.micro_batches}", *["--checkpointing"] * row.checkpointing]
+    (option,) = (o for o in _plan(row.shape, *flags) if (o["stage"], o["placement"]) == (row.stage, row.placement))
+    return option["peak"]["device"], option["moved"]["host"]
+
+
+def measured(row: Row) -> tuple[int, int]:
+    """The same, of the third step, on the rank that has most."""
+    cls, config = configure(row.shape)
+
+    def rank() -> tuple[int, int]:
+        device = simdevice.install()
+        model = cls(config)
+        if row.checkpointing:
+            model.activation_checkpointing_enable()
+        optimizer = torch.optim.AdamW(model.parameters())
+        settings = {name: getattr(row, name) for name in ("stage", "precision", "placement", "device_memory")}
+        with zcore.launch(**settings) as engine:
+            engine.prepare(model, optimizer)
+            tokens = torch.randint(config.vocab_size, (BATCH, SEQUENCE)).to(device)
+            for _ in range(3):
+                simdevice.reset_peak()
+                before = simdevice.moved()
+                for _ in range(row.micro_batches):
+                    model(input_ids=tokens, labels=tokens).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return simdevice.peak(), simdevice.moved() - before
+
+    simdevice.build()
+    return max(spawn(rank, RANKS))
+
+
+def rows() -> list[Row]:
+    table = [Row(*each) for each in itertools.product(SHAPES, ("fp32", "bf16"), (False, True), (1, 2, 3))]
+    for shape in SHAPES:
+        table += [
+            Row(shape, "fp32", True, 3, "host"),
+            Row(shape, "bf16", False, 2, "host"),
+            Row(shape, "fp32", True, 3, "auto", 10_000_000),
+            Row(shape, "bf16", False, 3, "auto"),
+        ]
+    return [*table, Row("GPT-2", "bf16", True, 1, micro_batches=2), Row("Llama", "bf16", True, 3, "static", 10**9, 3)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth row")
+    chosen = rows()[:: parser.parse_args().every]
+    transformers.logging.set_verbosity_error()
+    print("| Shape | Precision | Checkpointing | Stage | Placement | Peak, MB: planned | measured | Error ", end="")
+    print(f"| Moved, MB: planned | measured |\n{'|---' * 10}|")
+    worst = 0.0
+    for row in chosen:
+        (peak, moved), (real_peak, real_moved) = planned(row), measured(row)
+        worst = max(worst, abs(peak / real_peak - 1))
+        placement = row.placement + f" in {zcore.format_size(row.device_memory)}" * (row.placement == "auto")
+        placement += f", {row.micro_batches} micro-batches" * (row.micro_batches > 1)
+        print(
+            f"| {row.shape} | {row.precision} | {'yes' if row.checkpointing else 'no'} | {row.stage} | {placement} "
+            f"| {peak / 1e6:.2f} | {real_peak / 1e6:.2f} | {peak / real_peak - 1:+.1%} "
+            f"| {moved / 1e6:.2f} | {real_moved / 1e6:.2f} |",
+            flush=True,
+        )
+    print(f"\nThe largest error in a peak is {worst:.1%}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""The plan agrees with the real engine, and with arithmetic."""
+
+import runpy
+
+import attrs
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import ROOT
+from zcore_gemini._plan.job import PROCESS, UNLIMITED, Job
+from zcore_gemini._plan.options import best, options
+from zcore_gemini._plan.recording import record
+from zcore_gemini._targets import Target, Workload, find
+from zcore_zoo import model_zoo
+
+WIDTH, LAYERS = 1024, 8
+WEIGHTS = LAYERS * WIDTH * WIDTH
+JOB = Job(device="cuda", capacities={"device": UNLIMITED, "host": UNLIMITED}, ranks=4)
+
+
+def layers():
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+    return Workload(model, torch.ones(1, WIDTH), torch.sum)
+
+
+def plan(make=layers, **changes):
+    job = attrs.evolve(JOB, **changes)
+    return {(option.stage, option.placement): option for option in options(record(Target("model", make), job), job)}
+
+
+def test_the_peak_and_traffic_are_within_a_tenth_of_the_engines(request):
+    pytest.importorskip("transformers")
+    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "planner.py"))
+    row = benchmark["Row"]
+    few = [row("GPT-2", "fp32", False, 1), row("BERT", "bf16", True, 2), row("Llama", "fp32", True, 3, "host")]
+    for each in benchmark["rows"]() if request.config.getoption("--zcore-all") else few:
+        (peak, moved), (real_peak, real_moved) = benchmark["planned"](each), benchmark["measured"](each)
+        assert peak == pytest.approx(real_peak, rel=0.1), each
+        assert each.placement == "auto" or moved == pytest.approx(real_moved, rel=0.1), each
+
+
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 4), ("bf16", 2)])
+@pytest.mark.parametrize("count", [1, 5])
+def test_traffic_between_ranks(precision, size, count):
+    found = plan(precision=precision, micro_batches=count)
+    gather, reduce = WEIGHTS * size * 3 // 4, WEIGHTS * 4 * 3 // 4
+    assert found[1, "device"].between_ranks == gather + reduce
+    assert found[2, "device"].between_ranks == found[3, "auto"].between_ranks == gather + count * reduce
+    # Backward finds the last two layers still there, and the input needs no gradient through the first.
+    assert found[3, "device"].between_ranks == count * (gather + gather * (LAYERS - 3) // LAYERS + reduce)
+
+
+@pytest.mark.parametrize(("optimizer", "states"), [("adamw", 2), ("momentum", 1), ("sgd", 0)])
+def test_the_host_holds_the_shards_and_the_process(optimizer, states):
+    option = plan(precision="bf16", optimizer=optimizer)[3, "host"]
+    shard = WEIGHTS // 4
+    expected = {"weights": 2 * shard, "gradients": 4 * shard, "optimizer state": 4 * shard * (1 + states)}
+    assert option.holds["host"].items() >= (expected | {"the process itself": PROCESS}).items()
+    assert option.holds["device"].keys().isdisjoint(expected)
+
+
+def test_on_the_cpu_there_is_one_tier():
+    found = plan(device="cpu", capacities={"host": UNLIMITED})
+    assert {placement for _, placement in found} == {"device", "auto"}
+    assert all(list(option.peak) == ["host"] and not option.moved for option in found.values())
+    assert PROCESS + 16 * WEIGHTS // 4 < found[3, "device"].peak["host"] < PROCESS + 16 * WEIGHTS // 2
+
+
+def test_a_further_tier_takes_the_state():
+    option = plan(capacities={**JOB.capacities, "disk": UNLIMITED}, state_tier="disk")[3, "host"]
+    assert option.peak["disk"] == 8 * WEIGHTS // 4
+    assert option.moved["disk"] == 2 * option.peak["disk"]
+
+
+def test_auto_fits_wherever_host_does_and_moves_less():
+    for capacity in (14, 20, 30, 45, 60):
+        found = plan(capacities={"device": capacity * 10**6, "host": UNLIMITED})
+        assert found[3, "host"].fits and found[3, "auto"].fits
+        assert found[3, "auto"].moved["host"] <= found[3, "host"].moved["host"]
+        assert best(list(found.values())).fits
+
+
+class Attention(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.scale, self.dropout = nn.Parameter(torch.ones(8)), dropout
+
+    def forward(self, x):
+        x = x * self.scale
+        return F.scaled_dot_product_attention(x, x, x, None, self.dropout, True)
+
+
+@pytest.mark.parametrize(
+    ("device", "dropout", "fused"), [("cuda", 0.1, True), ("cpu", 0.0, True), ("cpu", 0.1, False), ("sim", 0.0, False)]
+)
+def test_attention_follows_the_device(device, dropout, fused):
+    length = 8192
+    target = Target("model", lambda: Workload(Attention(dropout), torch.ones(1, 2, length, 8), torch.sum))
+    recording = record(target, attrs.evolve(JOB, device=device))
+    assert (recording.forward[-1].live < 2 * length * length * 4) == fused
+
+
+def test_a_model_of_petabytes_takes_no_memory():
+    def huge():
+        return Workload(nn.Linear(1 << 24, 1 << 24, bias=False), torch.ones(4096, 1 << 24), torch.sum)
+
+    assert plan(huge)[1, "device"].holds["device"]["weights"] == 4 << 48
+
+
+def test_every_zoo_model_can_be_planned(request):
+    names = model_zoo.get_sub_registry("model" if request.config.getoption("--zcore-all") else "small")
+    for name, entry in names.items():
+        recording, model = record(find(name), JOB), entry.model_fn()
+        entry.loss_fn(model(**entry.data_fn())).backward()
+        trained = {name for name, parameter in model.named_parameters() if parameter.grad is not None}
+        assert {event.parameter for event in recording.backward if event.kind == "gradient"} == trained
+        assert best(options(recording, JOB))

@@ -1,0 +1,67 @@
+"""What to change when nothing fits."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from zcore import format_size
+from zcore_gemini._plan.job import Job
+from zcore_gemini._plan.options import Option, best, options
+from zcore_gemini._plan.recording import Recording, can_checkpoint, record
+from zcore_gemini._targets import Target
+
+_MOST_RANKS = 4096
+_MARGIN = 1.12  # so that a budget that is advised is not tight
+
+
+def shortfall(found: Sequence[Option]) -> str:
+    nearest = _nearest(found)
+    sentences = [f'Nothing fits. The nearest is stage {nearest.stage} with placement "{nearest.placement}".']
+    for tier, size in nearest.peak.items():
+        if size > nearest.capacities[tier]:
+            parts = sorted(nearest.holds[tier].items(), key=lambda part: -part[1])
+            listing = "; ".join(f"{what} {format_size(size)}" for what, size in parts)
+            sentences.append(
+                f"{tier}_memory={format_size(nearest.capacities[tier])} is too small: each rank needs "
+                f"{format_size(size)} ({listing})."
+            )
+    return "\n".join(sentences)
+
+
+def remedies(target: Target, recording: Recording, job: Job, found: Sequence[Option]) -> Iterator[str]:
+    """Changes to the command line, each of which has been planned and is enough alone."""
+    nearest = _nearest(found)
+    short = {tier: size for tier, size in nearest.peak.items() if size > job.capacities[tier]}
+    yield " ".join(f"--{tier}-memory {format_size(size * _MARGIN)}" for tier, size in short.items())
+
+    def fits(recording: Recording, job: Job) -> bool:
+        return best(options(recording, job, stages=[3])) is not None
+
+    counts = [job.ranks << doublings for doublings in range(1, (_MOST_RANKS // job.ranks).bit_length())]
+    if counts and fits(recording, attrs.evolve(job, ranks=counts[-1])):
+        yield f"--ranks {next(count for count in counts if fits(recording, attrs.evolve(job, ranks=count)))}"
+
+    # A recording takes time, so first see whether the job would fit with no activations at all.
+    passes = {
+        name: [event._replace(peak=0, live=0) for event in getattr(recording, name)] for name in ("forward", "backward")
+    }
+    if fits(attrs.evolve(recording, forward=passes["forward"], backward=passes["backward"]), job):
+        for flags, lighter in _lighter(recording, job):
+            if fits(record(target, lighter), lighter):
+                yield flags
+                break
+
+
+def _lighter(recording: Recording, job: Job) -> Iterator[tuple[str, Job]]:
+    """The same samples in a step, with fewer activations at a time."""
+    flags = ""
+    if not job.checkpointing and can_checkpoint(recording.model):
+        flags, job = "--checkpointing ", attrs.evolve(job, checkpointing=True)
+        yield flags.strip(), job
+    if (batch := job.batch or 1) > 1:
+        count = job.micro_batches * batch
+        yield f"{flags}--batch 1 --micro-batches {count}", attrs.evolve(job, batch=1, micro_batches=count)
+
+
+def _nearest(found: Sequence[Option]) -> Option:
+    return min(found, key=lambda option: option.load)

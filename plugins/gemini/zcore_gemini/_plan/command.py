@@ -1,0 +1,122 @@
+"""`zcore plan`."""
+
+import argparse
+import functools
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import zcore
+from zcore import format_size
+from zcore_gemini._arguments import add_model_arguments, count, writable
+from zcore_gemini._plan.advice import remedies, shortfall
+from zcore_gemini._plan.job import KERNELS, OPTIMIZERS, UNLIMITED, Job
+from zcore_gemini._plan.options import Option, best, options
+from zcore_gemini._plan.recording import record
+from zcore_gemini._targets import find
+
+_HEADER = "# Written by zcore plan"
+
+
+class Plan:
+    """Predict each stage's and placement's memory and traffic without allocating the model, and choose the best."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        add_model_arguments(parser)
+        parser.add_argument("--ranks", type=count("--ranks"), default=1)
+        parser.add_argument("--micro-batches", type=count("--micro-batches"), default=1, help="backwards in a step")
+        for option, meaning in (
+            ("--device-memory", "each rank's, such as 80GB (default: no limit)"),
+            ("--host-memory", "each rank's, with the process itself (default: no limit)"),
+            ("--unit-size", "as the setting unit_size"),
+        ):
+            parser.add_argument(option, type=functools.partial(zcore.parse_size, option), metavar="SIZE", help=meaning)
+        parser.add_argument(
+            "--device", choices=list(KERNELS), help="default: cuda if there is an accelerator or a --device-memory"
+        )
+        parser.add_argument("--reduce-dtype", choices=["fp32", "bf16"], default="fp32")
+        parser.add_argument("--checkpointing", action="store_true", help="recompute each block's activations")
+        parser.add_argument("--optimizer", choices=list(OPTIMIZERS), default="adamw")
+        parser.add_argument("-o", "--output", type=Path, help="the settings file (default: zcore.toml)")
+
+    def run(self, arguments: argparse.Namespace) -> int:
+        job, output = _job(arguments), writable(arguments.output or _default_output())
+        target = find(arguments.model)
+        recording = record(target, job)
+        found = options(recording, job)
+        chosen = best(found)
+        parameters = sum(numel for numel, _ in recording.sizes.values())
+        summary = (
+            f"{target.name}: {parameters:,} parameters, {job.ranks} x {job.device}, {job.precision}, {job.optimizer}, "
+            f"{job.micro_batches} x input {list(recording.input_shape)}{', checkpointing' * job.checkpointing}"
+        )
+        report: dict[str, Any] = {"model": target.name, "parameters": parameters, "device": job.device}
+        report |= {"options": [_described(option) for option in found], "best": None}
+        if chosen is not None:
+            settings = _settings(job, chosen)
+            lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
+            output.write_text("\n".join([f"{_HEADER} for {summary}", *lines, ""]), encoding="utf-8")
+            report |= {"best": _described(chosen), "settings": settings, "output": str(output)}
+            verdict = f'The best is stage {chosen.stage} with placement "{chosen.placement}". Wrote {output}.'
+        else:
+            report |= {"shortfall": shortfall(found), "would_fit": list(remedies(target, recording, job, found))}
+            verdict = "\n  ".join([f"{report['shortfall']}\nIt would fit with any one of:", *report["would_fit"]])
+        text = f"{summary}\nBytes are for one rank and one step.\n\n{_table(found, chosen)}\n\n{verdict}"
+        print(json.dumps(report, indent=2) if arguments.json else text)
+        return int(chosen is None)
+
+
+def _job(arguments: argparse.Namespace) -> Job:
+    accelerated = arguments.device_memory is not None or torch.accelerator.is_available()
+    device = arguments.device or ("cuda" if accelerated else "cpu")
+    limits = {"device": arguments.device_memory, "host": arguments.host_memory}
+    if device == "cpu" and limits.pop("device") is not None:
+        raise zcore.ZcoreError("On the CPU the device is the host. Give --host-memory, and no --device-memory.")
+    same = "ranks batch sequence micro_batches precision reduce_dtype checkpointing optimizer unit_size"
+    return Job(
+        device=device,
+        capacities={tier: UNLIMITED if limit is None else limit for tier, limit in limits.items()},
+        **{name: getattr(arguments, name) for name in same.split()},
+    )
+
+
+def _default_output() -> Path:
+    path = Path("zcore.toml")
+    if path.is_file() and not path.read_bytes().startswith(_HEADER.encode()):
+        raise zcore.ZcoreError(f"{path} is not from an earlier plan. Name another file with --output, or this one.")
+    return path
+
+
+def _settings(job: Job, option: Option) -> dict[str, Any]:
+    settings: dict[str, Any] = {"stage": option.stage, "precision": job.precision, "placement": option.placement}
+    settings |= {"device": "cpu"} if job.device == "cpu" else {}
+    settings |= {"reduce_dtype": job.reduce_dtype} if job.reduce_dtype != "fp32" else {}
+    sizes = {f"{tier}_memory": job.capacities.get(tier) for tier in ("device", "host")} | {"unit_size": job.unit_size}
+    return settings | {key: _exactly(size) for key, size in sizes.items() if size is not None and size != UNLIMITED}
+
+
+def _exactly(size: int) -> str | int:
+    return format_size(size) if zcore.parse_size("size", format_size(size)) == size else size
+
+
+def _described(option: Option) -> dict[str, Any]:
+    fields = ("stage", "placement", "fits", "tight", "peak", "holds", "moved", "between_ranks")
+    return {name: getattr(option, name) for name in fields}
+
+
+def _table(found: Sequence[Option], chosen: Option | None) -> str:
+    tiers = list(found[0].peak)
+    links = [f"{near}<->{far}" for near, far in itertools.pairwise(tiers)]
+    rows = [["stage", "placement", *(f"{tier} peak" for tier in tiers), *links, "between ranks", "fits"]]
+    for option in found:
+        sizes = [*option.peak.values(), *option.moved.values(), option.between_ranks]
+        fits = ("barely" if option.tight else "yes" if option.fits else "no") + ", best" * (option is chosen)
+        rows.append([str(option.stage), option.placement, *map(format_size, sizes), fits])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = "<<" + ">" * (len(widths) - 3) + "<"
+    lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip() for row in rows)
+    return "\n".join(lines)

@@ -1,0 +1,72 @@
+"""What is to be planned."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import torch
+
+UNLIMITED = 1 << 60
+PROCESS = 350_000_000
+"""The resident memory of a process that has imported torch and transformers."""
+
+
+@attrs.frozen
+class Kernels:
+    """How a kind of device computes, as far as that changes what it holds."""
+
+    fused_attention: bool
+    """Whether attention can do without the whole score matrix."""
+    attention_fuses_dropout: bool
+    boolean_dropout: bool
+    """Whether dropout keeps a byte for each element, and not a value."""
+    foreach: bool
+    """Whether torch's optimizers update a list of tensors at once."""
+
+
+KERNELS = {
+    "cuda": Kernels(fused_attention=True, attention_fuses_dropout=True, boolean_dropout=True, foreach=True),
+    "cpu": Kernels(fused_attention=True, attention_fuses_dropout=False, boolean_dropout=False, foreach=False),
+    "sim": Kernels(fused_attention=False, attention_fuses_dropout=False, boolean_dropout=True, foreach=True),
+}
+
+
+@attrs.frozen
+class Optimizer:
+    _cls: Any
+    _options: Mapping[str, Any] = attrs.Factory(dict)
+    scratch: int = 0
+    """The temporaries of an update, as a multiple of what it updates at once."""
+
+    def over(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        return self._cls(parameters, **self._options)
+
+
+OPTIMIZERS = {
+    "adamw": Optimizer(torch.optim.AdamW, scratch=1),
+    "adam": Optimizer(torch.optim.Adam, scratch=1),
+    "momentum": Optimizer(torch.optim.SGD, {"momentum": 0.9}),
+    "sgd": Optimizer(torch.optim.SGD),
+}
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    device: str
+    capacities: Mapping[str, int]
+    """Each rank's bytes by tier, the nearest first. On the CPU there is no "device"."""
+    state_tier: str | None = None
+    """Where an offload strategy keeps the optimizer's state."""
+    ranks: int = 1
+    batch: int | None = None
+    sequence: int | None = None
+    micro_batches: int = 1
+    precision: str = "fp32"
+    reduce_dtype: str = "fp32"
+    checkpointing: bool = False
+    optimizer: str = "adamw"
+    unit_size: int | None = None
+
+    def tier(self, name: str) -> str:
+        """The memory behind a tier's name."""
+        return "host" if name == "device" and self.device == "cpu" else name

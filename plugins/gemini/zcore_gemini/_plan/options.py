@@ -1,0 +1,113 @@
+"""Each stage and placement of a job, and the best of them."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+import zcore
+from zcore_gemini._plan.job import OPTIMIZERS, PROCESS, Job
+from zcore_gemini._plan.recording import Recording
+from zcore_gemini._plan.replay import replay
+
+_PLACEMENTS = ("device", "static", "host", "auto")  # among equals, the simplest is best
+_TIGHT = 0.9  # of a budget, beyond which the planner's own error could decide
+_REVISIONS = 4
+
+
+@attrs.frozen(kw_only=True)
+class Option:
+    """Bytes on one rank, in one step."""
+
+    stage: int
+    placement: str
+    holds: Mapping[str, Mapping[str, int]]
+    """What each tier holds at its peak."""
+    moved: Mapping[str, int]
+    """Between each tier and the one before it."""
+    between_ranks: int
+    capacities: Mapping[str, int]
+
+    @property
+    def peak(self) -> dict[str, int]:
+        return {tier: sum(parts.values()) for tier, parts in self.holds.items()}
+
+    @property
+    def load(self) -> float:
+        """The share of its budget that the fullest tier uses."""
+        return max(size / max(self.capacities[tier], 1) for tier, size in self.peak.items())
+
+    @property
+    def fits(self) -> bool:
+        return self.load <= 1
+
+    @property
+    def tight(self) -> bool:
+        """Not "auto", which fills its budget on purpose and makes way when it must."""
+        return self.fits and self.load > _TIGHT and self.placement != "auto"
+
+
+def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -> list[Option]:
+    model, strategies = recording.model, zcore.installed("placement")
+    optimizer = OPTIMIZERS[job.optimizer].over(model.parameters())
+    units = zcore.describe_units(
+        model, optimizer, world_size=job.ranks, precision=job.precision, unit_size=job.unit_size
+    )
+    names = ("device", "auto") if job.device == "cpu" else _PLACEMENTS
+    found = []
+    for stage in stages:
+        working = _measure(recording, job, stage, units)
+        for name in names:
+            if name != "static" or stage == 3:  # below that, its default is the same as "host"
+                found.append(_option(recording, job, stage, units, name, strategies[name](), working))
+    return found
+
+
+def best(found: Sequence[Option]) -> Option | None:
+    def cost(option: Option) -> tuple[bool, int, int, int]:
+        traffic = sum(option.moved.values()) + option.between_ranks
+        return option.tight, traffic, _PLACEMENTS.index(option.placement), sum(option.peak.values())
+
+    return min((option for option in found if option.fits), key=cost, default=None)
+
+
+def _measure(recording: Recording, job: Job, stage: int, units: Sequence[zcore.UnitInfo]) -> int:
+    """What a placement's measuring step would find that the device needs besides shards."""
+    alone = zcore.UnitPlacement(optimizer="host", prefetch=False)
+    return replay(recording, job, stage, units, [alone] * len(units)).working
+
+
+def _option(
+    recording: Recording,
+    job: Job,
+    stage: int,
+    units: Sequence[zcore.UnitInfo],
+    name: str,
+    strategy: zcore.PlacementStrategy,
+    working: int,
+) -> Option:
+    device = job.tier("device")
+    reserved = {"host": PROCESS} | {device: working}
+    for _ in range(_REVISIONS):
+        budget = zcore.Budget(
+            stage=stage,
+            capacities={"device": job.capacities[device], **job.capacities},
+            reserved={"device": reserved[device], **reserved},
+            device_is_host=device == "host",
+            state_tier=job.state_tier,
+        )
+        places = [attrs.evolve(p, optimizer=job.state_tier or p.optimizer) for p in strategy.place(units, budget)]
+        ledger = replay(recording, job, stage, units, places)
+        option = Option(
+            stage=stage,
+            placement=name,
+            holds=ledger.peaks,
+            moved={tier: ledger.moved[tier] for tier in list(job.capacities)[1:]},
+            between_ranks=ledger.received,
+            capacities=job.capacities,
+        )
+        excess = option.peak[device] - job.capacities[device]
+        if name != "auto" or excess <= 0:
+            break
+        # It evicts when the device runs out, and leaves more room from then on.
+        reserved[device] = max(reserved[device] + excess, ledger.working)
+    return option

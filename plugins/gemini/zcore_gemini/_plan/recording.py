@@ -1,0 +1,235 @@
+"""One forward and backward pass of the plain model, on weights that have shapes and no memory."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import zcore
+from zcore_gemini import _torch_private as private
+from zcore_gemini._meters import LiveBytes
+from zcore_gemini._plan import shapes
+from zcore_gemini._plan.job import KERNELS, Job, Kernels
+from zcore_gemini._plan.shapes import Shape
+from zcore_gemini._targets import DTYPES, Target, Workload, blaming
+
+_REAL = 1 << 22  # bytes up to which a tensor that depends on no weight is computed
+_SHAPE_ONLY = {getattr(torch.ops.aten, name) for name in ("empty_like", "zeros_like", "ones_like", "new_zeros")}
+
+
+class Event(NamedTuple):
+    """Something that the engine would react to, and the activations that lead up to it."""
+
+    kind: Literal["read", "gradient", "end"]
+    parameter: str
+    peak: int
+    """Since the event before."""
+    live: int
+
+
+@attrs.frozen
+class Recording:
+    model: torch.nn.Module
+    """On the meta device, as it was built."""
+    sizes: dict[str, tuple[int, int]]
+    """Each parameter's elements, and the bytes of one in the job's precision."""
+    input_shape: tuple[int, ...]
+    forward: list[Event]
+    backward: list[Event]
+
+
+def record(target: Target, job: Job) -> Recording:
+    advice = "Its constructor must not read values or load a checkpoint: build it from its configuration."
+    with blaming(f"{target.name} could not be built on the meta device", advice), torch.device("meta"):
+        workload = target.build(job.batch, job.sequence)
+    model = workload.model
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise zcore.ZcoreError(f"{target.name} has no parameter that needs a gradient, so there is nothing to train.")
+    if job.checkpointing:
+        _checkpoint_blocks(model, target.name)
+    recorder, kernels = _Recorder(), KERNELS[job.device]
+    advice = "Check that it runs in plain PyTorch with this input."
+    failure, dtype = f"{target.name} could not be run without its weights", DTYPES[job.precision]
+    with blaming(failure, advice), _quietly(), recorder.standing_in(model, dtype), _computing_as(kernels):
+        sizes = {name: (p.numel(), p.itemsize) for name, p in model.named_parameters()}
+        forward, backward = recorder.run(workload, dtype, target.name)
+    shape = next((tuple(tensor.shape) for tensor in private.tensors_in(workload.data)), ())
+    return Recording(model, sizes, shape, forward, backward)
+
+
+class _Recorder(private.TorchDispatchMode):
+    """Positions and masks stay real, because models look at their values to choose a kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._real, self._shapes, self._peak = LiveBytes(torch.device("cpu")), LiveBytes(torch.device("meta")), 0
+        self._names: dict[torch.UntypedStorage, str] = {}
+        self._events: list[Event] = []
+
+    def run(self, workload: Workload, dtype: torch.dtype, name: str) -> tuple[list[Event], list[Event]]:
+        def given(tensor: torch.Tensor) -> torch.Tensor:
+            low = dtype != torch.float32 and tensor.is_floating_point()
+            self._note(made := _like(tensor, dtype if low else tensor.dtype))
+            return made
+
+        workload = attrs.evolve(workload, data=private.tree_map_only(torch.Tensor, given, workload.data))
+        try:
+            with self, torch.enable_grad():
+                loss = workload.loss(workload.model)
+                self._mark("end")
+                forward, self._events = self._events, []
+                private.backward_under_modes(loss)
+                self._mark("end")
+        except private.NEEDS_VALUES as error:
+            raise zcore.ZcoreError(
+                f"What {name} computes depends on its weights' values (at {error.func}), so it cannot be planned "
+                "without them. `zcore trace` measures it on real weights."
+            ) from error
+        return forward, self._events
+
+    @contextlib.contextmanager
+    def standing_in(self, model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+        norms = [module for module in model.modules() if isinstance(module, private.NormWithStatistics)]
+        uncast = {parameter for module in norms for parameter in module.parameters()}
+        stand_ins: dict[torch.Tensor, torch.Tensor] = {}
+        for name, parameter in model.named_parameters():
+            cast = dtype != torch.float32 and parameter.is_floating_point() and parameter not in uncast
+            shape = _shape_like(parameter, dtype if cast else parameter.dtype)
+            self._names[shape.meta.untyped_storage()] = name
+            stand_in = stand_ins[parameter] = torch.nn.Parameter(shape, parameter.requires_grad)
+            if parameter.requires_grad:
+                stand_in.register_post_accumulate_grad_hook(functools.partial(self._take_gradient, name))
+        tables = [table for module in model.modules() for table in (*private.tables_of(module), vars(module))]
+        slots = [(table, key, v) for table in tables for key, v in table.items() if isinstance(v, torch.Tensor)]
+        for table, key, value in slots:
+            if value not in stand_ins:
+                stand_ins[value] = _like(value, value.dtype)
+                self._note(stand_ins[value])
+            table[key] = stand_ins[value]
+        try:
+            yield
+        finally:
+            for table, key, value in slots:
+                table[key] = value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not types:
+            result = op(*args, **kwargs) if op.is_view else _real_if_small(op, args, kwargs)
+        else:
+            for tensor in () if op.is_view or op.overloadpacket in _SHAPE_ONLY else _flat([*args, *kwargs.values()]):
+                if isinstance(tensor, Shape) and (name := self._names.get(tensor.meta.untyped_storage())):
+                    self._mark("read", name)
+            result = shapes.run(op, args, kwargs)
+        for tensor in () if op.is_view else _flat([result]):
+            self._note(tensor)
+        return result
+
+    def _note(self, tensor: torch.Tensor) -> None:
+        if not isinstance(tensor, Shape):
+            self._real.note(tensor)
+        elif tensor.meta.untyped_storage() not in self._names:
+            self._shapes.note(tensor.meta)
+        self._peak = max(self._peak, self._real.used() + self._shapes.used())
+
+    def _take_gradient(self, name: str, parameter: torch.Tensor) -> None:
+        parameter.grad = None
+        self._mark("gradient", name)
+
+    def _mark(self, kind: Literal["read", "gradient", "end"], parameter: str = "") -> None:
+        live = self._real.used() + self._shapes.used()
+        self._events.append(Event(kind, parameter, self._peak, live))
+        self._peak = live
+
+
+def _flat(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _flat(value)
+
+
+def _real_if_small(op: Any, args: Any, kwargs: Any) -> Any:
+    with contextlib.suppress(*private.NEEDS_VALUES):
+        result = shapes.run(op, args, kwargs)
+        if sum(tensor.numel() * tensor.itemsize for tensor in _flat([result]) if isinstance(tensor, Shape)) > _REAL:
+            return result
+    return op(*args, **kwargs)
+
+
+def _like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """1 is a token, a label and an unmasked position."""
+    small = tensor.numel() * dtype.itemsize <= _REAL
+    return torch.ones(tensor.shape, dtype=dtype) if small else _shape_like(tensor, dtype)
+
+
+def _shape_like(tensor: torch.Tensor, dtype: torch.dtype) -> Shape:
+    return Shape.of(torch.empty_like(tensor, dtype=dtype, device="meta", requires_grad=False))
+
+
+class _AcceleratorKernels(torch.overrides.TorchFunctionMode):
+    """The tensors claim to be on the CPU, so this chooses the kernels that hold what the device's would."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention and self._kernels.attention_fuses_dropout:
+            return function(*args[:4], **kwargs | dict(zip(("dropout_p", "is_causal"), [0.0, *args[5:]], strict=False)))
+        if function is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _computing_as(kernels: Kernels) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not kernels.fused_attention:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if kernels.boolean_dropout:
+            stack.enter_context(_AcceleratorKernels(kernels))
+        yield
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Fake tensors log a traceback before they raise, and the error is reported anyway."""
+    logger = logging.getLogger(private.FakeTensorMode.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def can_checkpoint(model: torch.nn.Module) -> bool:
+    return bool(getattr(model, "supports_gradient_checkpointing", False) or _blocks(model))
+
+
+def _checkpoint_blocks(model: Any, name: str) -> None:
+    if not can_checkpoint(model):
+        raise zcore.ZcoreError(
+            f"--checkpointing found no ModuleList or Sequential of blocks in {name}. Leave it out, and call "
+            "torch.utils.checkpoint in the model itself."
+        )
+    if getattr(model, "supports_gradient_checkpointing", False):
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+        return
+    for block in _blocks(model):
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _blocks(module: torch.nn.Module) -> list[torch.nn.Module]:
+    if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential):
+        return list(module.children())
+    return [block for child in module.children() for block in _blocks(child)]

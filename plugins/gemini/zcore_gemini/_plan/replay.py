@@ -1,0 +1,252 @@
+"""Plays a recording against a model of the engine with bucket sharding, for a step after the first."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from zcore import UnitInfo, UnitPlacement
+from zcore_gemini._plan.job import KERNELS, OPTIMIZERS, PROCESS, Job
+from zcore_gemini._plan.ledger import Ledger
+from zcore_gemini._plan.recording import Event, Recording
+from zcore_gemini._targets import DTYPES
+
+# The engine's own figures. The tests compare the outcome with its measured peak.
+_WINDOW = 2
+_REDUCES_IN_FLIGHT = 2
+_ALONE = 1 << 18
+_LARGEST_UPDATE = 1 << 25
+_EXACT = 4  # bytes of an element of a gradient's shard, a master or optimizer state
+
+_Wait = Callable[[], None]
+
+
+@attrs.define(eq=False)
+class _Unit:
+    info: UnitInfo
+    place: UnitPlacement
+    always_whole: bool
+    trained: list[str]
+    """The parameters that get a gradient."""
+    has_gradients: bool = False
+
+
+def replay(
+    recording: Recording, job: Job, stage: int, units: Sequence[UnitInfo], placements: Sequence[UnitPlacement]
+) -> Ledger:
+    return _Replay(recording, job, stage, units, placements).step()
+
+
+class _Replay:
+    def __init__(
+        self, recording: Recording, job: Job, stage: int, units: Sequence[UnitInfo], places: Sequence[UnitPlacement]
+    ) -> None:
+        self._recording, self._sizes, self._job, self._stage = recording, recording.sizes, job, stage
+        self._arrivals = Counter(event.parameter for event in recording.backward if event.kind == "gradient")
+        self._units = [
+            _Unit(info, place, stage < 3 or place.keep_gathered, [p for p in info.parameters if p in self._arrivals])
+            for info, place in zip(units, places, strict=True)
+        ]
+        self._unit_of = {name: unit for unit in self._units for name in unit.info.parameters}
+        self._ledger = Ledger(job)
+        self._window: list[_Unit] = []
+        self._unreduced: dict[str, int] = {}
+
+    def step(self) -> Ledger:
+        ledger, count = self._ledger, self._job.micro_batches
+        ledger.add("host", "the process itself", PROCESS)
+        for unit in self._units:
+            ledger.add("device", "weights", self._whole(unit) * unit.always_whole)
+            if not unit.always_whole or ledger.apart(unit.place.weights, "device"):
+                ledger.add(unit.place.weights, "weights", unit.info.weights)
+            ledger.add(unit.place.optimizer, "optimizer state", unit.info.masters + unit.info.states)
+        self._micro_batch()
+        if count > 1:  # the second stands for all the later ones
+            moved, received = ledger.moved.copy(), ledger.received
+            self._micro_batch()
+            ledger.moved += Counter({tier: size * (count - 2) for tier, size in (ledger.moved - moved).items()})
+            ledger.received += (ledger.received - received) * (count - 2)
+        trained = [unit for unit in self._units if unit.trained]
+        if self._stage == 1:
+            _overlapping(self._start_reduce(unit) for unit in trained)
+        self._update(trained)
+        _overlapping(self._start_refresh(unit) for unit in trained if unit.always_whole)
+        return ledger
+
+    def _micro_batch(self) -> None:
+        self._pass(self._recording.forward)
+        # The loss's own backward runs before the engine hears of it.
+        first, *rest = self._recording.backward
+        self._ledger.set("device", "activations", first.peak)
+        self._ledger.set("device", "activations", first.live)
+        self._keep([unit for unit in self._window if unit.place.prefetch])
+        self._pass([first._replace(peak=first.live), *rest])
+        self._keep([])
+
+    def _pass(self, events: Sequence[Event]) -> None:
+        ledger, ahead = self._ledger, deque(self._misses(events))
+        awaited = {unit: sum(self._arrivals[name] for name in unit.trained) for unit in self._units}
+        reducing: deque[_Wait] = deque()
+
+        def prefetch() -> _Wait | None:
+            return self._start_gather(ahead[0]) if ahead and ahead[0].place.prefetch else None
+
+        gathering = prefetch()
+        for kind, name, peak, live in events:
+            ledger.set("device", "activations", peak)
+            ledger.set("device", "activations", live)
+            if kind == "end":
+                break
+            unit = self._unit_of[name]
+            if kind == "gradient":
+                self._hold(name)
+                awaited[unit] -= 1
+                if self._stage > 1 and not awaited[unit]:
+                    if len(reducing) >= _REDUCES_IN_FLIGHT:
+                        reducing.popleft()()
+                    reducing.append(self._start_reduce(unit))
+                    while reducing and not unit.place.prefetch:
+                        reducing.popleft()()
+            elif not unit.always_whole:
+                missing = unit not in self._window
+                self._keep(_beside(self._window, unit))
+                if missing:
+                    arrived = gathering or self._start_gather(unit)
+                    ahead.popleft()
+                    gathering = prefetch()
+                    arrived()
+        while reducing:
+            reducing.popleft()()
+
+    def _misses(self, events: Sequence[Event]) -> Iterator[_Unit]:
+        """The schedule of gathers, which the engine learns from the step before."""
+        window = self._window
+        for event in events:
+            if event.kind == "read" and not (unit := self._unit_of[event.parameter]).always_whole:
+                if unit not in window:
+                    yield unit
+                window = _beside(window, unit)
+
+    def _keep(self, window: list[_Unit]) -> None:
+        for unit in self._window:
+            if unit not in window:
+                self._ledger.add("device", "gathered weights", -self._gathered(unit))
+        self._window = window
+
+    def _start_gather(self, unit: _Unit) -> _Wait:
+        ledger, info, ranks = self._ledger, unit.info, self._job.ranks
+        packed = self._packed([self._sizes[name] for name in info.parameters]) * (ranks > 1)
+        fetched = info.weights * (ledger.apart(unit.place.weights, "device") and ranks > 1)
+        ledger.move(unit.place.weights, "device", info.weights)
+        ledger.received += info.weights * (ranks - 1)
+        ledger.add("device", "gathered weights", self._gathered(unit))
+        ledger.add("device", "transfers", fetched + packed // ranks)
+
+        def wait() -> None:
+            ledger.briefly("device", "transfers", packed)
+            ledger.add("device", "transfers", -fetched - packed // ranks)
+
+        return wait
+
+    def _start_refresh(self, unit: _Unit) -> _Wait:
+        """New whole weights arrive while the old ones are still there."""
+        arrived = self._start_gather(unit)
+
+        def wait() -> None:
+            arrived()
+            self._ledger.add("device", "gathered weights", -self._gathered(unit))
+
+        return wait
+
+    def _hold(self, name: str) -> None:
+        numel, itemsize = self._sizes[name]
+        before = self._unreduced.get(name, 0)
+        size = self._unreduced[name] = numel * (max(itemsize, _EXACT) if before else itemsize)
+        if before:  # the sum is kept exactly
+            self._ledger.briefly("device", "whole gradients", numel * itemsize + size * (size != before))
+        self._ledger.add("device", "whole gradients", size - before)
+
+    def _start_reduce(self, unit: _Unit) -> _Wait:
+        ledger, ranks, travel = self._ledger, self._job.ranks, DTYPES[self._job.reduce_dtype].itemsize
+        numels = [self._sizes[name][0] for name in unit.trained]
+        for name, numel in zip(unit.trained, numels, strict=True):
+            held = self._unreduced.pop(name)
+            ledger.briefly("device", "whole gradients", numel * travel * (held != numel * travel))
+            ledger.add("device", "whole gradients", numel * travel - held)
+        shard = sum(map(self._shard, numels))
+        padded = sum(self._shard(numel) * ranks for numel in numels if numel % ranks and numel * travel >= _ALONE)
+        # On gloo the other ranks' parts arrive side by side, and are summed afterwards.
+        parts = max(ranks - 1, 1) if self._job.device == "cpu" else 1
+        buffers = self._packed([(numel, travel) for numel in numels]) + (padded + shard * parts) * travel
+        ledger.add("device", "transfers", buffers)
+        ledger.received += shard * travel * (ranks - 1)
+
+        def wait() -> None:
+            ledger.add("device", "transfers", -buffers)
+            ledger.add("device", "whole gradients", -sum(numels) * travel)
+            ledger.move("device", unit.place.gradients, shard * (travel if unit.has_gradients else _EXACT))
+            ledger.add(unit.place.gradients, "gradients", shard * _EXACT * (not unit.has_gradients))
+            unit.has_gradients = True
+
+        return wait
+
+    def _update(self, units: Sequence[_Unit]) -> None:
+        """The optimizer runs on batches of shards, where its state is. State beyond the host is brought there."""
+        ledger, scratch = self._ledger, OPTIMIZERS[self._job.optimizer].scratch
+        most = min(max(unit.info.gradients for unit in self._units) // _EXACT, _LARGEST_UPDATE)
+        batch: Counter[str] = Counter()
+        elements = previous = 0
+        for unit in units:
+            info, place = unit.info, unit.place
+            site = "device" if place.optimizer == "device" else "host"
+            state = (info.masters + info.states) / info.gradients
+            copies = state * ledger.apart(place.optimizer, site) + ledger.apart(place.gradients, site)
+            copies += ledger.apart(place.weights, site) and not info.masters
+            foreach = KERNELS[self._job.device].foreach and site == "device"
+            for name in unit.trained:
+                numel, itemsize = self._sizes[name]
+                shard = self._shard(numel)
+                size = shard * _EXACT
+                ledger.move(place.gradients, site, size)
+                ledger.move(place.weights, site, shard * itemsize * (1 if info.masters else 2))
+                ledger.move(place.optimizer, site, round(2 * size * state))
+                if elements + shard > most:
+                    batch, elements, previous = Counter(), 0, 0
+                elements += shard
+                batch[site] += round(size * (copies + scratch * foreach))
+                # A loop makes two temporaries for a tensor, while one of the tensor before is still alive.
+                looping = 0 if foreach else scratch * (2 * size + previous)
+                ledger.briefly(site, "the update's temporaries", batch[site] + looping)
+                previous = size
+
+    def _gathered(self, unit: _Unit) -> int:
+        """On one rank, a shard that is on the device is the whole."""
+        return self._whole(unit) * (self._job.ranks > 1 or self._ledger.apart(unit.place.weights, "device"))
+
+    def _whole(self, unit: _Unit) -> int:
+        return unit.info.weights * self._job.ranks
+
+    def _shard(self, numel: int) -> int:
+        return -(-numel // self._job.ranks)
+
+    def _packed(self, tensors: Sequence[tuple[int, int]]) -> int:
+        """The bytes that are copied into a bucket."""
+        small = [self._shard(numel) * self._job.ranks * size for numel, size in tensors if numel * size < _ALONE]
+        return sum(small) * (len(small) > 1)
+
+
+def _beside(window: list[_Unit], unit: _Unit) -> list[_Unit]:
+    """The window once a unit has been read, the least recently used first."""
+    others = [other for other in window if other is not unit and other.place.prefetch]
+    return [*others[1 - _WINDOW :], unit]
+
+
+def _overlapping(waits: Iterator[_Wait]) -> None:
+    """Each starts before the one before it is finished."""
+    earlier: _Wait | None = None
+    for wait in waits:
+        if earlier:
+            earlier()
+        earlier = wait
+    if earlier:
+        earlier()
