@@ -11,7 +11,7 @@ import pytest
 
 from support import ROOT, run, torchrun
 
-PLUGINS = ["plugins/shard_tensor", "plugins/shard_bucket", "plugins/optim_nvme"]
+PLUGINS = ["plugins/shard_tensor", "plugins/shard_bucket", "plugins/optim_nvme", "plugins/gemini"]
 TRAIN = """
 import torch, zcore
 model = torch.nn.Linear(1, 1, bias=False)
@@ -91,14 +91,15 @@ def test_the_kernel_and_one_plugin_train_and_the_rest_adds_to_them(environment, 
         "0.75",
         'sharding "bucket" is not installed (installed: tensor). It is in zcore-shard-bucket.',
     ]
-    environment.install("--find-links", wheels, "zcore-shard-bucket", "zcore-optim-nvme")
+    environment.install("--find-links", wheels, "zcore-shard-bucket", "zcore-optim-nvme", "zcore-gemini")
+    assert "auto" in environment.plugins()["zcore-gemini"]["provides"]["placement"]
     assert environment.plugins()["zcore-optim-nvme"]["status"] == "native Adam kernel"
     environment.run_example(ranks=2)
 
 
 def test_from_a_git_url_with_no_compiler_the_example_runs_on_torchs_adam(environment, repository):
     url = f"git+{repository.as_uri()}"
-    environment.install(url, *(f"{url}#subdirectory={plugin}" for plugin in PLUGINS[1:]), env={"CC": "/no/compiler"})
+    environment.install(url, *(f"{url}#subdirectory={plugin}" for plugin in PLUGINS[1:3]), env={"CC": "/no/compiler"})
     assert environment.plugins()["zcore-optim-nvme"]["status"].startswith("torch's fused Adam, because no compiler")
     environment.run_example(ranks=1)
 

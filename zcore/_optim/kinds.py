@@ -42,7 +42,7 @@ def states_per_weight(optimizer: torch.optim.Optimizer | None) -> dict[torch.Ten
     """At least how many tensors of its size an optimizer will keep for each parameter, divided over the ranks."""
     if optimizer is None or declared_update(optimizer) in (None, Update.WHOLE):
         return {}
-    states = {}
+    states: dict[torch.Tensor, int] = {}
     for group in optimizer.param_groups:
         like_adam = declared_update(optimizer) is Update.ELEMENTWISE and {"betas", "eps"} <= group.keys()
         count = _STATES.get(type(optimizer), 2 * like_adam) + sum(bool(group.get(key)) for key in _ADD_A_STATE)

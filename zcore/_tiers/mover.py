@@ -115,7 +115,7 @@ class Mover:
         return Holdings(**sizes, states=states, buffers=sum(b.nbytes for b in buffers), placed=placed, passing=passing)
 
     def placed(self, tier: str) -> dict[tuple[int, str], int]:
-        tiers, found = self._runtime.tiers, {}
+        tiers, found = self._runtime.tiers, dict[tuple[int, str], int]()
         for unit in self._runtime.units:
             info = unit.info
             sizes = {"weights": info.weights, "gradients": info.gradients, "optimizer": info.masters + info.states}

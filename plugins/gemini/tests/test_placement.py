@@ -126,7 +126,7 @@ def test_the_stated_share_stays_on_the_device(placement, share):
 
 def test_transfers_run_ahead_on_their_own_stream_from_pinned_buffers_of_exact_size():
     def rank():
-        engine, model, optimizer = job(placement="host")
+        _, model, optimizer = job(placement="host")
         step(model, optimizer)
         copies, entered = [], []
         original = torch.Tensor.copy_
@@ -197,7 +197,7 @@ class Chosen(nn.Sequential):
 
 def test_the_unit_that_is_needed_furthest_ahead_is_evicted_first():
     def rank():
-        engine, model, optimizer = prepared(
+        _, model, optimizer = prepared(
             Chosen(*stack(LAYERS, WIDTH).requires_grad_(False)), unit_size=0, placement="auto"
         )
         x, order = torch.ones(WIDTH, device="sim", requires_grad=True), [*range(8, LAYERS), *range(8)]

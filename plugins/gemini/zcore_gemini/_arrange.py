@@ -80,7 +80,7 @@ class Arrangement:
     def placements(self) -> list[UnitPlacement]:
         return [
             UnitPlacement(
-                **{part: self.tiers[index, part] for part in PARTS},  # type: ignore[arg-type]
+                **{part: self.tiers[index, part] for part in PARTS},
                 keep_gathered=index in self.kept,
                 prefetch=self.prefetch,
             )
