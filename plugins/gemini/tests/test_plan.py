@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import zcore
 from support import ROOT
 from zcore_gemini._plan.job import PROCESS, UNLIMITED, Job
 from zcore_gemini._plan.options import best, options
@@ -38,6 +39,7 @@ def test_the_peak_and_traffic_are_within_a_tenth_of_the_engines(request):
     for each in benchmark["rows"]() if request.config.getoption("--zcore-all") else few:
         (peak, moved), (real_peak, real_moved) = benchmark["planned"](each), benchmark["measured"](each)
         assert peak == pytest.approx(real_peak, rel=0.1), each
+        # "auto" places whole units, so one that only just fits changes the traffic by more than the peak.
         assert each.placement == "auto" or moved == pytest.approx(real_moved, rel=0.1), each
 
 
@@ -65,7 +67,8 @@ def test_on_the_cpu_there_is_one_tier():
     found = plan(device="cpu", capacities={"host": UNLIMITED})
     assert {placement for _, placement in found} == {"device", "auto"}
     assert all(list(option.peak) == ["host"] and not option.moved for option in found.values())
-    assert PROCESS + 16 * WEIGHTS // 4 < found[3, "device"].peak["host"] < PROCESS + 16 * WEIGHTS // 2
+    expected = {"the process itself": PROCESS, "weights": 4 * WEIGHTS // 4, "optimizer state": 8 * WEIGHTS // 4}
+    assert found[3, "device"].holds["host"].items() >= (expected | {"idle buffers": 2 * 4 * WIDTH * WIDTH}).items()
 
 
 def test_a_further_tier_takes_the_state():
@@ -107,6 +110,16 @@ def test_a_model_of_petabytes_takes_no_memory():
         return Workload(nn.Linear(1 << 24, 1 << 24, bias=False), torch.ones(4096, 1 << 24), torch.sum)
 
     assert plan(huge)[1, "device"].holds["device"]["weights"] == 4 << 48
+
+
+@pytest.mark.parametrize("name", ["other_dtypes", "embeddings", "hook_attribute_and_reference"])
+def test_odd_parameters_can_be_planned(name):
+    assert best(options(record(find(name), JOB), JOB))
+
+
+def test_native_code_is_refused_before_it_reads_a_null_address():
+    with pytest.raises(zcore.ZcoreError, match="at data_ptr"):
+        record(find("raw_pointer"), JOB)
 
 
 def test_every_zoo_model_can_be_planned(request):

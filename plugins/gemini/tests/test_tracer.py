@@ -12,8 +12,6 @@ import zcore
 from zcore_gemini import RuntimeMemTracer
 from zcore_zoo import model_zoo, simdevice, spawn
 
-MODELS = model_zoo.get_sub_registry("model")
-
 
 class Published(nn.Module):
     def __init__(self):
@@ -72,12 +70,15 @@ def assert_as_plain(model_fn, data, loss_fn, device, dtype=None):
 
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 @pytest.mark.parametrize("dtype", [None, torch.half])
-def test_every_zoo_model_gets_the_plain_loss_and_gradients(device, dtype):
+def test_every_zoo_model_gets_the_plain_loss_and_gradients(device, dtype, request):
+    everything = dtype is None or request.config.getoption("--zcore-all")
+    entries = model_zoo.get_sub_registry("model" if everything else "small").values()
+
     def run():
-        for entry in MODELS.values():
+        for entry in entries:
             assert_as_plain(entry.model_fn, entry.data_fn(), entry.loss_fn, device, dtype)
 
-    for entry in MODELS.values():
+    for entry in entries:
         entry.preload()
     on(device, run)
 
@@ -102,6 +103,19 @@ def test_writes_reach_the_computation_and_not_the_model(device):
     on(device, lambda: assert_as_plain(Awkward, {"tokens": torch.arange(6)}, lambda y: y.square().sum(), device))
 
 
+@pytest.mark.parametrize("name", ["other_dtypes", "embeddings", "raw_pointer", "hook_attribute_and_reference"])
+def test_odd_parameters_get_the_plain_gradients(name):
+    def gradients(traced):
+        torch.manual_seed(0)
+        case = model_zoo[name].case()
+        model = case.model()
+        tracer = RuntimeMemTracer(model, device="cpu")
+        tracer.backward(case.loss(tracer, 0)) if traced else case.loss(model, 0).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    torch.testing.assert_close(gradients(traced=True), gradients(traced=False))
+
+
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_the_published_model_has_six_periods(device):
     def run():
@@ -123,8 +137,7 @@ def test_the_cpus_counts_are_those_of_an_allocator():
         tracer.backward(tracer(torch.ones(128, 32)).log_softmax(1).sum())
         return tracer.non_model_data_list()
 
-    # Only the loss itself differs: the CPU's count cannot see its four bytes.
-    assert on("cpu", run)[:1] + on("cpu", run)[2:] == on("sim", run)[:1] + on("sim", run)[2:]
+    assert on("cpu", run) == on("sim", run)
 
 
 def test_a_model_of_ten_times_the_devices_memory_is_traced():

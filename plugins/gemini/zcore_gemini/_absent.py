@@ -48,9 +48,10 @@ class AbsentTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
-        if op.is_view and isinstance(first, cls):
+        if op.is_view and isinstance(first, AbsentTensor):
             views = op(first._view, *args[1:], **kwargs)
-            if all(view.dtype == first.dtype for view in private.tensors_in(views)):
+            # A wrapper has only a layout: no other dtype, and no pending conjugation.
+            if all(v.dtype == first.dtype and not (v.is_conj() or v.is_neg()) for v in private.tensors_in(views)):
                 return private.tree_map_only(torch.Tensor, lambda view: cls.of(first._weight, view), views)
         wholes: dict[Weight, torch.Tensor] = {}
 
@@ -59,12 +60,12 @@ class AbsentTensor(torch.Tensor):
                 wholes[tensor._weight] = tensor._weight.load()
             return wholes[tensor._weight].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-        plain_args, plain_kwargs = private.tree_map_only(cls, load, (args, kwargs))
+        plain_args, plain_kwargs = private.tree_map_only(AbsentTensor, load, (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
         for tensor in private.written_by(op, args, kwargs):
-            if isinstance(tensor, cls):
+            if isinstance(tensor, AbsentTensor):
                 tensor._weight.remember(wholes[tensor._weight])
-        return first if isinstance(first, cls) and result is plain_args[0] else result
+        return first if isinstance(first, AbsentTensor) and result is plain_args[0] else result
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()

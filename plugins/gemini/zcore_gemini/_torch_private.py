@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["FakeTensorMode", "NormWithStatistics", "TorchDispatchMode", "tree_map_only"]
 
 NEEDS_VALUES: tuple[Any, ...] = (DataDependentOutputException, DynamicOutputShapeException)
+LAZY_VIEWS = {torch.ops.aten._conj.default, torch.ops.aten._neg_view.default}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -32,6 +33,15 @@ def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
     """A tensor of that class with a layout and no memory."""
     layout = like.shape, like.stride(), like.storage_offset()
     return torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
+
+
+def standing_for(parameter: torch.Tensor, wrapped: torch.Tensor) -> torch.Tensor:
+    """A wrapper as a parameter, with the attributes of the real one and the methods of its class."""
+    stand_in: Any = torch.nn.Parameter(wrapped, parameter.requires_grad)
+    vars(stand_in).update(vars(parameter) | vars(stand_in))
+    if type(parameter) is not torch.nn.Parameter:
+        stand_in.__class__ = type(type(parameter).__name__, (type(wrapped), type(parameter)), {})
+    return stand_in
 
 
 def restride(tensor: torch.Tensor, like: torch.Tensor) -> None:

@@ -100,10 +100,9 @@ class RuntimeMemTracer:
                     "not one that is prepared, lazy or on the meta device."
                 )
             weight = self._weights[parameter] = Weight(parameter, self._dtype_of(parameter), self._device, self._note)
-            stand_in = torch.nn.Parameter(AbsentTensor.of(weight, weight.layout), parameter.requires_grad)
+            stand_in = private.standing_for(parameter, AbsentTensor.of(weight, weight.layout))
             if parameter.requires_grad:
                 stand_in.register_post_accumulate_grad_hook(functools.partial(_hand_over, parameter, self._counting))
-            vars(stand_in).update(vars(parameter))
             self._stand_ins[parameter] = stand_in
         for buffer in self._model.buffers():
             self._stand_ins[buffer] = buffer.to(self._device, self._dtype_of(buffer), copy=True)

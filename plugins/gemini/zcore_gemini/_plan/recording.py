@@ -103,7 +103,7 @@ class _Recorder(private.TorchDispatchMode):
             cast = dtype != torch.float32 and parameter.is_floating_point() and parameter not in uncast
             shape = _shape_like(parameter, dtype if cast else parameter.dtype)
             self._names[shape.meta.untyped_storage()] = name
-            stand_in = stand_ins[parameter] = torch.nn.Parameter(shape, parameter.requires_grad)
+            stand_in = stand_ins[parameter] = private.standing_for(parameter, shape)
             if parameter.requires_grad:
                 stand_in.register_post_accumulate_grad_hook(functools.partial(self._take_gradient, name))
         tables = [table for module in model.modules() for table in (*private.tables_of(module), vars(module))]

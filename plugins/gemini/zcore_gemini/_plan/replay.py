@@ -55,6 +55,8 @@ class _Replay:
     def step(self) -> Ledger:
         ledger, count = self._ledger, self._job.micro_batches
         ledger.add("host", "the process itself", PROCESS)
+        if self._job.device == "cpu":  # the engine's pool keeps up to two of its largest blocks idle
+            ledger.add("host", "idle buffers", 2 * _EXACT * max(numel for numel, _ in self._sizes.values()))
         for unit in self._units:
             ledger.add("device", "weights", self._whole(unit) * unit.always_whole)
             if not unit.always_whole or ledger.apart(unit.place.weights, "device"):

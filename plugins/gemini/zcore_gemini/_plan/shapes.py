@@ -35,6 +35,10 @@ class Shape(torch.Tensor):
     def tolist(self) -> Any:
         raise private.NEEDS_VALUES[0]("tolist")
 
+    def data_ptr(self) -> int:
+        """Native code would crash on a null address."""
+        raise private.NEEDS_VALUES[0]("data_ptr")
+
 
 class _Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -51,7 +55,7 @@ class _Result(NamedTuple):
 def run(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if isinstance(first, Shape) and op.is_view:
-        views = op(first.meta, *args[1:], **kwargs)
+        views = first.meta if op in private.LAZY_VIEWS else op(first.meta, *args[1:], **kwargs)
         return Shape.of(views) if isinstance(views, torch.Tensor) else [Shape.of(view) for view in views]
     if isinstance(first, Shape) and torch.Tag.inplace_view in op.tags:
         private.restride(first, op(first.meta, *args[1:], **kwargs))
@@ -110,6 +114,8 @@ def _ask(op: Any, args: Any, keywords: tuple[str, ...], values: Any) -> Any:
         return tensor
 
     def described(tensor: torch.Tensor) -> _Result:
+        if tensor.layout != torch.strided:  # a sparse gradient, which the engine makes dense
+            return _Result(_layout(torch.empty(tensor.shape, dtype=tensor.dtype)), None)
         storage = tensor.untyped_storage()
         return _Result(_layout(tensor), next((i for i, each in enumerate(storages) if each is storage), None))
 
