@@ -6,7 +6,7 @@ PACKAGES := . $(wildcard plugins/*) model_zoo
 SOURCES := zcore $(wildcard plugins/*/zcore_*/) model_zoo/zcore_zoo examples/plugin/zcore_int8 examples/*.py benchmarks/*.py
 NATIVE := $(wildcard plugins/*/setup.py plugins/*/csrc/*)
 
-.PHONY: demo test test-all lint bench wheels
+.PHONY: demo test test-all lint bench bench-disk wheels
 
 demo: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/finetune.py
@@ -26,6 +26,12 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python benchmarks/standard_job.py
 	$(BIN)/python benchmarks/adam.py
+
+# DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
+bench-disk: .venv/ready
+	$(BIN)/python benchmarks/disk.py
+	$(BIN)/pip install -q deepspeed==0.20.3
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/standard_job.py --trainers DeepSpeed-nvme zcore-nvme
 
 wheels: .venv/tools
 	rm -rf dist

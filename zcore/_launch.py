@@ -52,6 +52,7 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
         name = party.agree("launch", _facts(chosen, device), advice, value=secrets.token_hex(8))[0]
         groups = Groups(chosen.group or _world(), name, device, chosen.timeout)
         party.on_close.insert(0, groups.close)
+        party.on_break = groups.abort
         groups.of(range(party.size))
         with party.all_or_none("launch"):
             strategies.topology.setup(World(rank=party.rank, size=party.size, group=groups.of))
@@ -134,8 +135,9 @@ def _tiers(settings: Settings, device: torch.device, offload: OffloadStrategy) -
     extra = offload.tiers()
     if tiers.keys() & extra.keys():
         raise ZcoreError(f'{type(offload).__name__} may not replace the tiers "device" and "host". Rename its own.')
-    if offload.state_tier not in (None, *tiers, *extra):
-        raise ZcoreError(f'{type(offload).__name__} keeps state in "{offload.state_tier}", which it does not provide.')
+    for name in [offload.state_tier] if isinstance(offload.state_tier, str) else offload.state_tier or ():
+        if name not in (*tiers, *extra):
+            raise ZcoreError(f'{type(offload).__name__} keeps state in "{name}", which it does not provide.')
     return {**tiers, **extra}
 
 

@@ -23,6 +23,7 @@ _HOMES = {
     ("placement", "static"): "zcore-gemini",
     ("placement", "auto"): "zcore-gemini",
     ("offload", "host"): "zcore-optim-nvme",
+    ("offload", "nvme"): "zcore-optim-nvme",
 }
 
 

@@ -14,6 +14,7 @@ from zcore._runtime.initializer import obstacle
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Unit, Weight
 from zcore._runtime.weights import ensure_master, working_store
+from zcore._strategies.tiers import MemorySlot
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
 from zcore._tensors.paged import PagedTensor, page, plain, take_local_gradient, whole_store
@@ -98,7 +99,9 @@ def _refuse_overlap(parameters: Mapping[str, torch.Tensor], buffers: Mapping[str
 
 def _host_bytes(parameter: torch.Tensor) -> int:
     store = whole_store(parameter)
-    return parameter.is_cpu * (parameter.nbytes if store is None else store.payload.nbytes)
+    if store is None:
+        return parameter.nbytes * parameter.is_cpu
+    return store.payload.nbytes * parameter.is_cpu if isinstance(store.cell.slot, MemorySlot) else 0
 
 
 def _meshes(groups: Sequence[Sequence[Candidate]]) -> list[Mesh]:

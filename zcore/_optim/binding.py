@@ -64,7 +64,7 @@ class Binding:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         runtime = self.runtime
-        with self._meeting() as members:
+        with self._meeting() as members, runtime.shelf.updating():
             steps = PartialSteps(self.optimizer, (None, *args) if closure and args else args, kwargs)
             if members and self.update is Update.ELEMENTWISE:
                 step = ShardStep(runtime, steps, members)
@@ -73,6 +73,8 @@ class Binding:
             elif members:
                 self.owners.divide(self.members())
                 self.owners.step(steps, members)
+            if len(runtime.tiers) > 2:  # a disk may fail on one rank alone
+                runtime.party.agree(f"the update of {self.name}")
             for member in members or ():
                 runtime.pager.forget(member.weight.data.exact)
             runtime.pager.refresh(member.weight.data for member in members or ())

@@ -12,7 +12,7 @@ from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
 from zcore._runtime.weights import state_store
 from zcore._strategies.offload import ShardUpdate
-from zcore._strategies.tiers import Slot
+from zcore._strategies.tiers import MemorySlot, Slot
 from zcore._tensors.paged import paged, plain, whole_store
 from zcore._tensors.store import Cell, Store
 from zcore._tiers.mover import StateTier
@@ -50,6 +50,7 @@ class ShardStep:
         self._runtime, self._steps, self.optimizer = runtime, steps, steps.optimizer
         self._members = {self._describe(member): member for member in members}
         self.shards = list(self._members)
+        self._named = {shard.name: member for shard, member in self._members.items()}
         # No more than backward has just had room for, which bounds the temporaries and the copies between tiers.
         self._batch = min(max(unit.info.gradients for unit in runtime.units) // 4, _BATCH)
 
@@ -77,8 +78,8 @@ class ShardStep:
                 elif store is not None and store.cell is value:
                     runtime.pager.forget(store)
                 else:
-                    name, dtype = f"{key} of {member.weight.name}", value.read().dtype
                     cell = value if isinstance(value, Cell) else Cell(value)
+                    name, dtype = f"{key} of {member.weight.name}", cell.dtype or cell.read().dtype
                     store = Store(runtime, name, data.layout, dtype, data.device, data.holders, cell)
                     state[key] = paged(runtime.shelf.add(store))
             if not state:
@@ -91,6 +92,7 @@ class ShardStep:
         shard_state(self._runtime, weight, state)
         tier = self._runtime.tiers[weight.unit.placement.optimizer]
         return ShardUpdate(
+            name=f"{weight.name} ({weight.index})",
             options=member.options,
             numel=data.shard_size(len(data.holders.row)),
             weight=data.exact.cell,
@@ -102,12 +104,13 @@ class ShardStep:
         )
 
     def _stand_in(self, shard: ShardUpdate) -> Any:
-        member, device = self._members[shard], shard.tier.device
-        assert member.weight.grad is not None
-        member.weight.grad.cell.apply_factor()
-        shard.grad_scale = 1.0
+        member, device = self._named[shard.name], shard.tier.device
+        if isinstance(shard.grad, Cell) and isinstance(shard.grad.slot, MemorySlot):  # in place, with no copy
+            shard.grad.apply_factor()
+            shard.grad_scale = 1.0
+        gradient = Cell(MemorySlot(shard.grad.read().to(device)), shard.grad_scale).values()
         state = {key: value.read() if isinstance(value, Slot) else value for key, value in shard.state.items()}
-        return stand_in(member, shard.weight.read().to(device), shard.grad.read().to(device), state)
+        return stand_in(member, shard.weight.read().to(device), gradient, state)
 
     def _keep(self, shard: ShardUpdate, key: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.shape == (shard.numel,):

@@ -28,7 +28,7 @@ def declared_update(optimizer: torch.optim.Optimizer) -> Update | None:
         raise ZcoreError("SparseAdam needs sparse gradients, but sharded ones are dense. Use Adam.")
     if optimizer.defaults.get("differentiable"):
         raise ZcoreError(f"{cls.__name__}(differentiable=True) cannot record a step on shards. Leave it out.")
-    declared = vars(optimizer).get("zcore_update", vars(cls).get("zcore_update"))
+    declared = optimizer.zcore_update if "zcore_update" in {*vars(optimizer), *vars(cls)} else None  # type: ignore[attr-defined]
     if declared is None:
         return _KNOWN.get(cls)
     try:

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from zcore._optim.stand_ins import Member, PartialSteps, stand_in
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
-from zcore._tensors.store import Holders, Store
+from zcore._tensors.layout import Layout
+from zcore._tensors.paged import paged, real
+from zcore._tensors.store import Holders, Parked, Store
 
 
 class Owners:
@@ -29,7 +31,10 @@ class Owners:
                 self._owners[weight] = min(range(len(holders.row)), key=lambda index: self._loads[holders, index])
                 self._loads[holders, self._owners[weight]] += weight.data.numel
             if self._owners[weight] == holders.index:
-                self._runtime.shelf.parcels[self._key(weight)] = state.get(member.parameter)
+                own = state.get(member.parameter)
+                self._runtime.shelf.parcels[self._key(weight)] = own
+                if own and not any(map(_parked, own.values())):
+                    self._park(weight, own, {})
             else:
                 state.pop(member.parameter, None)
 
@@ -49,7 +54,7 @@ class Owners:
             steps.run([])  # its counters advance on every rank
 
     def _round(self, steps: PartialSteps, members: Sequence[Member]) -> None:
-        mine = {}
+        mine, parked = {}, dict[Member, dict[str, Any]]()
         for member in members:
             weight = member.weight
             assert weight.grad is not None
@@ -59,15 +64,37 @@ class Owners:
             if values is not None and gradient is not None:
                 device = self._runtime.tiers[weight.unit.placement.optimizer].device
                 values, gradient = (weight.data.layout.view(flat.to(device)) for flat in (values, gradient))
-                mine[member] = stand_in(member, values, gradient, self._optimizer.state.get(member.parameter, {}))
+                mine[member] = stand_in(member, values, gradient, self._unpark(member, parked.setdefault(member, {})))
         if mine:
             steps.run(mine.values())
         for member in members:
             done = mine.get(member)
             if done is not None and done.state:
+                self._park(member.weight, done.state, parked[member])
                 self._optimizer.state[member.parameter] = done.state
                 self._runtime.shelf.parcels[self._key(member.weight)] = done.state
             self._spread(member.weight, None if done is None else done.tensor.detach())
+
+    def _unpark(self, member: Member, parked: dict[str, Any]) -> dict[str, Any]:
+        state = self._optimizer.state.get(member.parameter, {})
+        parked.update({key: value for key, value in state.items() if _parked(value)})
+        state.update({key: real(value) for key, value in parked.items()})
+        return state
+
+    def _park(self, weight: Weight, state: dict[str, Any], before: dict[str, Any]) -> None:
+        """Where a unit's state belongs in a further tier, such as a disk, put it there."""
+        if weight.unit.tiers["optimizer"] in ("device", "host"):
+            return
+        for key, value in state.items():
+            if type(value) is torch.Tensor and value.dim() and value.layout == torch.strided:
+                flat, source = Layout.of(value).flatten(value.detach()), _parked(before.get(key))
+                if source is not None and (source.layout, source.dtype) == (Layout.of(value), value.dtype):
+                    source.cell.write(flat)
+                    source.hide()
+                    state[key] = before[key]
+                else:
+                    cell = self._runtime.mover.put(weight.unit, "optimizer", flat)
+                    state[key] = paged(Parked(self._runtime, value, cell))
 
     # Both are all-to-alls with one sender or receiver, which more backends have than gather and scatter.
 
@@ -93,6 +120,10 @@ class Owners:
 
     def _key(self, weight: Weight) -> str:
         return f"{self._name}: {weight.index}"
+
+
+def _parked(value: object) -> Parked | None:
+    return source if isinstance(source := getattr(value, "_zcore_source", None), Parked) else None
 
 
 def _split_sizes(holders: Holders, owner: int, size: int) -> tuple[list[int], list[int]]:

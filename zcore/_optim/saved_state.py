@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 def complete_state(binding: "Binding", optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
     """Turn what torch packed into whole host tensors, with what other ranks hold."""
+    binding.runtime.shelf.require_whole()
     if binding.update is Update.PER_TENSOR:
         numbers = (number for group in packed["param_groups"] for number in group["params"])
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])

@@ -77,6 +77,14 @@ class Groups:
         """False once the user has destroyed all process groups."""
         return all(map(private.group_exists, self._made.values()))
 
+    def abort(self) -> None:
+        """Make the other ranks' transfers with this one fail now. gloo hangs up when a wait times out."""
+        for group in list(self._made.values()):
+            if group.size() > 1 and private.group_exists(group):
+                with contextlib.suppress(RuntimeError):
+                    never_sent = group.recv([torch.empty(1, device="cpu")], (group.rank() + 1) % group.size(), 1 << 20)
+                    never_sent.wait(datetime.timedelta(milliseconds=1))
+
     def close(self) -> None:
         while self._made:
             _, group = self._made.popitem()

@@ -51,6 +51,7 @@ class Party:
         self.rank, self.size, self.timeout = group.rank(), group.size(), timeout
         self.member: Callable[[], Member | None] = lambda: None
         self.on_close: list[Callable[[], None]] = []
+        self.on_break: Callable[[], None] = lambda: None  # when this rank gives up in the middle of joint work
         self.lock = threading.RLock()  # one meeting at a time, stand-ins included
         self.number = 0  # of the last meeting of all ranks
         self.activity = 0  # counts uses of the models
@@ -122,9 +123,12 @@ class Party:
         except BaseException as error:
             if self._failure or self.closed:
                 raise
-            if isinstance(error, Unreachable) or _is_transport_error(error):
-                raise ZcoreError(self._fail(self._diagnose(), subject)) from error
-            self._fail(f"rank {self.rank} raised {error!r} during {subject}")
+            lost = isinstance(error, Unreachable) or _is_transport_error(error)
+            reason = self._diagnose() if lost else f"rank {self.rank} raised {error!r} during {subject}"
+            message = self._fail(reason, subject if lost else None)
+            self.on_break()
+            if lost:
+                raise ZcoreError(message) from error
             raise
 
     def call(self, rank: int, verb: str, request: Message, subject: str, **options: Any) -> bytearray:

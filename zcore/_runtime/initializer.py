@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from zcore import _torch_private as private
-from zcore._strategies.tiers import MemorySlot
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
 from zcore._tensors.paged import PagedTensor, page
 from zcore._tensors.sharded import ShardedParam
-from zcore._tensors.store import Cell, Store
+from zcore._tensors.store import Store
 
 if TYPE_CHECKING:
     from zcore._runtime.runtime import Runtime
@@ -102,6 +101,6 @@ class Initializer:
         runtime, layout = self._runtime, Layout.of(values)
         holders = runtime.holders(Mesh([range(runtime.party.size)]))
         shard = runtime.shard_of(runtime.from_first_holder(layout.flatten(values), holders), holders)
-        store = Store(runtime, name, layout, values.dtype, values.device, holders, Cell(MemorySlot(shard)))
+        store = Store(runtime, name, layout, values.dtype, values.device, holders, runtime.mover.put_early(shard))
         store.prepared = False
         return runtime.shelf.add(store)

@@ -72,6 +72,7 @@ class Pager:
 
     def exact_copy(self, store: Store, device: torch.device | None = None) -> torch.Tensor:
         """A store's values in fresh flat memory, never by way of a lossy strategy."""
+        self._runtime.shelf.require_whole()
         if store.is_gradient:
             self._runtime.gradients.settle()
         with private.unobserved():

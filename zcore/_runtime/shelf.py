@@ -28,6 +28,7 @@ class Shelf:
         self._cells: dict[str, Cell] = {}
         self._dropped: deque[str] = deque()  # appended to by destructors, in any thread
         self._serial = (0, 0)
+        self._torn: str | None = None
         self.parcels: dict[str, Any] = {}  # optimizer state that one rank owns whole
         self._inbox: dict[int, dict[int, torch.Tensor]] = {}  # by weight, then by sender
         self._inbox_bytes = 0
@@ -65,6 +66,18 @@ class Shelf:
             self._published = max(self._published, number)
             self._changed.notify_all()
 
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._torn = f"A step was left half-applied by {error!r}, so the model cannot be read or saved."
+            raise
+
+    def require_whole(self) -> None:
+        if self._torn:
+            raise ZcoreError(f"{self._torn} Go back to what you last saved.")
+
     def switch_to(self, stream: torch.Stream) -> None:
         """Put this thread's work on a stream, after all that has been published."""
         torch.accelerator.set_stream(stream)
@@ -79,6 +92,7 @@ class Shelf:
 
     def fetch(self, stores: Sequence[Store], into: Sequence[torch.Tensor]) -> None:
         """Read whole tensors that have the same holders into flat host memory. No other rank need take part."""
+        self.require_whole()
         holders = stores[0].holders
         for index, rank in enumerate(holders.row):
             parts = [flat[store.held_by(index)] for store, flat in zip(stores, into, strict=True)]
@@ -123,6 +137,7 @@ class Shelf:
         with self._changed:
             if not self._changed.wait_for(lambda: self._published >= request["after"], self._party.timeout):
                 raise ZcoreError(f"rank {self._party.rank} did not finish its last step or write within the timeout.")
+        self.require_whole()
         # A stream of its own, because the main one may be held up by a collective that waits for the sender.
         if self._stream is not None:
             self.switch_to(self._stream)

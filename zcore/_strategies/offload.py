@@ -12,8 +12,10 @@ from zcore._strategies.tiers import Slot, Tier
 
 @attrs.define(eq=False, kw_only=True)
 class ShardUpdate:
-    """This rank's share of one parameter's step. Its slots all have `numel` elements."""
+    """This rank's share of one parameter's step, or a piece of that. Its slots all have `numel` elements."""
 
+    name: str
+    """Stands for the parameter. A piece, made with `attrs.evolve`, keeps it."""
     options: dict[str, Any]
     """The parameter's group in the optimizer: `lr` and the rest."""
     numel: int
@@ -41,14 +43,14 @@ class Step(Protocol):
         """The parameters that have a gradient."""
 
     def run(self, shards: Sequence[ShardUpdate]) -> None:
-        """Update these shards with the optimizer's own code."""
+        """Update these shards, or pieces of them, with the optimizer's own code."""
 
 
 class OffloadStrategy(abc.ABC):
     """Updates shards. It knows nothing of modules or collectives."""
 
-    state_tier: str | None = None
-    """The tier for optimizer state and master weights. It overrides the placement."""
+    state_tier: str | Mapping[str, float] | None = None
+    """The tier for optimizer state and master weights, or the share of each tier. It overrides the placement."""
 
     def tiers(self) -> Mapping[str, Tier]:
         """Further tiers by name, which placement may then use as well. Called once, at launch."""

@@ -36,11 +36,21 @@ class Budget:
     """How much of each the ranks' watchers want left free of shards."""
     device_is_host: bool = False
     """Whether "device" and "host" are the same memory, as they are on the CPU."""
-    state_tier: str | None = None
+    state_tier: str | Mapping[str, float] | None = None
     """Where the offload strategy keeps optimizer state, whatever the placement says."""
 
     def room(self, tier: str) -> int:
         return self.capacities[tier] - self.reserved.get(tier, 0)
+
+    def state_tiers(self, units: Sequence[UnitInfo]) -> dict[int, str]:
+        """`state_tier` by unit, if there is one. Shares are made up of whole units, the largest first."""
+        shares = {self.state_tier: 1.0} if isinstance(self.state_tier, str) else self.state_tier or {}
+        total = sum(unit.gradients for unit in units)
+        left, tiers = {tier: share * total for tier, share in shares.items() if share}, {}
+        for index in sorted(range(len(units)), key=lambda index: -units[index].gradients) if left else ():
+            tier = tiers[index] = max(left, key=left.__getitem__)
+            left[tier] -= units[index].gradients
+        return tiers
 
 
 @attrs.frozen(kw_only=True)
@@ -101,6 +111,9 @@ class Memory(Protocol):
 
     def overhead(self) -> int:
         """The bytes of the host's capacity that the process now uses for anything but the engine's models."""
+
+    def has_room(self, size: int) -> bool:
+        """Whether the process's resident memory could grow by that much within `host_memory`."""
 
     def holdings(self, tier: str) -> Holdings: ...
 

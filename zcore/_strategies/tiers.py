@@ -20,6 +20,10 @@ class Slot(abc.ABC):
     def write(self, values: torch.Tensor) -> None:
         """Replace the values with these, which may have any device and dtype."""
 
+    def resolve(self) -> "Slot":
+        """The slot that its tier made. The engine's stand for those, so that they stay valid when a shard moves."""
+        return self
+
 
 class Tier(abc.ABC):
     """The kernel provides "device" and "host". An offload strategy may add others, such as a disk."""
@@ -33,6 +37,12 @@ class Tier(abc.ABC):
     @abc.abstractmethod
     def put(self, values: torch.Tensor) -> Slot:
         """Take over a flat tensor."""
+
+    def zeros(self, numel: int, dtype: torch.dtype) -> Slot:
+        return self.put(torch.zeros(numel, dtype=dtype, device=self.device))
+
+    def reserve(self, size: int, tensors: int) -> None:  # noqa: B027
+        """Make sure of room for this many bytes in all, or raise a ZcoreError. Called before each placement."""
 
 
 @attrs.define(eq=False)

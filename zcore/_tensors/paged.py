@@ -10,7 +10,7 @@ import torch
 
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
-from zcore._tensors.store import Source, Store
+from zcore._tensors.store import Parked, Source, Store
 
 if TYPE_CHECKING:
     from zcore._runtime.units import Weight
@@ -210,7 +210,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     source = tensor._zcore_source
     if isinstance(source, Store) and source.runtime.sharding.tolerance:
         return over(tensor, source.runtime.pager.exact_copy(source))
-    return real(tensor).clone()
+    return (over(tensor, source.peek()) if isinstance(source, Parked) else real(tensor)).clone()
 
 
 def _exact(tensor: PagedTensor) -> torch.Tensor:

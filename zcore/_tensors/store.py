@@ -52,6 +52,7 @@ class Cell(Slot):
     """The values are the slot's times this. Averaging, unscaling and clipping a gradient so cost no pass."""
     tier: str = "host"
     nbytes: int = 0
+    dtype: torch.dtype | None = None
 
     def open(self) -> Slot:
         if self.slot is None:
@@ -61,6 +62,9 @@ class Cell(Slot):
     def read(self) -> torch.Tensor:
         """Without the factor."""
         return self.open().read()
+
+    def resolve(self) -> Slot:
+        return self.open().resolve()
 
     def is_scaled(self) -> bool:
         return isinstance(self.factor, torch.Tensor) or self.factor != 1
@@ -189,6 +193,26 @@ class Store(Source, ShardedTensor):
 
     def set_master(self, master: "Store") -> None:
         self.master, master.working = master, weakref.ref(self)
+
+
+class Parked(Source):
+    """A whole tensor of this rank's own, in a further tier. Once it is used it stays resident, so edits are kept."""
+
+    def __init__(self, runtime: "Runtime", like: torch.Tensor, cell: Cell) -> None:
+        super().__init__(runtime, Layout.of(like), like.dtype, like.device)
+        self.cell = cell
+
+    def peek(self) -> torch.Tensor:
+        return self.cell.read().to(self.device) if self.whole is None else self.whole
+
+    def read(self) -> torch.Tensor:
+        if (whole := self.whole) is None:
+            with private.unobserved():
+                self.show(whole := self.peek())
+        return whole
+
+    def hand_out(self) -> None:
+        self.read()
 
 
 class Copy(Source):

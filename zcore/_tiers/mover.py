@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -32,17 +32,18 @@ class Mover:
         runtime.party.on_close += [lift] if lift else []
 
     def put(self, unit: Unit, part: str, values: torch.Tensor, factor: float = 1.0) -> Cell:
-        tier = unit.tiers[part]
-        try:
-            slot = self._slot(tier, part, values)
-        except torch.OutOfMemoryError:
-            if unit.tiers[part] == tier:
-                raise
-            return self.put(unit, part, values, factor)
-        cell = Cell(slot, factor, tier, values.nbytes)
-        unit.cells[part].add(cell)
-        self._move_cell(cell, part, unit.tiers[part])  # making room for it may have evicted its own part
+        cell = self._add(unit, part, lambda tier: self._slot(tier, part, values), len(values), values.dtype)
+        cell.factor = factor
         return cell
+
+    def zeros(self, unit: Unit, part: str, numel: int, dtype: torch.dtype) -> Cell:
+        return self._add(unit, part, lambda tier: self._runtime.tiers[tier].zeros(numel, dtype), numel, dtype)
+
+    def put_early(self, shard: torch.Tensor) -> Cell:
+        """For a shard with no placement yet: where it is, unless the host is half full and there is a further tier."""
+        further = list(self._runtime.tiers.values())[2:]
+        crowded = further and shard.is_cpu and not self.has_room(shard.nbytes + self.capacities["host"] // 2)
+        return Cell(further[0].put(shard) if crowded else MemorySlot(shard))
 
     def adopt(self, placements: Sequence[UnitPlacement]) -> None:
         """Move the units to their new places, making room before filling it. Collective."""
@@ -85,6 +86,13 @@ class Mover:
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in held.placed}
         _memory.trim()
         return max(_memory.resident() - sum(storages.values()) - self.incoming, 0)
+
+    def has_room(self, size: int) -> bool:
+        most = self.capacities["host"] - size
+        if self.setting("host").startswith("device") or _memory.resident() <= most:
+            return True
+        _memory.trim()
+        return _memory.resident() <= most
 
     def holdings(self, tier: str) -> Holdings:
         runtime, wanted = self._runtime, self._runtime.tiers[tier]
@@ -142,6 +150,18 @@ class Mover:
         self._runtime.pool.empty_out()
         return self._runtime.pager.release(lambda unit: True)
 
+    def _add(self, unit: Unit, part: str, make: Callable[[str], Slot], numel: int, dtype: torch.dtype) -> Cell:
+        tier = unit.tiers[part]
+        try:
+            cell = Cell(make(tier), tier=tier, nbytes=numel * dtype.itemsize, dtype=dtype)
+        except torch.OutOfMemoryError:
+            if unit.tiers[part] == tier:
+                raise
+            return self._add(unit, part, make, numel, dtype)
+        unit.cells[part].add(cell)
+        self._move_cell(cell, part, unit.tiers[part])  # making room for it may have evicted its own part
+        return cell
+
     def _let_go(self, unit: Unit) -> None:
         for store in () if unit.pins else unit.stores:
             slot, whole = store.cell.slot, store.whole
@@ -183,3 +203,6 @@ class StateTier(Tier):
 
     def put(self, values: torch.Tensor) -> Slot:
         return self._mover.put(self._unit, "optimizer", values)
+
+    def zeros(self, numel: int, dtype: torch.dtype) -> Slot:
+        return self._mover.zeros(self._unit, "optimizer", numel, dtype)

@@ -17,6 +17,8 @@ from zcore._tiers.interceptor import Interceptor
 if TYPE_CHECKING:
     from zcore._runtime.runtime import Runtime
 
+_TENSORS = 6  # for a parameter: weight, master, gradient and states
+
 
 class Placer:
     def __init__(self, runtime: "Runtime") -> None:
@@ -36,8 +38,7 @@ class Placer:
         with party.all_or_none("placement"):
             placements = self._ask(units, self._budget(capacities, reserved))
         proposal = [attrs.asdict(placement) for placement in placements] if party.rank == 0 else None
-        override = {"optimizer": mine.state_tier} if mine.state_tier else {}
-        placements = [UnitPlacement(**fields | override) for fields in party.agree("placement", value=proposal)[0]]
+        placements = [UnitPlacement(**fields) for fields in party.agree("placement", value=proposal)[0]]
         with party.all_or_none("placement"):
             self._check(units, placements, mine)
         if runtime.units:
@@ -79,7 +80,8 @@ class Placer:
                 raise ZcoreError(
                     f'{culprit} chose the tier "{tier}", but the tiers are {", ".join(budget.capacities)}.'
                 )
-        return placements
+        fixed = budget.state_tiers(units)
+        return [attrs.evolve(each, optimizer=fixed.get(index, each.optimizer)) for index, each in enumerate(placements)]
 
     def _check(self, units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], budget: Budget) -> None:
         """Compare a lower bound with each tier's capacity. It has activations only once a watcher has seen them."""
@@ -88,7 +90,9 @@ class Placer:
             needs["host"] = needs["device"]
         for unit, placement in zip(units, placements, strict=True):
             whole = budget.stage < 3 or placement.keep_gathered
-            needs["device" if whole else placement.weights]["weights"] += unit.gathered if whole else unit.weights
+            needs["device"]["weights"] += unit.gathered * whole
+            part_of_the_whole = whole and needs[placement.weights] is needs["device"]
+            needs[placement.weights]["weights"] += 0 if part_of_the_whole else unit.weights
             needs[placement.gradients]["gradients"] += unit.gradients
             needs[placement.optimizer]["optimizer state"] += unit.masters + unit.states
         for tier, size in budget.reserved.items():
@@ -100,6 +104,7 @@ class Placer:
             if budget.stage == 1:
                 needs["device"]["whole gradients"] = sum(u.gathered for u in units if u.gradients and u is not largest)
         for tier, parts in needs.items():
+            self._runtime.tiers[tier].reserve(parts.total(), _TENSORS * sum(len(unit.parameters) for unit in units))
             if parts.total() > budget.capacities[tier]:
                 listing = "; ".join(f"{name} {format_size(size)}" for name, size in parts.items() if size)
                 raise ZcoreError(

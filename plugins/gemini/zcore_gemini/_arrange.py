@@ -47,8 +47,8 @@ class Arrangement:
         for index in range(len(units)):
             if budget.stage < 3:
                 self.tiers[index, "weights"] = "device"  # the shard is a part of the whole
-            if budget.state_tier:
-                self.put(index, ["optimizer"], budget.state_tier)
+        for index, tier in budget.state_tiers(units).items():
+            self.put(index, ["optimizer"], tier)
 
     @property
     def fits(self) -> bool:

@@ -16,6 +16,7 @@ from zcore_gemini._stats import MemStatsCollector
 
 _LONGEST = 1 << 16  # periods that are remembered, where no step ever comes
 _MEASURED = 16  # uses of each unit that are measured in one step
+_LARGE = 1 << 20  # bytes of a new tensor that are worth a look at resident memory
 _FIRST_TO_GO = ("gathered", "weights", "optimizer", "gradients")  # among parts that are needed at the same time
 
 
@@ -112,7 +113,7 @@ class Steward(zcore.Watcher):
             self._meter.note_result(op, result)
             if (growth := self._meter.used() - before) > 0:
                 self._largest = max(self._largest, growth)
-                self._keep_within_the_budget()
+                self._keep_within_the_budget(look=growth >= _LARGE)
         return result
 
     def _persist(self, action: Callable[[], Any], undo: Callable[[], None]) -> Any:
@@ -125,13 +126,18 @@ class Steward(zcore.Watcher):
                     raise self._too_small(self._meter.used(), str(error)) from error
             undo()
 
-    def _keep_within_the_budget(self) -> None:
+    def _keep_within_the_budget(self, look: bool = True) -> None:
         """Where no allocator refuses, there must be room for the next operator before it runs."""
         limit = self._memory.capacities["device"] - (self._overhead or 0) * (self._device.type == "cpu")
-        if self._meter.used() + self._largest > limit:
-            while self._meter.used() + self._largest > limit and not self._exhausted and self._make_room():
-                pass
-            self._excess = max(self._excess, self._meter.used() - limit)
+
+        def is_short() -> bool:
+            # Tensors are not all that grows in a process, so the system's own figure is heeded too.
+            by_the_system = look and self._device.type == "cpu" and not self._memory.has_room(self._largest)
+            return by_the_system or self._meter.used() + self._largest > limit
+
+        while not self._exhausted and is_short() and self._make_room():
+            pass
+        self._excess = max(self._excess, self._meter.used() - limit)
 
     def _refuse_excess(self) -> None:
         """This waits for a moment at which no transfer is half done."""

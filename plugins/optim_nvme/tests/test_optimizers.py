@@ -218,10 +218,6 @@ def test_a_copy_carries_on_like_the_original(duplicate):
     assert_agree(other, original)
 
 
-def test_both_classes_declare_an_elementwise_update():
-    assert CPUAdam.zcore_update == HybridAdam.zcore_update == "elementwise"
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -236,7 +232,9 @@ def test_both_classes_declare_an_elementwise_update():
         ({"fused": True, "foreach": True}, "exclude each other"),
         ({"fused": True, "differentiable": True}, "exclude each other"),
         ({"adamw_mode": False, "decoupled_weight_decay": True}, "contradicts"),
-        ({"nvme_offload_fraction": 0.5}, "in memory only"),
+        ({"nvme_offload_fraction": 50}, "from 0 to 1"),
+        ({"nvme_offload_fraction": 1, "nvme_offload_dir": "/dev/null/x"}, "Give a writable folder"),
+        ({"nvme_offload_fraction": 1, "differentiable": True}, "neither capturable nor differentiable"),
     ],
 )
 def test_bad_options_are_named(options, message):

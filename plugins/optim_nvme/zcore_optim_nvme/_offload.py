@@ -1,5 +1,7 @@
 """`offload="host"`: optimizer state lives in host memory, and Adam runs there on the native kernel."""
 
+from collections.abc import Sequence
+
 import torch
 
 from zcore import OffloadStrategy, ShardUpdate, Slot, Step
@@ -16,22 +18,26 @@ class HostOffload(OffloadStrategy):
     state_tier = "host"
 
     def update(self, step: Step) -> None:
-        is_adam = type(step.optimizer) in _ADAMS
-        others = []
-        for shard in step.shards:
-            weight = shard.weight.read() if is_adam else None
-            if weight is None or weight.dtype != torch.float32 or any(map(shard.options.get, _BEYOND_THE_KERNEL)):
-                others.append(shard)
-            else:
-                _adam(shard, weight.cpu())
-        step.run(others)
+        update_in_memory(step, step.shards)
+
+
+def update_in_memory(step: Step, shards: Sequence[ShardUpdate]) -> None:
+    is_adam = type(step.optimizer) in _ADAMS
+    others = []
+    for shard in shards:
+        weight = shard.weight.read() if is_adam else None
+        if weight is None or weight.dtype != torch.float32 or any(map(shard.options.get, _BEYOND_THE_KERNEL)):
+            others.append(shard)
+        else:
+            _adam(shard, weight.cpu())
+    step.run(others)
 
 
 def _adam(shard: ShardUpdate, weight: torch.Tensor) -> None:
     options, state = shard.options, shard.state
     if not state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        state["exp_avg"], state["exp_avg_sq"] = (shard.tier.put(torch.zeros_like(weight)) for _ in range(2))
+        state["exp_avg"], state["exp_avg_sq"] = (shard.tier.zeros(shard.numel, weight.dtype) for _ in range(2))
     state["step"] = state["step"] + 1
     moments: list[Slot] = [state["exp_avg"], state["exp_avg_sq"]]
     exp_avg, exp_avg_sq = (slot.read() for slot in moments)

@@ -1,8 +1,10 @@
 """CPUAdam and HybridAdam: torch optimizers that step their host parameters on the native kernel."""
 
+import functools
 import os
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from torch.optim.optimizer import ParamsT
 from zcore import ZcoreError
 from zcore_optim_nvme import _layout
 from zcore_optim_nvme._adam import UNBIASED_STEP, adam_update
+from zcore_optim_nvme._errors import OptionError, check_fraction
+from zcore_optim_nvme._offloaded import OffloadedState
 
 _Group = dict[str, Any]
 
@@ -27,8 +31,12 @@ _IMPLIED_OPTIONS = {
 }
 
 
-class OptionError(ZcoreError, ValueError):
-    """A bad hyper-parameter. It is a ValueError too, as it is from torch.optim.Adam."""
+class _Entry(NamedTuple):
+    """A parameter, or a piece of one."""
+
+    param: Tensor
+    grad: Tensor
+    state: dict[str, Any]
 
 
 class HybridAdam(torch.optim.Optimizer):
@@ -40,11 +48,18 @@ class HybridAdam(torch.optim.Optimizer):
         adamw_mode: Decouple weight decay, as `torch.optim.AdamW` does. `decoupled_weight_decay=False`, torch's
             spelling, also turns it off.
         bias_correction: Correct the moments for having started at zero.
-        nvme_offload_fraction: The share of the state to keep on disk. This version accepts only 0.
-        nvme_offload_dir: Where to keep that share.
+        nvme_offload_fraction: The share of the state to keep on disk, in whole parameters.
+        nvme_offload_dir: Where to keep that share. By default, in the system's temporary folder.
     """
 
-    zcore_update: ClassVar[str] = "elementwise"
+    @property
+    def zcore_update(self) -> str:
+        if self._offloaded.fraction:
+            raise OptionError(
+                f"{type(self).__name__}: an engine keeps the optimizer's state itself. Leave nvme_offload_fraction "
+                f'out, and launch with offload={{"name": "nvme", "fraction": {self._offloaded.fraction}}}.'
+            )
+        return "elementwise"
 
     def __init__(
         self,
@@ -67,11 +82,8 @@ class HybridAdam(torch.optim.Optimizer):
         nvme_offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         name = type(self).__name__
-        if nvme_offload_fraction != 0:
-            raise OptionError(
-                f"{name}: nvme_offload_fraction={nvme_offload_fraction!r} cannot be honoured, because this version "
-                "keeps optimizer state in memory only. Leave it at 0."
-            )
+        check_fraction(f"{name}: nvme_offload_fraction", nvme_offload_fraction)
+        self._offloaded = OffloadedState(nvme_offload_fraction, nvme_offload_dir)
         if decoupled_weight_decay and not adamw_mode:
             raise OptionError(f"{name}: decoupled_weight_decay=True contradicts adamw_mode=False. Give only one.")
         defaults = {
@@ -100,7 +112,21 @@ class HybridAdam(torch.optim.Optimizer):
         _check_options(type(self).__name__, group)
         for param in group["params"]:
             self._check_device(param)
+        if self._offloaded.fraction and (group["capturable"] or group["differentiable"]):
+            raise OptionError(f"{type(self).__name__}: state on disk is neither capturable nor differentiable.")
+        self._offloaded.choose(group["params"], len(_moment_keys(group)))
         self.param_groups.append(group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with whole host tensors for what is on disk."""
+        with self._offloaded.in_memory(self.state):
+            packed = super().state_dict()
+            return packed | {"state": {key: dict(own) for key, own in packed["state"].items()}}
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._offloaded.in_memory(self.state):
+            state = defaultdict(dict, {param: dict(own) for param, own in self.state.items()})
+        return super().__getstate__() | {"state": state, "_offloaded": self._offloaded}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -111,6 +137,8 @@ class HybridAdam(torch.optim.Optimizer):
             for param in group["params"]:
                 if param_state := self.state.get(param):
                     param_state["step"] = _new_count(float(param_state["step"]), param, group)
+            self._offloaded.choose(group["params"], len(_moment_keys(group)))
+        self._offloaded.adopt(self.state)
 
     # Dynamo cannot see through a call into C.
     @torch.compiler.disable
@@ -124,14 +152,20 @@ class HybridAdam(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
 
+        self._offloaded.require_whole()
         work = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.param_groups]
         # Checked first, so that a refusal does not leave half of a step behind.
         for group, params in work:
             for param in params:
                 self._prepare(param, group)
+        on_disk = []
         for group, params in work:
+            entries = [_Entry(param, param.grad, self.state[param]) for param in params]
+            update = functools.partial(self._step_piece, group)
+            on_disk += [(*entry, update) for entry in entries if entry.param in self._offloaded]
             with torch.set_grad_enabled(group["differentiable"]):
-                self._step_group(group, params)
+                self._step_group(group, [entry for entry in entries if entry.param not in self._offloaded])
+        self._offloaded.step(on_disk)
         return loss
 
     def _check_device(self, param: Tensor) -> None:
@@ -148,26 +182,28 @@ class HybridAdam(torch.optim.Optimizer):
         state = self.state[param]
         if not state:
             state["step"] = _new_count(0, param, group)
-            state.update({key: torch.zeros_like(param) for key in _moment_keys(group)})
+            state.update({key: self._offloaded.zeros_like(param) for key in _moment_keys(group)})
         for key in _moment_keys(group):
-            if key not in state or state[key].shape != param.shape:
+            if key not in state or (isinstance(state[key], Tensor) and state[key].shape != param.shape):
                 found = f"shape {list(state[key].shape)}" if key in state else "nothing"
                 raise ZcoreError(
                     f"{name}: for a parameter of shape {list(param.shape)}, the state holds {found} as {key}. "
                     "Load state that was saved for this model, with the same amsgrad."
                 )
 
-    def _step_group(self, group: _Group, params: list[Tensor]) -> None:
+    def _step_piece(self, group: _Group, param: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
+        self._step_group(group, [_Entry(param, grad, state)])
+
+    def _step_group(self, group: _Group, entries: list[_Entry]) -> None:
         native = not (group["amsgrad"] or group["capturable"] or group["differentiable"])
         fusable, others = [], []
-        for param in params:
-            assert param.grad is not None
-            state = self.state[param]
+        for entry in entries:
+            param, grad, state = entry
             if native and param.is_cpu and param.dtype == torch.float32:
                 step = int(state["step"]) + 1
                 adam_update(
                     param,
-                    param.grad,
+                    grad,
                     state["exp_avg"],
                     state["exp_avg_sq"],
                     step=step,
@@ -181,27 +217,23 @@ class HybridAdam(torch.optim.Optimizer):
                 )
                 state["step"].fill_(step)
             # On the host, torch's fused Adam walks memory in order and does not look at strides.
-            elif group["fused"] and param.is_floating_point() and (not param.is_cpu or self._is_flat(param, group)):
-                fusable.append(param)
+            elif group["fused"] and param.is_floating_point() and (not param.is_cpu or _is_flat(entry, group)):
+                fusable.append(entry)
             else:
-                others.append(param)
+                others.append(entry)
         if fusable:
             self._step_with_torch(group, fusable, fused=True)
         # One device at a time, so that each gets the implementation that torch would choose for it.
-        for device in dict.fromkeys(param.device for param in others):
-            on_device = [param for param in others if param.device == device]
+        for device in dict.fromkeys(entry.param.device for entry in others):
+            on_device = [entry for entry in others if entry.param.device == device]
             self._step_with_torch(group, on_device, fused=None if group["fused"] is None else False)
 
-    def _is_flat(self, param: Tensor, group: _Group) -> bool:
-        assert param.grad is not None
-        return _layout.are_flat([param, param.grad, *(self.state[param][key] for key in _moment_keys(group))])
-
-    def _step_with_torch(self, group: _Group, params: list[Tensor], fused: bool | None) -> None:
-        states = [self.state[param] for param in params]
+    def _step_with_torch(self, group: _Group, entries: list[_Entry], fused: bool | None) -> None:
+        params, grads, states = map(list, zip(*entries, strict=True))
         counts = [state["step"] for state in states]
         torch_adam(
             params,
-            [param.grad for param in params if param.grad is not None],
+            grads,
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
@@ -228,12 +260,18 @@ class HybridAdam(torch.optim.Optimizer):
 class CPUAdam(HybridAdam):
     """`HybridAdam` for a model that is wholly on the host: it refuses a parameter on any other device."""
 
+    zcore_update = HybridAdam.zcore_update  # an engine does not take a declaration to be inherited
+
     def _check_device(self, param: Tensor) -> None:
         if param.device.type != "cpu":
             raise ZcoreError(
                 f"CPUAdam: a parameter of shape {list(param.shape)} is on {param.device}, not on the CPU. "
                 "Use HybridAdam, which takes parameters on any device."
             )
+
+
+def _is_flat(entry: _Entry, group: _Group) -> bool:
+    return _layout.are_flat([entry.param, entry.grad, *(entry.state[key] for key in _moment_keys(group))])
 
 
 def _moment_keys(group: _Group) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ ZCORE_PLUGIN_API = 1
 
 @zcore.hookimpl
 def zcore_offload() -> dict[str, str]:
-    return {"host": "zcore_optim_nvme._offload:HostOffload"}
+    return {"host": "zcore_optim_nvme._offload:HostOffload", "nvme": "zcore_optim_nvme._nvme:NvmeOffload"}
 
 
 @zcore.hookimpl

@@ -1,0 +1,136 @@
+"""Training state on disk: ten times the budget, the plain result under a tight one, and the update's rate of I/O.
+
+Each part runs in a fresh process, on one CPU rank. Files go to the temporary folder, which TMPDIR sets.
+"""
+
+import argparse
+import mmap
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from process import disk_traffic, peak_resident
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import zcore
+
+XL = {"n_embd": 1600, "n_layer": 48, "n_head": 25}
+RAW_SETTINGS = [(1 << 20, 8), (4 << 20, 4), (16 << 20, 2)]  # bytes in a block, and threads in each direction
+
+
+def build(**sizes: int) -> Any:
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False, **sizes))
+    model.gradient_checkpointing_enable()
+    return model.train()
+
+
+def train(budget: str | None, steps: int, **sizes: int) -> tuple[Any, list[float]]:
+    """With no budget, in plain PyTorch."""
+    if budget is None:
+        model = build(**sizes)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    else:
+        engine = zcore.launch(device="cpu", placement="auto", offload="nvme", host_memory=budget)
+        with engine.init():
+            model = build(**sizes)
+        model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-5))
+    tokens, losses = torch.randint(50257, (1, 64), generator=torch.Generator().manual_seed(1)), []
+    for step in range(steps):
+        torch.manual_seed(step)
+        start, before = time.perf_counter(), disk_traffic()
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        read, written = ((now - then) / 1e9 for now, then in zip(disk_traffic(), before, strict=True))
+        print(
+            f"  step {step}: loss {losses[-1]:.5f}, {time.perf_counter() - start:.1f} s, {read:.2f} GB read, "
+            f"{written:.2f} GB written, peak RSS so far {peak_resident() / 1e9:.3f} GB",
+            flush=True,
+        )
+    return model, losses
+
+
+def ten_times() -> None:
+    print('GPT-2 XL with host_memory="2.5GB"')
+    model, _ = train("2.5GB", steps=3, **XL)
+    print(f"  {16 * model.num_parameters() / 1e9:.1f} GB of state in {peak_resident() / 1e9:.3f} GB")
+
+
+def plain_result() -> None:
+    print('GPT-2 124M with host_memory="1.4GB", and then in plain PyTorch')
+    model, losses = train("1.4GB", steps=3)
+    reference, expected = train(None, steps=3)
+    pairs = zip(model.parameters(), reference.parameters(), strict=True)
+    weights = max((ours.detach() - theirs.detach()).abs().max().item() for ours, theirs in pairs)
+    loss = max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=True))
+    print(f"  the largest difference in a loss is {loss:.1e}, and in a weight {weights:.1e}")
+
+
+def raw_rate(descriptor: int, size: int, block: int, threads: int) -> float:
+    """Bytes a second, when a file is read and written once each, at the same time and with nothing else to do."""
+
+    def work(index: int) -> None:
+        write, lane = divmod(index, threads)
+        for offset in range(lane * block, size, threads * block):
+            (os.pwritev if write else os.preadv)(descriptor, [buffers[index]], (offset + write * size // 2) % size)
+
+    buffers = [mmap.mmap(-1, block, flags=mmap.MAP_PRIVATE) for _ in range(2 * threads)]
+    for buffer in buffers:
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer.write(os.urandom(block))
+    start = time.perf_counter()
+    with ThreadPoolExecutor(2 * threads) as pool:
+        list(pool.map(work, range(2 * threads)))
+    return 2 * size / (time.perf_counter() - start)
+
+
+def rate() -> None:
+    print("The update of GPT-2 124M with AdamW's state on disk, against the disk's raw mixed rate")
+    model, size = build(), 1 << 30
+    engine = zcore.launch(device="cpu", offload="nvme")
+    model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
+    tokens = torch.randint(50257, (1, 64))
+    model(input_ids=tokens, labels=tokens).loss.backward()
+
+    def update() -> float:
+        start, before = time.perf_counter(), sum(disk_traffic())
+        optimizer.step()
+        return (sum(disk_traffic()) - before) / (time.perf_counter() - start)
+
+    with tempfile.TemporaryDirectory() as folder:
+        descriptor = os.open(Path(folder, "raw"), os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(descriptor, 0, size)
+        _ = update(), raw_rate(descriptor, size, *RAW_SETTINGS[0])  # both files are now written
+        rounds = [[update(), *(raw_rate(descriptor, size, *each) for each in RAW_SETTINGS)] for _ in range(7)]
+        os.close(descriptor)
+    ours, *raws = (statistics.median(column) for column in zip(*rounds, strict=True))
+    ratios = [each[0] / each[1 + raws.index(max(raws))] for each in rounds]
+    print(f"  update {ours / 1e9:.2f} GB/s; raw {[round(raw / 1e9, 2) for raw in raws]} GB/s")
+    print(f"  {ours / max(raws):.0%} of the best; by round, {min(ratios):.0%} to {max(ratios):.0%}")
+
+
+PARTS = {"ten-times": ten_times, "plain-result": plain_result, "rate": rate}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=PARTS)
+    if part := parser.parse_args().part:
+        PARTS[part]()
+    else:
+        for name in PARTS:
+            subprocess.run([sys.executable, __file__, name], check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The disk as one of an engine's tiers."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import torch
+
+from zcore import Slot, Tier
+from zcore_optim_nvme._disk.file import ALIGNMENT, ScratchFile, aligned
+from zcore_optim_nvme._disk.queue import BLOCK, Queue
+
+
+class DiskTier(Tier):
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        self.file = ScratchFile(folder)
+        self.queue = Queue(self.file)
+        self.capacity = self.file.free_space() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.close = weakref.finalize(self, self.queue.close)
+        self.close.atexit = False
+
+    def reserve(self, size: int, tensors: int) -> None:
+        self.file.reserve(size + tensors * ALIGNMENT * bool(size))
+
+    def zeros(self, numel: int, dtype: torch.dtype) -> "DiskSlot":
+        return DiskSlot(self, numel, dtype)
+
+    def put(self, values: torch.Tensor) -> "DiskSlot":
+        slot = DiskSlot(self, len(values), values.dtype)
+        slot.write(values)
+        return slot
+
+
+class DiskSlot(Slot):
+    """A write returns once its last block is queued. Whatever uses the slot next waits for it."""
+
+    def __init__(self, tier: DiskTier, numel: int, dtype: torch.dtype) -> None:
+        self.numel, self.dtype = numel, dtype
+        self.blank = True  # all zeros, which need neither writing nor reading
+        self._tier, self._queue = tier, tier.queue
+        self._writes: list[Future[None]] = []
+        size = numel * dtype.itemsize
+        self._offset = tier.file.allocate(size) if size else 0
+        if size:
+            weakref.finalize(self, _release, tier.file, self._offset, size, self._writes).atexit = False
+
+    def read(self) -> torch.Tensor:
+        self.settle()
+        size = self.numel * self.dtype.itemsize
+        if self.blank or not size:
+            return torch.zeros(self.numel, dtype=self.dtype, device="cpu")
+        memory = torch.empty(aligned(size) + ALIGNMENT, dtype=torch.uint8, device="cpu")
+        memory = memory[-memory.data_ptr() % ALIGNMENT :]
+        reads = [self.start_read(memory[start * self.dtype.itemsize :], start, stop) for start, stop in self._blocks()]
+        for done in reads:
+            done.result()
+        return memory[:size].view(self.dtype)
+
+    def write(self, values: torch.Tensor) -> None:
+        self.settle()
+        for start, stop in self._blocks():
+            buffer = self._queue.take_buffer()
+            buffer.view(self.dtype)[: stop - start].copy_(values.detach()[start:stop])
+            self.start_write(buffer, start, stop)
+
+    def start_read(self, into: torch.Tensor, start: int, stop: int) -> Future[None]:
+        return self._queue.read(into, *self._span(start, stop))
+
+    def start_write(self, buffer: torch.Tensor, start: int, stop: int) -> None:
+        """Pieces are written in order, and every one of them."""
+        self._writes.append(self._queue.write(buffer, *self._span(start, stop)))
+        self.blank &= stop < self.numel
+
+    def settle(self) -> None:
+        for done in list(self._writes):
+            done.result()
+        self._writes.clear()
+        self._tier.file.check()
+
+    def _span(self, start: int, stop: int) -> tuple[int, int]:
+        return self._offset + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
+
+    def _blocks(self) -> Iterator[tuple[int, int]]:
+        length = BLOCK // self.dtype.itemsize
+        return ((start, min(start + length, self.numel)) for start in range(0, self.numel, length))
+
+
+def _release(file: ScratchFile, offset: int, size: int, writes: list[Future[None]]) -> None:
+    """Room is reused only after the writes to it. This may run in any thread, so it must not wait."""
+    if writes:
+        writes.pop().add_done_callback(lambda _: _release(file, offset, size, writes))
+    else:
+        file.release(offset, size)
