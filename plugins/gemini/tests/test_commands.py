@@ -6,11 +6,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
 import zcore
 from support import spawn_on_sim
 from zcore._cli import main
-from zcore_zoo import simdevice
+from zcore_zoo import simdevice, spawn
 
 MODELS = """
 import torch
@@ -19,6 +20,9 @@ from torch import nn
 def build():
     blocks = (nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.GELU(), nn.SiLU()) for _ in range(12))
     return nn.Sequential(*blocks), torch.ones(4, 256)
+
+def large():
+    return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))), torch.ones(4, 1024)
 
 def bare():
     return nn.Linear(2, 2)
@@ -74,6 +78,30 @@ def test_plot_says_how_to_get_matplotlib(command, monkeypatch):
 def test_a_name_outside_the_zoo_says_that_it_needs_transformers(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "transformers is not installed" in command("plan simple_nte", status=2)
+
+
+def test_a_plan_for_the_disk_moves_what_the_engine_moves(command):
+    pytest.importorskip("zcore_optim_nvme")
+    line = "plan models.py:large --device cpu --host-memory 720MB --json"
+    assert any(remedy.startswith("--disk ") for remedy in command(line, status=1)["would_fit"])
+    assert command(f"{line} --disk 1MB", status=1)["best"] is None
+    chosen = command(f"{line} --disk 1GB")["best"]
+
+    def rank():
+        names = {}
+        exec(MODELS, names)
+        model, batch = names["large"]()
+        engine = zcore.launch("zcore.toml", host_memory="20GB")  # a forked rank is as large as the test's process
+        model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
+        moved = []
+        for _ in range(3):
+            model(batch).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            moved.append(engine.offload.bytes_read + engine.offload.bytes_written)
+        return moved[2] - moved[1]
+
+    assert spawn(rank, 1) == [pytest.approx(chosen["moved"]["disk"], rel=0.01)] and chosen["moved"]["disk"]
 
 
 def test_the_settings_of_the_best_plan_train_within_the_budget(command):

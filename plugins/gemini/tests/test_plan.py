@@ -71,10 +71,26 @@ def test_on_the_cpu_there_is_one_tier():
     assert found[3, "device"].holds["host"].items() >= (expected | {"idle buffers": 2 * 4 * WIDTH * WIDTH}).items()
 
 
-def test_a_further_tier_takes_the_state():
-    option = plan(capacities={**JOB.capacities, "disk": UNLIMITED}, state_tier="disk")[3, "host"]
-    assert option.peak["disk"] == 8 * WEIGHTS // 4
-    assert option.moved["disk"] == 2 * option.peak["disk"]
+@pytest.mark.parametrize(("room", "placement", "on_disk"), [(14, "device", 0.5), (10, "device", 1), (3, "auto", 1)])
+def test_the_disk_takes_the_least_share_that_fits(room, placement, on_disk):
+    """`room` is in bytes for each weight, of the 16 that it needs."""
+    weights = 256 * WIDTH * WIDTH * 16
+
+    def deep():
+        return Workload(
+            nn.Sequential(*(nn.Linear(4 * WIDTH, 4 * WIDTH, False) for _ in range(256))),
+            torch.ones(4 * WIDTH),
+            torch.sum,
+        )
+
+    found = plan(deep, device="cpu", ranks=1, unit_size=0, capacities={"host": room * weights, "disk": UNLIMITED})
+    option = found[3, placement]
+    assert (option.fits, option.on_disk) == (True, on_disk)
+    assert option.holds["disk"]["optimizer state"] == 8 * weights * on_disk
+    if placement == "auto":
+        assert option.holds["disk"]["gradients"] == 4 * weights and option.holds["disk"]["weights"] > weights
+    else:
+        assert option.moved["disk"] == 2 * option.peak["disk"]
 
 
 def test_auto_fits_wherever_host_does_and_moves_less():

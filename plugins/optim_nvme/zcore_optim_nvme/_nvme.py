@@ -97,7 +97,7 @@ class _ShardJob:
             tier=_PieceTier(),
         )
         update_in_memory(self._step, [piece])
-        changed = {name: tensors[name] for name in ("weight", "working") if name in tensors}
+        changed: pipeline.Tensors = {name: tensors[name] for name in ("weight", "working") if name in tensors}
         for key, value in piece.state.items():
             if isinstance(value, Slot):
                 self._keys[f"{_STATE}{key}"], changed[f"{_STATE}{key}"] = key, value.read()

@@ -89,7 +89,7 @@ class OffloadedState:
 
 def _job(param: Tensor, grad: Tensor, state: _State, update: _Update) -> pipeline.Job:
     flat = param.detach().contiguous().view(-1)
-    moments = {key: value for key, value in state.items() if isinstance(value, DiskSlot)}
+    moments: dict[str, DiskSlot | Tensor] = {key: value for key, value in state.items() if isinstance(value, DiskSlot)}
     moments |= {key: value.view(-1) for key, value in state.items() if key != "step" and isinstance(value, Tensor)}
 
     def update_piece(tensors: pipeline.Tensors, last: bool) -> pipeline.Tensors:
@@ -101,5 +101,5 @@ def _job(param: Tensor, grad: Tensor, state: _State, update: _Update) -> pipelin
         if flat.data_ptr() != param.data_ptr():
             param.copy_(flat.view(param.shape))
 
-    sources = {"param": flat, "grad": grad.contiguous().view(-1), **moments}
+    sources = moments | {"param": flat, "grad": grad.contiguous().view(-1)}
     return pipeline.Job(numel=len(flat), sources=sources, update=update_piece, finish=finish)

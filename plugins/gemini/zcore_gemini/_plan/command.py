@@ -32,6 +32,7 @@ class Plan:
         for option, meaning in (
             ("--device-memory", "each rank's, such as 80GB (default: no limit)"),
             ("--host-memory", "each rank's, with the process itself (default: no limit)"),
+            ("--disk", 'the room that each rank has for offload="nvme" (default: none)'),
             ("--unit-size", "as the setting unit_size"),
         ):
             parser.add_argument(option, type=functools.partial(zcore.parse_size, option), metavar="SIZE", help=meaning)
@@ -58,10 +59,10 @@ class Plan:
         report |= {"options": [_described(option) for option in found], "best": None}
         if chosen is not None:
             settings = _settings(job, chosen)
-            lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
+            lines = [f"{key} = {_toml(value)}" for key, value in settings.items()]
             output.write_text("\n".join([f"{_HEADER} for {summary}", *lines, ""]), encoding="utf-8")
             report |= {"best": _described(chosen), "settings": settings, "output": str(output)}
-            verdict = f'The best is stage {chosen.stage} with placement "{chosen.placement}". Wrote {output}.'
+            verdict = f"The best is {chosen.label}. Wrote {output}."
         else:
             report |= {"shortfall": shortfall(found), "would_fit": list(remedies(target, recording, job, found))}
             verdict = "\n  ".join([f"{report['shortfall']}\nIt would fit with any one of:", *report["would_fit"]])
@@ -76,6 +77,7 @@ def _job(arguments: argparse.Namespace) -> Job:
     limits = {"device": arguments.device_memory, "host": arguments.host_memory}
     if device == "cpu" and limits.pop("device") is not None:
         raise zcore.ZcoreError("On the CPU the device is the host. Give --host-memory, and no --device-memory.")
+    limits |= {} if arguments.disk is None else {"disk": arguments.disk}
     same = "ranks batch sequence micro_batches precision reduce_dtype checkpointing optimizer unit_size"
     return Job(
         device=device,
@@ -95,8 +97,15 @@ def _settings(job: Job, option: Option) -> dict[str, Any]:
     settings: dict[str, Any] = {"stage": option.stage, "precision": job.precision, "placement": option.placement}
     settings |= {"device": "cpu"} if job.device == "cpu" else {}
     settings |= {"reduce_dtype": job.reduce_dtype} if job.reduce_dtype != "fp32" else {}
+    settings |= {} if option.on_disk is None else {"offload": {"name": "nvme", "fraction": option.on_disk}}
     sizes = {f"{tier}_memory": job.capacities.get(tier) for tier in ("device", "host")} | {"unit_size": job.unit_size}
     return settings | {key: _exactly(size) for key, size in sizes.items() if size is not None and size != UNLIMITED}
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {_toml(each)}' for key, each in value.items())} }}"
+    return json.dumps(value)
 
 
 def _exactly(size: int) -> str | int:
@@ -104,7 +113,7 @@ def _exactly(size: int) -> str | int:
 
 
 def _described(option: Option) -> dict[str, Any]:
-    fields = ("stage", "placement", "fits", "tight", "peak", "holds", "moved", "between_ranks")
+    fields = ("stage", "placement", "on_disk", "fits", "tight", "peak", "holds", "moved", "between_ranks")
     return {name: getattr(option, name) for name in fields}
 
 
@@ -115,7 +124,8 @@ def _table(found: Sequence[Option], chosen: Option | None) -> str:
     for option in found:
         sizes = [*option.peak.values(), *option.moved.values(), option.between_ranks]
         fits = ("barely" if option.tight else "yes" if option.fits else "no") + ", best" * (option is chosen)
-        rows.append([str(option.stage), option.placement, *map(format_size, sizes), fits])
+        placement = option.placement + ("" if option.on_disk is None else f", nvme {option.on_disk:g}")
+        rows.append([str(option.stage), placement, *map(format_size, sizes), fits])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligns = "<<" + ">" * (len(widths) - 3) + "<"
     lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip() for row in rows)

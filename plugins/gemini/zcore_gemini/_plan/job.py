@@ -9,6 +9,7 @@ import torch
 UNLIMITED = 1 << 60
 PROCESS = 350_000_000
 """The resident memory of a process that has imported torch and transformers."""
+DISK_BUFFERS = 64 << 20
 
 
 @attrs.frozen
@@ -55,8 +56,8 @@ class Job:
     device: str
     capacities: Mapping[str, int]
     """Each rank's bytes by tier, the nearest first. On the CPU there is no "device"."""
-    state_tier: str | None = None
-    """Where an offload strategy keeps the optimizer's state."""
+    on_disk: float | None = None
+    """The `fraction` of `offload="nvme"`, if it is used."""
     ranks: int = 1
     batch: int | None = None
     sequence: int | None = None
@@ -66,6 +67,10 @@ class Job:
     checkpointing: bool = False
     optimizer: str = "adamw"
     unit_size: int | None = None
+
+    @property
+    def state_tier(self) -> dict[str, float] | None:
+        return None if self.on_disk is None else {"disk": self.on_disk, "host": 1 - self.on_disk}
 
     def tier(self, name: str) -> str:
         """The memory behind a tier's name."""

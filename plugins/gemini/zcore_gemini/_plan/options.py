@@ -1,17 +1,19 @@
 """Each stage and placement of a job, and the best of them."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
 import zcore
-from zcore_gemini._plan.job import OPTIMIZERS, PROCESS, Job
+from zcore_gemini._plan.job import DISK_BUFFERS, OPTIMIZERS, PROCESS, Job
 from zcore_gemini._plan.recording import Recording
 from zcore_gemini._plan.replay import replay
 
 _PLACEMENTS = ("device", "static", "host", "auto")  # among equals, the simplest is best
 _TIGHT = 0.9  # of a budget, beyond which the planner's own error could decide
 _REVISIONS = 4
+_FRACTIONS = (1.0, 0.75, 0.5, 0.25)
 
 
 @attrs.frozen(kw_only=True)
@@ -20,12 +22,18 @@ class Option:
 
     stage: int
     placement: str
+    on_disk: float | None
     holds: Mapping[str, Mapping[str, int]]
     """What each tier holds at its peak."""
     moved: Mapping[str, int]
     """Between each tier and the one before it."""
     between_ranks: int
     capacities: Mapping[str, int]
+
+    @property
+    def label(self) -> str:
+        offload = "" if self.on_disk is None else f" and {self.on_disk:.0%} of the optimizer's state on disk"
+        return f'stage {self.stage} with placement "{self.placement}"{offload}'
 
     @property
     def peak(self) -> dict[str, int]:
@@ -47,6 +55,7 @@ class Option:
 
 
 def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -> list[Option]:
+    """Where a row does not fit in memory and there is a disk, one more has the least share on it that fits."""
     model, strategies = recording.model, zcore.installed("placement")
     optimizer = OPTIMIZERS[job.optimizer].over(model.parameters())
     units = zcore.describe_units(
@@ -58,8 +67,22 @@ def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -
         working = _measure(recording, job, stage, units)
         for name in names:
             if name != "static" or stage == 3:  # below that, its default is the same as "host"
-                found.append(_option(recording, job, stage, units, name, strategies[name](), working))
+                plan = functools.partial(_option, recording, stage, units, name, strategies[name](), working)
+                found.append(plan(job))
+                if "disk" in job.capacities and (found[-1].tight or not found[-1].fits):
+                    found.append(_least_on_disk(plan(attrs.evolve(job, on_disk=share)) for share in _FRACTIONS))
     return found
+
+
+def _least_on_disk(descending: Iterator[Option]) -> Option:
+    chosen = next(descending)
+    # While the disk is what is short, less on it may fit. Once memory is, it cannot.
+    while chosen.peak["disk"] > chosen.capacities["disk"] or (chosen.fits and not chosen.tight):
+        less = next(descending, None)
+        if less is None or (chosen.fits and (less.tight or not less.fits)):
+            break
+        chosen = less
+    return chosen
 
 
 def best(found: Sequence[Option]) -> Option | None:
@@ -78,28 +101,34 @@ def _measure(recording: Recording, job: Job, stage: int, units: Sequence[zcore.U
 
 def _option(
     recording: Recording,
-    job: Job,
     stage: int,
     units: Sequence[zcore.UnitInfo],
     name: str,
     strategy: zcore.PlacementStrategy,
     working: int,
+    job: Job,
 ) -> Option:
-    device = job.tier("device")
+    device, offloads = job.tier("device"), job.on_disk is not None
     reserved = {"host": PROCESS} | {device: working}
+    reserved["host"] += DISK_BUFFERS * offloads
+    capacities = {tier: size for tier, size in job.capacities.items() if offloads or tier != "disk"}
     for _ in range(_REVISIONS):
         budget = zcore.Budget(
             stage=stage,
-            capacities={"device": job.capacities[device], **job.capacities},
+            capacities={"device": capacities[device], **capacities},
             reserved={"device": reserved[device], **reserved},
             device_is_host=device == "host",
             state_tier=job.state_tier,
         )
-        places = [attrs.evolve(p, optimizer=job.state_tier or p.optimizer) for p in strategy.place(units, budget)]
+        fixed, places = budget.state_tiers(units), strategy.place(units, budget)
+        places = [
+            attrs.evolve(place, optimizer=fixed.get(index, place.optimizer)) for index, place in enumerate(places)
+        ]
         ledger = replay(recording, job, stage, units, places)
         option = Option(
             stage=stage,
             placement=name,
+            on_disk=job.on_disk,
             holds=ledger.peaks,
             moved={tier: ledger.moved[tier] for tier in list(job.capacities)[1:]},
             between_ranks=ledger.received,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 
 from zcore import UnitInfo, UnitPlacement
-from zcore_gemini._plan.job import KERNELS, OPTIMIZERS, PROCESS, Job
+from zcore_gemini._plan.job import DISK_BUFFERS, KERNELS, OPTIMIZERS, PROCESS, Job
 from zcore_gemini._plan.ledger import Ledger
 from zcore_gemini._plan.recording import Event, Recording
 from zcore_gemini._targets import DTYPES
@@ -55,6 +55,7 @@ class _Replay:
     def step(self) -> Ledger:
         ledger, count = self._ledger, self._job.micro_batches
         ledger.add("host", "the process itself", PROCESS)
+        ledger.add("host", "the disk's buffers", DISK_BUFFERS * (self._job.on_disk is not None))
         if self._job.device == "cpu":  # the engine's pool keeps up to two of its largest blocks idle
             ledger.add("host", "idle buffers", 2 * _EXACT * max(numel for numel, _ in self._sizes.values()))
         for unit in self._units:
@@ -140,6 +141,8 @@ class _Replay:
         packed = self._packed([self._sizes[name] for name in info.parameters]) * (ranks > 1)
         fetched = info.weights * (ledger.apart(unit.place.weights, "device") and ranks > 1)
         ledger.move(unit.place.weights, "device", info.weights)
+        if unit.place.weights == "disk" and ledger.apart("host", "device"):
+            ledger.briefly("host", "transfers", info.weights)
         ledger.received += info.weights * (ranks - 1)
         ledger.add("device", "gathered weights", self._gathered(unit))
         ledger.add("device", "transfers", fetched + packed // ranks)
@@ -187,6 +190,8 @@ class _Replay:
             ledger.add("device", "transfers", -buffers)
             ledger.add("device", "whole gradients", -sum(numels) * travel)
             ledger.move("device", unit.place.gradients, shard * (travel if unit.has_gradients else _EXACT))
+            if unit.has_gradients and unit.place.gradients == "disk":  # it is read, added to and written
+                ledger.move("host", "disk", shard * _EXACT)
             ledger.add(unit.place.gradients, "gradients", shard * _EXACT * (not unit.has_gradients))
             unit.has_gradients = True
 
@@ -212,6 +217,8 @@ class _Replay:
                 ledger.move(place.gradients, site, size)
                 ledger.move(place.weights, site, shard * itemsize * (1 if info.masters else 2))
                 ledger.move(place.optimizer, site, round(2 * size * state))
+                if self._job.on_disk is not None:  # it goes piece by piece, through the disk's buffers
+                    continue
                 if elements + shard > most:
                     batch, elements, previous = Counter(), 0, 0
                 elements += shard
