@@ -6,7 +6,7 @@ PACKAGES := . $(wildcard plugins/*) model_zoo
 SOURCES := zcore $(wildcard plugins/*/zcore_*/) model_zoo/zcore_zoo examples/plugin/zcore_int8 examples/*.py benchmarks/*.py
 NATIVE := $(wildcard plugins/*/setup.py plugins/*/csrc/*)
 
-.PHONY: demo test test-all lint bench bench-disk wheels
+.PHONY: demo test test-all lint bench bench-disk bench-moe wheels
 
 demo: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/finetune.py
@@ -28,14 +28,20 @@ bench: .venv/ready
 	$(BIN)/python benchmarks/adam.py
 
 # DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
-bench-disk: .venv/ready
+bench-disk: .venv/peers
 	$(BIN)/python benchmarks/disk.py
-	$(BIN)/pip install -q deepspeed==0.20.3
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/standard_job.py --trainers DeepSpeed-nvme zcore-nvme
+
+bench-moe: .venv/peers
+	$(BIN)/python benchmarks/moe.py
 
 wheels: .venv/tools
 	rm -rf dist
 	for package in $(PACKAGES); do $(BIN)/python -m build --outdir dist $$package || exit 1; done
+
+.venv/peers: .venv/ready
+	$(BIN)/pip install -q deepspeed==0.20.3
+	touch $@
 
 .venv/tools:
 	$(PYTHON) -m venv .venv

@@ -4,7 +4,6 @@ import functools
 import re
 
 import pytest
-import torch
 
 import zcore
 from support import ROOT, run, spawn_on_sim, stack, torchrun
@@ -82,33 +81,22 @@ def test_the_guides_topology(stage):
     spawn(rank, 4)
 
 
-def test_a_topology_may_give_each_rank_parameters_of_its_own():
-    """As expert parallelism does. Their gradient is the sum over their holders, divided by the world size."""
-
-    class OwnHead(zcore.TopologyStrategy):
+@pytest.mark.parametrize(
+    ("mesh", "message"),
+    [
+        (lambda rank: zcore.Mesh([[rank]]), r"the mesh \(\(\d,\),\), which must .* name each of the 2 ranks once"),
+        (lambda rank: zcore.Mesh([[rank, 1 - rank]]), "disagree at prepare, on the topology's meshes"),
+        (lambda rank: zcore.Mesh([[0, 1]], parts=3), "do not divide into 3 parts"),
+        (lambda rank: zcore.Mesh([[0, 1]], parts=2), r"cuts 0.0.weight, which is \[7, 7\] torch.float32, into 2"),
+    ],
+)
+def test_a_mesh_that_cannot_work_is_refused(mesh, message):
+    class Faulty(zcore.TopologyStrategy):
         def mesh(self, name, parameter):
-            return zcore.Mesh([[self.world.rank] if name == "1.weight" else range(self.world.size)])
-
-    def rank(rank):
-        model = torch.nn.Sequential(*(torch.nn.Linear(1, 1, bias=False) for _ in range(2)))
-        for layer, value in zip(model, (2.0, 1.0 + 2 * rank), strict=True):
-            torch.nn.init.constant_(layer.weight, value)
-        engine = zcore.launch(topology=OwnHead())
-        engine.prepare(model)
-        model(torch.ones(1)).backward()
-        norm = engine.clip_grad_norm_(model, 100).item()
-        return [layer.weight.grad.item() for layer in model], model[1].weight.item(), norm
-
-    assert spawn(rank, 2) == [([2.0, 1.0], own, pytest.approx(6**0.5)) for own in (1.0, 3.0)]
-
-
-def test_a_topology_whose_ranks_contradict_each_other_is_refused():
-    class Lopsided(zcore.TopologyStrategy):
-        def mesh(self, name, parameter):
-            return zcore.Mesh([range(self.world.rank + 1)])
+            return mesh(self.world.rank)
 
     def rank():
-        with pytest.raises(zcore.ZcoreError, match=r"gave rank 1 the mesh \(\(0, 1\),\), which is not the one"):
-            zcore.launch(topology=Lopsided()).prepare(stack())
+        with pytest.raises(zcore.ZcoreError, match=message):
+            zcore.launch(topology=Faulty()).prepare(stack(width=7))
 
     spawn(rank, 2)

@@ -11,7 +11,7 @@ import pytest
 
 from support import ROOT, run, torchrun
 
-PLUGINS = ["plugins/shard_tensor", "plugins/shard_bucket", "plugins/optim_nvme", "plugins/gemini"]
+PLUGINS = ["plugins/shard_tensor", "plugins/shard_bucket", "plugins/optim_nvme", "plugins/gemini", "plugins/moe_ep"]
 TRAIN = """
 import torch, zcore
 model = torch.nn.Linear(1, 1, bias=False)

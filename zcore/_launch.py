@@ -16,12 +16,13 @@ from zcore._ranks.groups import Groups, ensure_process_group
 from zcore._ranks.party import Party
 from zcore._registry import Registry
 from zcore._runtime.runtime import Runtime, Strategies
+from zcore._runtime.world import EngineWorld
 from zcore._settings import Named, Settings, read_settings
 from zcore._strategies.offload import OffloadStrategy
 from zcore._strategies.placement import PlacementStrategy
 from zcore._strategies.sharding import ShardingStrategy
 from zcore._strategies.tiers import MemoryTier, Tier
-from zcore._strategies.topology import TopologyStrategy, World
+from zcore._strategies.topology import TopologyStrategy
 
 _BASES: dict[str, type] = {
     "sharding": ShardingStrategy,
@@ -55,7 +56,7 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
         party.on_break = groups.abort
         groups.of(range(party.size))
         with party.all_or_none("launch"):
-            strategies.topology.setup(World(rank=party.rank, size=party.size, group=groups.of))
+            strategies.topology.setup(EngineWorld(party, groups))
             runtime = Runtime(chosen, strategies, tiers, party, groups)
     except BaseException as error:
         party.start_leaving(None if isinstance(error, ZcoreError) else error)

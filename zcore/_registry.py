@@ -24,6 +24,7 @@ _HOMES = {
     ("placement", "auto"): "zcore-gemini",
     ("offload", "host"): "zcore-optim-nvme",
     ("offload", "nvme"): "zcore-optim-nvme",
+    ("topology", "expert"): "zcore-moe-ep",
 }
 
 

@@ -8,6 +8,7 @@ import attrs
 import torch
 
 from zcore import _torch_private as private
+from zcore._runtime.world import has_parts
 from zcore._tensors.paged import PagedTensor, real
 from zcore._tensors.store import Source
 
@@ -49,7 +50,7 @@ class _Unpage(torch.autograd.Function):
 @contextlib.contextmanager
 def _plain_weights(block: torch.nn.Module) -> Iterator[list[tuple[torch.Tensor, PagedTensor]]]:
     tables = {module: private.parameters_of(module) for module in block.modules()}
-    plain = {p: _Unpage.apply(p) for p in block.parameters() if isinstance(p, PagedTensor)}
+    plain = {p: _Unpage.apply(p) for p in block.parameters() if isinstance(p, PagedTensor) and not has_parts(p)}
     try:
         for module, table in tables.items():
             private.replace_parameters(module, {name: plain.get(p, p) for name, p in table.items()})

@@ -31,9 +31,10 @@ class NativeReads:
     @torch.compiler.disable
     def look_up(self, parameter: PagedTensor) -> None:
         if self._runtime.passes.running():
-            parameter._zcore_source.hand_out()
+            source = getattr(parameter._zcore_source, "part", parameter._zcore_source)
+            source.hand_out()
             if self._lookups is not None:
-                self._lookups.append((private.next_node_number(), parameter._zcore_source))
+                self._lookups.append((private.next_node_number(), source))
 
     def end(self, nodes: Iterable[Any]) -> None:
         lookups, self._lookups = self._lookups, None

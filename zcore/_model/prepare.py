@@ -30,16 +30,19 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torc
     runtime.passes.end()
     runtime.writer.commit_draft()
     with party.all_or_none("prepare"):
-        if model not in runtime.models:
-            runtime.strategies.topology.adapt(model)
+        runtime.strategies.topology.adapt(model)
         groups = survey(model, _new_parameters(runtime, model), runtime.settings, runtime.strategies.topology.mesh)
-    members = [member for group in groups for member in group]
+        members = [member for group in groups for member in group]
+        _check_meshes(members, party.size)
     buffers = {} if model in runtime.models else dict(model.named_buffers())
     facts = {f"the parameter {member.name}": str(member) for member in members}
     facts |= {f"the buffer {name}": f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in buffers.items()}
     facts["the order of parameters"] = " | ".join(" ".join(member.name for member in group) for group in groups)
-    meshes = party.agree("prepare", facts, _ADVICE, value=[mesh.rows for mesh in _meshes(groups)])
-    _check_meshes(meshes)
+    meshes: dict[Mesh, list[int]] = {group[0].mesh: [] for group in groups}
+    for index, group in enumerate(groups):
+        meshes[group[0].mesh].append(index)
+    facts["the topology's meshes"] = "; ".join(f"{mesh} for units {units}" for mesh, units in meshes.items())
+    party.agree("prepare", facts, _ADVICE)
     infos = [describe(group, states) for group in groups]
     runtime.mover.incoming = sum(_host_bytes(member.parameter) for member in members)
     try:
@@ -104,24 +107,21 @@ def _host_bytes(parameter: torch.Tensor) -> int:
     return store.payload.nbytes * parameter.is_cpu if isinstance(store.cell.slot, MemorySlot) else 0
 
 
-def _meshes(groups: Sequence[Sequence[Candidate]]) -> list[Mesh]:
-    return list(dict.fromkeys(group[0].mesh for group in groups))
-
-
-def _check_meshes(by_rank: Sequence[Sequence[Sequence[Sequence[int]]]]) -> None:
-    meshes = [[Mesh(rows) for rows in own] for own in by_rank]
-    for rank, own in enumerate(meshes):
-        for place_in_list, mesh in enumerate(own):
-            ranks = [member for row in mesh.rows for member in row]
-            if rank not in ranks or len(set(ranks)) < len(ranks) or len({len(row) for row in mesh.rows}) > 1:
-                problem = f"must have rows of one length, and name rank {rank} and every other rank at most once"
-            elif not all(0 <= other < len(meshes) for other in ranks):
-                problem = f"names ranks beyond the {len(meshes)} that there are"
-            elif any(meshes[other][place_in_list : place_in_list + 1] != [mesh] for other in ranks):
-                problem = "is not the one that its other ranks were given"
-            else:
-                continue
-            raise ZcoreError(f"The topology gave rank {rank} the mesh {mesh.rows}, which {problem}.")
+def _check_meshes(members: Sequence[Candidate], size: int) -> None:
+    for mesh, member in {member.mesh: member for member in members}.items():
+        if sorted(itertools.chain(*mesh.rows)) != list(range(size)) or len(set(map(len, mesh.rows))) > 1:
+            problem = f"must have rows of one length, and name each of the {size} ranks once"
+        elif mesh.parts < 1 or len(mesh.rows[0]) % mesh.parts:
+            problem = f"has rows that do not divide into {mesh.parts} parts"
+        else:
+            continue
+        raise ZcoreError(f"The topology gave {member.name} the mesh {mesh.rows}, which {problem}.")
+    for member in members:
+        if not Layout.of(member.parameter).divides_into(member.mesh.parts):
+            raise ZcoreError(
+                f"The topology cuts {member.name}, which is {member}, into {member.mesh.parts} parts. It must be "
+                "contiguous, with a first dimension that they divide."
+            )
 
 
 def _fill(runtime: Runtime, unit: Unit, group: Sequence[Candidate], states: Mapping[torch.Tensor, int]) -> None:
@@ -131,12 +131,12 @@ def _fill(runtime: Runtime, unit: Unit, group: Sequence[Candidate], states: Mapp
     memory: dict[Candidate, torch.Tensor] = {}
     for dtype in dict.fromkeys(member.dtype for member in group):
         members = [member for member in group if member.dtype == dtype]
-        shards = runtime.sharding.allocate([m.shard_size for m in members], dtype, device, unit.holders.group)
+        shards = runtime.sharding.allocate([m.shard_size for m in members], dtype, device, unit.holders.part.group)
         memory.update(zip(members, shards, strict=True))
     for member in group:
         parameter = member.parameter
         gradient = take_local_gradient(parameter)
-        layout, shard = Layout.of(parameter), _first_holders_shard(runtime, parameter, unit.holders)
+        layout, shard = Layout.of(parameter), _rank_zeros_shard(runtime, parameter, unit.holders)
         store = working_store(runtime, unit, member.name, layout, memory.pop(member).copy_(shard))
         weight = Weight(parameter, store, unit, len(runtime.weights), member.exact_dtype)
         weight.states = states.get(parameter, 0)
@@ -155,23 +155,24 @@ def _fill(runtime: Runtime, unit: Unit, group: Sequence[Candidate], states: Mapp
     runtime.pager.refresh(unit.stores)
 
 
-def _first_holders_shard(runtime: Runtime, parameter: torch.Tensor, holders: Holders) -> torch.Tensor:
+def _rank_zeros_shard(runtime: Runtime, parameter: torch.Tensor, holders: Holders) -> torch.Tensor:
     store = whole_store(parameter)
     if store is not None and store.holders is holders:
         return store.exact.payload
+    if store is not None:
+        return runtime.shard_of(runtime.pager.exact_copy(store.exact), holders)
     flat = Layout.of(parameter).flatten(plain(parameter)).to(runtime.device)
-    return runtime.shard_of(runtime.from_first_holder(flat, holders), holders)
+    return runtime.shard_of(runtime.from_rank_zero(flat), holders)
 
 
 def _move_buffers(runtime: Runtime, model: torch.nn.Module, buffers: Sequence[torch.Tensor]) -> None:
-    everyone = runtime.holders(Mesh([range(runtime.party.size)]))
     moved = {}
     for buffer in buffers:
         moved[buffer] = (plain(buffer) if isinstance(buffer, PagedTensor) else buffer).to(runtime.device)
         if buffer.layout == torch.strided:
             layout = Layout.of(buffer)
             mine = layout.flatten(moved[buffer].detach())
-            first = runtime.from_first_holder(mine, everyone)
+            first = runtime.from_rank_zero(mine)
             if not torch.equal(mine, first):  # an expanded buffer cannot be written, and rarely differs
                 moved[buffer] = layout.view(first)
     for module in model.modules():

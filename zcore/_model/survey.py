@@ -28,6 +28,10 @@ class Candidate:
     def shard_size(self) -> int:
         return -(-self.parameter.numel() // len(self.mesh.rows[0]))
 
+    @property
+    def gathered(self) -> int:
+        return self.parameter.numel() // self.mesh.parts * self.dtype.itemsize
+
     def __str__(self) -> str:
         frozen = "" if self.parameter.requires_grad else ", frozen"
         strides = "" if self.parameter.is_contiguous() else f", strides {self.parameter.stride()}"
@@ -66,7 +70,7 @@ def survey(
         cast = low != torch.float32 and parameter.is_floating_point() and parameter not in uncast
         dtypes = (low, torch.float32) if cast else (parameter.dtype, parameter.dtype)
         candidates[parameter] = Candidate(name, parameter, mesh(name, parameter), *dtypes)
-    sizes = {parameter: parameter.numel() * candidate.dtype.itemsize for parameter, candidate in candidates.items()}
+    sizes = {parameter: candidate.gathered for parameter, candidate in candidates.items()}
     groups: dict[tuple[int, Mesh], list[Candidate]] = {}
     for index, members in enumerate(group_parameters(model, sizes, settings.unit_size)):
         for parameter in members:
@@ -79,7 +83,7 @@ def describe(group: Sequence[Candidate], states: Mapping[torch.Tensor, int]) -> 
     return UnitInfo(
         name=group[0].name.rpartition(".")[0] or group[0].name,
         parameters=tuple(member.name for member in group),
-        gathered=sum(member.parameter.numel() * member.dtype.itemsize for member in group),
+        gathered=sum(member.gathered for member in group),
         weights=sum(member.shard_size * member.dtype.itemsize for member in group),
         gradients=sum(trained.values()),
         masters=sum(size for member, size in trained.items() if member.dtype != member.exact_dtype),

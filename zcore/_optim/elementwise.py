@@ -38,7 +38,7 @@ def shard_state(runtime: Runtime, weight: Weight, state: dict[str, Any]) -> None
                     stacklevel=2,
                 )
             flat = data.layout.flatten(plain(value).to_dense()).to(runtime.device)
-            shard = runtime.shard_of(runtime.from_first_holder(flat, data.holders), data.holders)
+            shard = runtime.shard_of(runtime.from_rank_zero(flat), data.holders)
             shard = shard.to(weight.exact_dtype) if shard.is_floating_point() else shard
             state[key] = paged(state_store(weight, f"{key} of {weight.name}", shard))
 
@@ -94,7 +94,7 @@ class ShardStep:
         return ShardUpdate(
             name=f"{weight.name} ({weight.index})",
             options=member.options,
-            numel=data.shard_size(len(data.holders.row)),
+            numel=data.shard_numel,
             weight=data.exact.cell,
             working=None if data.master is None else data.cell,
             grad=weight.grad.cell,

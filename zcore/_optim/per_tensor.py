@@ -104,16 +104,19 @@ class Owners:
         rows = shard.new_empty(sum(everyone) // shard.itemsize)
         if len(shard):
             dist.all_to_all_single(rows.view(torch.uint8), shard.view(torch.uint8), everyone, one, holders.group)
-        return rows[: store.numel] if owner == holders.index else None
+        parts = holders.mesh.parts
+        unpadded = rows.view(parts, len(rows) // parts)[:, : store.numel // parts].flatten()
+        return unpadded if owner == holders.index else None
 
     def _spread(self, weight: Weight, values: torch.Tensor | None) -> None:
         data, holders = weight.data, weight.unit.holders
-        shard = torch.empty(data.shard_size(len(holders.row)), dtype=data.exact.dtype, device=data.device)
+        shard = torch.empty(data.shard_numel, dtype=data.exact.dtype, device=data.device)
         everyone, one = _split_sizes(holders, self._owners[weight], shard.nbytes)
         if len(shard):
             rows = shard.new_zeros(sum(everyone) // shard.itemsize)
             if values is not None:
-                data.layout.view(rows).copy_(values)
+                flat = data.layout.flatten(values).view(holders.mesh.parts, -1)
+                rows.view(len(flat), -1)[:, : flat.shape[1]] = flat
             dist.all_to_all_single(shard.view(torch.uint8), rows.view(torch.uint8), one, everyone, holders.group)
         for store in {data, data.exact}:
             store.cell.write(shard)

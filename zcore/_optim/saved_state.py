@@ -44,7 +44,7 @@ def load_state(binding: "Binding", state_dict: dict[str, Any]) -> None:
         with runtime.party.all_or_none(subject):
             _load_whole(binding, state_dict)
             _check_shapes(binding)
-        runtime.party.agree(subject, _facts(binding, state_dict), "Load the same state on every rank.")
+        runtime.party.agree(subject, _facts(state_dict), "Load the same state on every rank.")
     except Exception:
         optimizer.param_groups, optimizer.state = before
         raise
@@ -84,10 +84,7 @@ def _check_shapes(binding: "Binding") -> None:
                 )
 
 
-def _facts(binding: "Binding", state_dict: dict[str, Any]) -> dict[str, int]:
+def _facts(state_dict: dict[str, Any]) -> dict[str, int]:
     tensors = [leaf for leaf in private.tree_leaves(state_dict) if isinstance(leaf, torch.Tensor)]
-    meshes = {member.weight.unit.holders.mesh for member in binding.members()}
-    facts = {"the number of tensors": len(tensors)}
-    if all(sum(map(len, mesh.rows)) == binding.runtime.party.size for mesh in meshes):  # else ranks hold different ones
-        facts["the state's checksum"] = sum(checksum(plain(tensor).to_dense()) for tensor in tensors)
-    return facts
+    digest = sum(checksum(plain(tensor).to_dense()) for tensor in tensors)
+    return {"the number of tensors": len(tensors), "the state's checksum": digest}

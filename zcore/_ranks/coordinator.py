@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterable
 import attrs
 
 from zcore._errors import ZcoreError
-from zcore._ranks.meetings import Answer, Kind, Request, Verdict, contrast, name_ranks
+from zcore._ranks.meetings import DEADLOCK, Answer, Kind, Request, Verdict, contrast, name_ranks
 from zcore._ranks.whereabouts import Whereabouts
 
 _FIRST_LOOK = 0.02  # seconds before the absent are asked where they are; it doubles up to the next
 _SLOWEST_LOOK = 0.5
-_DEADLOCK = 2.0  # seconds for which a deadlock must persist before it is reported
 
 
 @attrs.define(eq=False)
@@ -183,13 +182,13 @@ class Coordinator:
                 self._lonely |= set() if stuck else {(arrival.rank, request.subject)}
                 self._answer([arrival], Answer(verdict=Verdict.ALONE))
         elif request.kind == Kind.EXIT:
-            if now - (arrival.stuck_since or now) > _DEADLOCK or now - self._last_activity > self._timeout:
+            if now - (arrival.stuck_since or now) > DEADLOCK or now - self._last_activity > self._timeout:
                 self._answer([arrival], Answer(verdict=Verdict.ALONE))
         elif now - arrival.since > self._timeout:
             self.failure = f"{name_ranks(places)} did not arrive within timeout={self._timeout:g} s: {story}"
         elif request.kind == Kind.GRADIENTS:
             return len(stuck) == len(places)
-        elif now - (arrival.stuck_since or now) > _DEADLOCK:
+        elif now - (arrival.stuck_since or now) > DEADLOCK:
             self._refuse(
                 [arrival],
                 f"The ranks are out of step: rank {arrival.rank} waits for {request.subject}, but {story}. "

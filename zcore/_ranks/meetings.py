@@ -6,6 +6,8 @@ from typing import Any
 
 import attrs
 
+DEADLOCK = 2.0  # seconds for which a deadlock must persist before it is reported
+
 
 class Kind(enum.IntEnum):
     """Why a rank waits. The lowest kind goes first, and ranks that wait for a later one help with it."""

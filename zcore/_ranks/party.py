@@ -15,6 +15,7 @@ from zcore._errors import CLOSED, ZcoreError
 from zcore._ranks.coordinator import Coordinator
 from zcore._ranks.exit import leave_at_exit
 from zcore._ranks.groups import reachable_address
+from zcore._ranks.huddles import Huddles
 from zcore._ranks.links import Buffers, Links, Message, Unreachable
 from zcore._ranks.meetings import Answer, Kind, Request, Verdict, contrast
 from zcore._ranks.whereabouts import Whereabouts, whereabouts
@@ -56,7 +57,9 @@ class Party:
         self.number = 0  # of the last meeting of all ranks
         self.activity = 0  # counts uses of the models
         self.closed = False
+        self.huddles = Huddles(self)
         self._failure: str | None = None
+        self._awaited: str | None = None  # by the main thread, at a meeting of all ranks
         self._thread, self._process = threading.get_ident(), os.getpid()
         self._leaving: threading.Thread | None = None
         self._user_groups = list(dict.fromkeys([dist.group.WORLD or group, group]))
@@ -67,10 +70,10 @@ class Party:
         launches = store.add(f"zcore/launches/{self.rank}", 1)
         self.links = Links(self.rank, dist.PrefixStore(f"zcore/{launches}", store), timeout)
         self.links.handlers.update(meet=self._on_meet, fail=self._on_fail, locate=self._on_locate)
-        self.links.handlers.update(summon=self._on_summon)
+        self.links.handlers.update(summon=self._on_summon, huddle=self.huddles.on_arrival)
         self._coordinator: Coordinator | None = None
         if self.rank == 0:
-            self._coordinator = Coordinator(self.size, timeout, self._locate_all, self._summon)
+            self._coordinator = Coordinator(self.size, timeout, self.locate_all, self._summon)
             self.links.on_hang_up = self._coordinator.hung_up
         if self.size > 1:
             self.links.listen(reachable_address())
@@ -79,15 +82,20 @@ class Party:
 
     def meet(self, request: Request, facts: Facts = dict) -> Answer:
         """Wait for the others, helping with whatever they ask for first."""
-        with self.lock:
+        with self.lock, contextlib.ExitStack() as afterwards:
             self.check()
+            afterwards.callback(setattr, self, "_awaited", None)
+            if request.kind == Kind.EXIT or (request.kind > Kind.BACKWARD and not request.passive):
+                self._awaited = request.subject
             while True:
                 request.facts = facts() if callable(facts) else facts
-                request.collectives = self._collectives()
+                request.collectives = self.collectives()
                 self._tell_member(lambda member: member.describe(request))
                 answer = self._ask(request)
                 if answer.error:
                     raise ZcoreError(self._fail(answer.error, request.subject) if answer.fatal else answer.error)
+                if answer.verdict in (Verdict.GO, Verdict.ALONE):
+                    self._awaited = None
                 self.number = max(self.number, answer.number)
                 if (answer.kind, answer.verdict) == (Kind.TOGETHER, Verdict.GO):
                     # torch counts sends and receives too, which need not be as many on every rank.
@@ -140,6 +148,12 @@ class Party:
         except Unreachable as error:
             raise ZcoreError(self._fail(str(error), subject)) from None
 
+    def give_up(self, reason: str, subject: str) -> ZcoreError:
+        """Stop the engine on all ranks, because joint work cannot be done."""
+        error = ZcoreError(self._fail(reason, subject))
+        self.on_break()
+        return error
+
     def check(self) -> None:
         if self.closed:
             raise ZcoreError(CLOSED)
@@ -175,7 +189,7 @@ class Party:
     def _tell_member(self, action: Callable[[Member], Any]) -> Any:
         return None if (member := self.member()) is None else action(member)
 
-    def _collectives(self) -> list[int]:
+    def collectives(self) -> list[int]:
         issued = map(private.collectives_issued, self._user_groups)
         return [count - baseline for count, baseline in zip(issued, self._baseline, strict=False)]
 
@@ -188,7 +202,7 @@ class Party:
             for rank in range(self.size) if overdue else ():
                 with contextlib.suppress(ZcoreError):  # the transfer itself reports a dead rank
                     if rank != self.rank:
-                        request = {"overdue": overdue, "collectives": self._collectives()}
+                        request = {"overdue": overdue, "collectives": self.collectives()}
                         self.links.call(rank, "summon", request, timeout=_ANSWER_SECONDS)
 
     def _ask(self, request: Request) -> Answer:
@@ -217,7 +231,7 @@ class Party:
 
     def _diagnose(self) -> str:
         """Find the rank that a collective failed for."""
-        places = self._locate_all(set(range(self.size)) - {self.rank})
+        places = self.locate_all(set(range(self.size)) - {self.rank})
         failure = self._coordinator.failure if self._coordinator else None
         if not self._coordinator:
             with contextlib.suppress(ZcoreError):
@@ -226,7 +240,7 @@ class Party:
         story = contrast({rank: place.text for rank, place in (dead or places).items()}, " ")
         return failure or (story if dead else f"it failed or passed timeout={self.timeout:g} s: {story}")
 
-    def _locate_all(self, ranks: Iterable[int]) -> dict[int, Whereabouts]:
+    def locate_all(self, ranks: Iterable[int]) -> dict[int, Whereabouts]:
         """At once, so that several frozen ranks take no longer than one."""
         places = dict.fromkeys(ranks, Whereabouts("does not respond"))
         queue = list(places)
@@ -248,7 +262,10 @@ class Party:
 
     def _locate(self, rank: int) -> Whereabouts:
         if rank == self.rank:
-            return whereabouts(self._thread, self._user_groups, self._collectives(), self.activity)
+            if awaited := self._awaited:
+                return Whereabouts(f"waits for {awaited}", activity=self.activity, needs_everyone=True)
+            place = whereabouts(self._thread, self._user_groups, self.collectives(), self.activity)
+            return attrs.evolve(place, failure=self._failure)
         if not self.links.has_listened(rank):
             return Whereabouts("has not called zcore.launch")
         try:
@@ -281,7 +298,8 @@ class Party:
                 finally:
                     self.lock.release()
 
-        if "collectives" not in request or self._locate(self.rank).waits_for(request["collectives"]):
+        blocked = "collectives" not in request or sender in self.huddles.awaited
+        if blocked or self._locate(self.rank).waits_for(request["collectives"]):
             threading.Thread(target=stand_in, name="zcore", daemon=True).start()
         return {}, ()
 

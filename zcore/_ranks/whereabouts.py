@@ -30,6 +30,9 @@ class Whereabouts:
     """Grows for as long as the rank uses its models."""
     blocked_on: Sequence[int] = ()
     """If it waits for collectives of the user's: for each group, the number of the last one that it may need."""
+    needs_everyone: bool = False
+    """Whether it is at a meeting that it cannot leave until all ranks have come."""
+    failure: str | None = None
 
     def waits_for(self, collectives: Sequence[int]) -> bool:
         """Whether it waits for a collective that a rank with these counts has yet to start."""

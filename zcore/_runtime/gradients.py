@@ -55,25 +55,28 @@ class Gradients:
             )
         current = runtime.passes.current() if runtime.settings.stage > 1 else None
         self.hold(weight, gradient)
-        if current is not None:
+        if current is not None and gradient.shape == weight.data.part.layout.shape:
             current.gradient_arrived(weight)
 
     def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
-        """Add a whole gradient of this rank's to what it has yet to send."""
-        gradient = plain(gradient) if isinstance(gradient, PagedTensor) else gradient
-        with private.unobserved():
-            flat = weight.data.layout.flatten(gradient.to_dense())
-            if weight.unreduced is not None:
-                flat = weight.unreduced.to(weight.exact_dtype).add_(flat)
-        weight.unreduced = flat
+        """Add a gradient to what this rank has yet to send. One that covers other ranks' parts is sent at once."""
+        gradient, data = plain(gradient) if isinstance(gradient, PagedTensor) else gradient, weight.data
         self._touched.add(weight.index)
-        self._holding.add(weight)
         self._unsettled = True
+        with private.unobserved():
+            if gradient.shape != data.part.layout.shape:
+                self._runtime.shelf.deliver(weight.index, data, data.layout.flatten(gradient.to_dense()))
+                return
+            flat = data.part.layout.flatten(gradient.to_dense())
+            if weight.unreduced is not None:  # autograd has not made sure that a part's gradient is its alone
+                flat = weight.unreduced.to(weight.exact_dtype, copy=data.part is not data).add_(flat)
+        weight.unreduced = flat
+        self._holding.add(weight)
         self._mark_written()
 
     def start_reduce(self, weights: Sequence[Weight]) -> Wait:
         """Reduce some of a unit's gradients, with zeros for any that this rank lacks. Collective."""
-        runtime, holders = self._runtime, weights[0].unit.holders
+        runtime, holders = self._runtime, weights[0].unit.holders.part
         self._unsettled = True
         tensors = [ShardedTensor(self._take_unreduced(weight)) for weight in weights]
         reduced = runtime.sharding.start_reduce(tensors, holders.group, runtime.allocator(weights[0].unit))
@@ -91,7 +94,7 @@ class Gradients:
     def deliver(self, weight: Weight) -> None:
         """Send a gradient to its owners by the served path."""
         with private.unobserved():
-            self._runtime.shelf.deliver(weight.index, weight.data, self._take_unreduced(weight))
+            self._runtime.shelf.deliver(weight.index, weight.data.part, self._take_unreduced(weight))
 
     def deliver_all(self) -> None:
         for weight in sorted(self._holding, key=lambda weight: weight.index):
@@ -149,8 +152,7 @@ class Gradients:
         for weight in weights:
             part = deliveries.pop(weight.index, None)
             if part is not None or (weight.grad or weight.pending) is None:
-                size = weight.data.shard_size(len(weight.unit.holders.row))
-                shard = torch.zeros(size, dtype=weight.exact_dtype, device="cpu")
+                shard = torch.zeros(weight.data.shard_numel, dtype=weight.exact_dtype, device="cpu")
                 if part is not None:
                     shard[: len(part)] = part
                 self._accumulate(weight, shard)
@@ -234,7 +236,7 @@ class Gradients:
     def _take_unreduced(self, weight: Weight) -> torch.Tensor:
         flat, weight.unreduced = weight.unreduced, None
         self._holding.discard(weight)
-        data = weight.data
+        data = weight.data.part
         dtype = self._travel_dtype if data.dtype in DTYPES.values() else data.dtype
         if flat is not None and flat.dtype == dtype:
             return flat

@@ -100,7 +100,7 @@ class Initializer:
         """Shard rank 0's values over all ranks, on the device where they are. Collective."""
         runtime, layout = self._runtime, Layout.of(values)
         holders = runtime.holders(Mesh([range(runtime.party.size)]))
-        shard = runtime.shard_of(runtime.from_first_holder(layout.flatten(values), holders), holders)
+        shard = runtime.shard_of(runtime.from_rank_zero(layout.flatten(values)), holders)
         store = Store(runtime, name, layout, values.dtype, values.device, holders, runtime.mover.put_early(shard))
         store.prepared = False
         return runtime.shelf.add(store)

@@ -129,7 +129,9 @@ class Pager:
     def refresh(self, stores: Iterable[Store]) -> None:
         """After shards have changed: gather the stores that are always whole, and forget the rest. Collective."""
         by_unit: dict[Unit, list[Store]] = {}
-        for store in dict.fromkeys(stores):
+        for changed_store in dict.fromkeys(stores):
+            if (store := changed_store.part) is not changed_store:
+                self.forget(changed_store)
             if store.unit is not None and store.unit.always_whole:
                 by_unit.setdefault(store.unit, []).append(store)
             else:
@@ -168,7 +170,7 @@ class Pager:
                 wholes = [empty(each.numel, each.dtype, _HOST) for each in stores]
                 runtime.shelf.fetch(stores, wholes)
                 wholes = [whole.to(store.device) for whole in wholes]
-        residence = None if unit is not None and unit.pins else Residence([])
+        residence = None if unit is not None and unit.pins and store.part is store else Residence([])
         for each, whole in zip(stores, wholes, strict=True):
             if each.whole is None:  # one that is already here may have had its address taken
                 each.show(whole)

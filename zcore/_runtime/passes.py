@@ -107,9 +107,13 @@ class Passes:
         issued = opened[0].overdue() if opened else None
         return [number, issued] if issued else None
 
+    def progress(self) -> list[int]:
+        """Which pass is open, and how much of its schedule this rank has issued."""
+        return [self._number, self._open[0].issued if self._open else 0]
+
     def catch_up(self, number: int, issued: int) -> None:
         opened = self._open
-        if opened and self._number == number:
+        if opened and self._number == number and issued > opened[0].issued:
             opened[0].catch_up(issued)
 
     def repeats(self, units: Sequence[Unit]) -> bool:
@@ -198,4 +202,4 @@ class Passes:
 
 
 def _is_resident(unit: Unit) -> bool:
-    return unit.always_whole or all(weight.data.whole is not None for weight in unit.weights)
+    return unit.always_whole or all(store.whole is not None for store in unit.stores)

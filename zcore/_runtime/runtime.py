@@ -94,7 +94,10 @@ class Runtime:
         """Make a mesh's process groups. All its ranks call this together."""
         if mesh not in self._holders:
             row = next(row for row in mesh.rows if self.party.rank in row)
-            holders = self._holders[mesh] = Holders(mesh, row, row.index(self.party.rank), self.groups)
+            index, length = row.index(self.party.rank), len(row) // mesh.parts
+            start = index - index % length
+            part = self.holders(Mesh(each[start : start + length] for each in mesh.rows)) if mesh.parts > 1 else None
+            holders = self._holders[mesh] = Holders(mesh, row, index, self.groups, part)
             _ = holders.group, holders.replicas
         return self._holders[mesh]
 
@@ -103,19 +106,15 @@ class Runtime:
         return self.pool.empty if unit.placement.prefetch else fresh
 
     def shard_of(self, flat: torch.Tensor, holders: Holders) -> torch.Tensor:
-        tensor = ShardedTensor(flat)
-        self.sharding.shard([tensor], holders.group)
+        tensor = ShardedTensor(flat[holders.own_part(len(flat))])
+        self.sharding.shard([tensor], holders.part.group)
         return tensor.payload
 
-    def from_first_holder(self, flat: torch.Tensor, holders: Holders) -> torch.Tensor:
-        """The values that the mesh's first rank has. Collective."""
-        if flat.numel() == 0 or (len(holders.row) == 1 and holders.replicas is None):
-            return flat
-        if self.party.rank != holders.mesh.rows[0][0]:
-            flat = torch.empty_like(flat)
-        for group in (holders.group, holders.replicas):
-            if group is not None:
-                dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
+    def from_rank_zero(self, flat: torch.Tensor) -> torch.Tensor:
+        """The values that rank 0 has. Collective."""
+        if flat.numel() and self.party.size > 1:
+            flat = torch.empty_like(flat) if self.party.rank else flat
+            dist.broadcast(flat.view(torch.uint8), group=self.groups.of(range(self.party.size)), group_src=0)
         return flat
 
     def close(self) -> None:
@@ -125,6 +124,7 @@ class Runtime:
         self.pager.clear()
         for weight in self.weights:
             weight.data.hide()
+            weight.data.part.hide()
             weight.data.exact.unedited = None
             weight.unreduced = weight.pending = weight.grad = weight.grad_tensor = None
         for optimizer in self.owned_state:

@@ -47,7 +47,7 @@ class Pass:
     def __init__(self, runtime: "Runtime", schedule: Sequence[Entry]) -> None:
         self._runtime = runtime
         self._order = _in_order_of_issue(schedule, runtime.units)
-        self._issued = 0
+        self.issued = 0
         self._gathers = deque(place for place, entry in enumerate(self._order) if len(entry) == 1)  # not yet used
         self._gathers_of: defaultdict[int, deque[int]] = defaultdict(deque)
         for place in self._gathers:
@@ -106,7 +106,7 @@ class Pass:
     def overdue(self) -> int | None:
         """How much this rank has issued, if it has been waiting for a while. Called from another thread."""
         since = self._busy_since
-        return self._issued if since is not None and time.monotonic() - since > _OVERDUE else None
+        return self.issued if since is not None and time.monotonic() - since > _OVERDUE else None
 
     def catch_up(self, issued: int) -> None:
         """Issue as much as another rank has. Called from another thread, while this rank's own is blocked."""
@@ -143,16 +143,16 @@ class Pass:
         self._trace[key] = [unit.index, arrivals + 1, mask | weight.bit]
 
     def _issue_ready(self) -> None:
-        while self._issued in self._arrivals and self._arrivals[self._issued] >= self._order[self._issued][1]:
-            self._issue_through(self._issued)
+        while self.issued in self._arrivals and self._arrivals[self.issued] >= self._order[self.issued][1]:
+            self._issue_through(self.issued)
 
     def _next_is_prefetched(self) -> bool:
         return bool(self._gathers) and self._runtime.units[self._order[self._gathers[0]][0]].placement.prefetch
 
     def _issue_through(self, last: int, wanted: int | None = None) -> None:
         runtime = self._runtime
-        while self._issued <= last:
-            place, self._issued = self._issued, self._issued + 1
+        while self.issued <= last:
+            place, self.issued = self.issued, self.issued + 1
             entry = self._order[place]
             unit = runtime.units[entry[0]]
             if len(entry) == 1:

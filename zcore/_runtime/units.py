@@ -54,7 +54,8 @@ class Unit:
 
     @property
     def stores(self) -> list[Store]:
-        return [weight.data for weight in self.weights]
+        """What is gathered."""
+        return [weight.data.part for weight in self.weights]
 
 
 def group_parameters(

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 def working_store(runtime: "Runtime", unit: Unit, name: str, layout: Layout, shard: torch.Tensor) -> Store:
     cell = runtime.mover.put(unit, "weights", shard)
     store = Store(runtime, name, layout, shard.dtype, runtime.device, unit.holders, cell)
-    store.unit = unit
-    return runtime.shelf.add(store)
+    runtime.shelf.add(store).join(unit)
+    return store
 
 
 def state_store(weight: Weight, name: str, shard: torch.Tensor) -> Store:

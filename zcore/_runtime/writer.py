@@ -13,7 +13,7 @@ from zcore._runtime.weights import ensure_master, remember_unedited, with_low_bi
 from zcore._tensors.dispatch import Arguments, Keywords, substitute, tensors_in
 from zcore._tensors.layout import Layout, checksum
 from zcore._tensors.paged import PagedTensor, over, plain, real, repoint, whole_store
-from zcore._tensors.store import Copy, Source, Store
+from zcore._tensors.store import Copy, Part, Source, Store
 from zcore._torch_private import Operator
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Writer:
         sources = list(dict.fromkeys(t._zcore_source for t in targets if isinstance(t, PagedTensor)))
         operands = tensors_in([*args, *kwargs.values()])
         for source in sources:
+            if isinstance(source, Part):
+                raise ZcoreError(f"{name} would write to one rank's part of {source.name}. Write to the parameter.")
             _before_change(source)
             if isinstance(source, Store) and name not in _OVERWRITE:
                 self._ensure_master(source)
@@ -135,7 +137,7 @@ class Writer:
             weight.grad, weight.grad_tensor = given, value
             return
         flat = data.layout.flatten(plain(value).to_dense())
-        self._require_same(f"an assignment to {weight.name}.grad", data, flat)
+        self._require_same(f"an assignment to {weight.name}.grad", flat)
         with runtime.together(f"an assignment to {weight.name}.grad"):
             weight.grad = runtime.shelf.add(runtime.gradients.new_store(weight, runtime.shard_of(flat, data.holders)))
             weight.grad_tensor = None
@@ -151,12 +153,15 @@ class Writer:
         gradient = runtime.gradients.get(weight)
         if given is not None and given.unit is not None and given.holders is old.holders and given.dtype == old.dtype:
             with runtime.together(subject, {"the tensor": given.key}, _ADVICE):
-                weight.data, given.unit = given, weight.unit
+                weight.data = given
+                given.join(weight.unit)
                 runtime.pager.refresh([given])
         else:
             layout = Layout.of(value)
+            if not layout.divides_into(parts := old.holders.mesh.parts):
+                raise ZcoreError(f"{weight.name} must stay contiguous, with a first dimension that {parts} divides.")
             flat = layout.flatten(plain(value))
-            self._require_same(subject, old, flat)
+            self._require_same(subject, flat)
             with runtime.together(subject, _describe(value), _ADVICE):
                 shard = runtime.shard_of(flat, old.holders)
                 weight.data = working_store(runtime, weight.unit, weight.name, layout, shard.to(old.dtype))
@@ -199,20 +204,22 @@ class Writer:
     def _commit(self, store: Store, draft: torch.Tensor, rounded: bool = False) -> None:
         runtime, subject = self._runtime, f"a write to {store.name}"
         if store.prepared:
-            self._require_same(subject, store, draft)
+            self._require_same(subject, draft)
         with runtime.together(subject):
             if not store.prepared:
-                draft = runtime.from_first_holder(draft, store.holders)
+                draft = runtime.from_rank_zero(draft)
             shard = runtime.shard_of(draft, store.holders)
             if runtime.passes.steps:
                 remember_unedited(store)
             shard = with_low_bits(store, shard) if rounded else shard
             for each in _family(store):
                 each.cell.write(shard)
-                if each.whole is not None and each.unit is not None and (each.unit.always_whole or each.unit.pins):
-                    each.whole.copy_(draft)
-                else:
+                if (part := each.part) is not each:
                     runtime.pager.forget(each)
+                if part.whole is not None and part.unit is not None and (part.unit.always_whole or part.unit.pins):
+                    part.whole.copy_(draft[each.holders.own_part(each.numel)])
+                else:
+                    runtime.pager.forget(part)
 
     def _write_shards(self, store: Store, op: Operator, args: Arguments, kwargs: Keywords) -> None:
         """Run an element-wise write on each rank's own shards, with nothing gathered."""
@@ -245,13 +252,12 @@ class Writer:
                 each.cell.write(shard)
             runtime.pager.refresh(_family(store))
 
-    def _require_same(self, subject: str, store: Store, flat: torch.Tensor) -> None:
+    def _require_same(self, subject: str, flat: torch.Tensor) -> None:
         self._runtime.passes.end()
-        reports = self._runtime.party.agree(subject, value=[store.holders.mesh.rows[0][0], checksum(flat)])
-        if others := [rank for rank, (first, digest) in enumerate(reports) if digest != reports[first][1]]:
+        digests = self._runtime.party.agree(subject, value=checksum(flat))
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise ZcoreError(
-                f"Refused {subject}: the values on {name_ranks(others)} differ from those on "
-                f"rank {reports[others[0]][0]}. {_ADVICE}"
+                f"Refused {subject}: the values on {name_ranks(others)} differ from those on rank 0. {_ADVICE}"
             )
 
 

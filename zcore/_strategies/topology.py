@@ -1,7 +1,9 @@
 """The topology hook: which ranks hold each parameter."""
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -16,21 +18,40 @@ def _rows(rows: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
 class Mesh:
     """The ranks that hold a parameter. Each row shards one copy of it, so each column replicates one shard.
 
-    Ranks outside it hold another parameter under the same name, as with experts, and have a mesh of their own.
-    The gradient is the sum over the mesh, divided by the world size.
+    It names every rank once, and is the same on all of them.
     """
 
     rows: tuple[tuple[int, ...], ...] = attrs.field(converter=_rows)
+    parts: int = 1
+    """Cuts the parameter's first dimension, and each row, into this many equal runs, as experts are divided.
+
+    A run of ranks shards its part, and gathers and reduces only that: see `World.own_part`.
+    """
 
 
-@attrs.frozen(kw_only=True)
-class World:
+class World(Protocol):
     """The engine's ranks, numbered from 0."""
 
-    rank: int
-    size: int
-    group: Callable[[Sequence[int]], dist.ProcessGroup]
-    """Gives a private process group of these ranks. All of them call it together, and the engine destroys it."""
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
+        """A private process group. Its ranks first ask for it together, and the engine destroys it."""
+
+    def own_part(self, parameter: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a parameter whose mesh has parts, to compute with. Any other is returned as it is.
+
+        The parameter itself stays whole to its user. Its gradient is the sum over all ranks, divided by their number.
+        """
+
+    def meet(self, ranks: Sequence[int], subject: str, value: Any = None) -> AbstractContextManager[list[Any]]:
+        """Wait for some ranks inside a pass, and get the JSON value of each. Run their collectives in the block.
+
+        `subject` completes "waits for". If a rank comes for another, or cannot come, the engine stops and says so.
+        """
 
 
 class TopologyStrategy(abc.ABC):
@@ -41,11 +62,11 @@ class TopologyStrategy(abc.ABC):
         self.world = world
 
     def adapt(self, model: torch.nn.Module) -> None:  # noqa: B027
-        """Change a model in place before it is sharded: keep only this rank's experts, say."""
+        """Change a model in place at each prepare, before it is sharded: have its layers exchange tokens, say."""
 
     @abc.abstractmethod
     def mesh(self, name: str, parameter: torch.nn.Parameter) -> Mesh:
-        """The ranks that hold this rank's parameter of that name."""
+        """The ranks that hold a parameter."""
 
     def close(self) -> None:  # noqa: B027
         """Give back whatever the strategy holds. Called when the engine closes."""

@@ -31,6 +31,11 @@ class Layout:
             size < 2 or mine == other for size, mine, other in zip(self.shape, self.strides, strides, strict=True)
         )
 
+    def divides_into(self, parts: int) -> bool:
+        """Whether equal runs of the first dimension are equal runs of memory."""
+        first = self.shape[0] if self.shape else 0
+        return parts == 1 or (first > 0 and first % parts == 0 and self.strides[0] * first == self.shape.numel())
+
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.as_strided(self.shape, self.strides)
 

@@ -32,6 +32,12 @@ class Holders:
     index: int
     """This rank's place in its row."""
     _groups: Groups  # a reference to a process group itself would keep its sockets open after close()
+    _part: "Holders | None" = None
+
+    @property
+    def part(self) -> "Holders":
+        """The holders of this rank's part, who gather and reduce it."""
+        return self._part or self
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -41,6 +47,19 @@ class Holders:
     def replicas(self) -> dist.ProcessGroup | None:
         """The ranks that hold the same shard, if there are others."""
         return self._groups.of([row[self.index] for row in self.mesh.rows]) if len(self.mesh.rows) > 1 else None
+
+    def shard_size(self, numel: int) -> int:
+        return -(-numel // len(self.row))
+
+    def held_by(self, index: int, numel: int) -> slice:
+        """The elements that a rank of the row holds, without its padding. Each part is padded on its own."""
+        part, place = divmod(index, len(self.part.row))
+        length, size = numel // self.mesh.parts, self.shard_size(numel)
+        return slice(part * length + min(place * size, length), part * length + min((place + 1) * size, length))
+
+    def own_part(self, numel: int) -> slice:
+        part, length = self.index // len(self.part.row), numel // self.mesh.parts
+        return slice(part * length, (part + 1) * length)
 
 
 @attrs.define(eq=False)
@@ -167,6 +186,7 @@ class Store(Source, ShardedTensor):
         self.is_gradient = False
         self.zeroed = False  # for a gradient: cleared in place, with nothing added since
         self.prepared = True  # until then, rank 0's writes win
+        self._part: Part | None = None
 
     def __del__(self) -> None:
         if self.key is not None:
@@ -180,10 +200,28 @@ class Store(Source, ShardedTensor):
     def exact(self) -> "Store":
         return self.master or self
 
+    @property
+    def part(self) -> "Store":
+        """What a pass gathers of a weight: all of it, unless its mesh has parts."""
+        return self._part or self
+
+    @property
+    def shard_numel(self) -> int:
+        return self.holders.shard_size(self.numel)
+
     def held_by(self, index: int) -> slice:
-        """The elements that a rank of the row holds, without its padding."""
-        size = self.shard_size(len(self.holders.row))
-        return slice(min(index * size, self.numel), min((index + 1) * size, self.numel))
+        return self.holders.held_by(index, self.numel)
+
+    def join(self, unit: "Unit") -> None:
+        """Become a weight's values, once it is on the shelf."""
+        if self._part is None and self.holders.part is not self.holders:
+            self._part = Part(self)
+        self.unit = self.part.unit = unit
+
+    def keep_copies(self) -> None:
+        super().keep_copies()
+        if self._part is not None:
+            self._part.keep_copies()
 
     def read(self) -> torch.Tensor:
         return self.runtime.pager.read(self)
@@ -193,6 +231,19 @@ class Store(Source, ShardedTensor):
 
     def set_master(self, master: "Store") -> None:
         self.master, master.working = master, weakref.ref(self)
+
+
+class Part(Store):
+    """A run of a weight's first dimension. It shows the weight's own shards, on the ranks that hold that run."""
+
+    def __init__(self, whole: Store) -> None:
+        first, *rest = whole.layout.shape
+        layout = Layout(torch.Size([first // whole.holders.mesh.parts, *rest]), whole.layout.strides)
+        super().__init__(whole.runtime, whole.name, layout, whole.dtype, whole.device, whole.holders.part, whole.cell)
+        self.key = whole.key
+
+    def __del__(self) -> None:
+        """The key is the weight's to drop."""
 
 
 class Parked(Source):

@@ -106,9 +106,9 @@ class Mover:
                     placed += [cell.slot.tensor] if isinstance(cell.slot, MemorySlot) else []
         for weight in runtime.weights:
             data = weight.data
-            if on_device and data.whole is not None:
-                sizes["weights"] += data.numel * data.dtype.itemsize
-                (placed if weight.unit.always_whole else passing).append(data.whole)
+            if on_device and (whole := data.part.whole) is not None:
+                sizes["weights"] += whole.nbytes
+                (placed if weight.unit.always_whole else passing).append(whole)
             elif runtime.tiers[data.cell.tier] is wanted:
                 sizes["weights"] += data.cell.nbytes
             if data.master is not None and runtime.tiers[data.master.cell.tier] is wanted:

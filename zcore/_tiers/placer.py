@@ -122,7 +122,7 @@ def _measured(unit: Unit) -> UnitInfo:
     """Weights may have been frozen or thawed, and an optimizer may keep more than was thought."""
     gradients = masters = states = 0
     for weight in unit.weights:
-        size = weight.data.shard_size(len(unit.holders.row)) * weight.exact_dtype.itemsize
+        size = weight.data.shard_numel * weight.exact_dtype.itemsize
         trained = weight.parameter.requires_grad
         gradients += size * trained
         masters += size * (weight.data.master is not None or (trained and weight.data.dtype != weight.exact_dtype))

@@ -70,12 +70,16 @@ def checks(
             found.append(
                 Check(f"{prefix}-{rule.__name__}-{size}ranks", size, functools.partial(rule, make, device), device)
             )
-    leaks = memory.memory_is_flat_and_given_back
-    found.append(Check(f"{prefix}-{leaks.__name__}", max(ranks), functools.partial(leaks, settings), device))
+    strategy_itself, leaks = make(), memory.memory_is_flat_and_given_back
+    tag = getattr(strategy_itself, "zoo_tag", None)
+    sample = next(iter(model_zoo.get_sub_registry(tag or "simple_net").values()))
+    body = functools.partial(leaks, sample.name, settings)
+    found.append(Check(f"{prefix}-{leaks.__name__}", max(ranks), body, device, sample))
     # Rounding errors in the weights can send a loop that takes a sign or an argmax anywhere.
-    lossy = bool(getattr(make(), "tolerance", 0))
+    lossy = bool(getattr(strategy_itself, "tolerance", 0))
     entries = model_zoo.get_sub_registry(models or "model") if models or lossy else model_zoo
-    runs = [run for entry in entries.values() for run in _runs(entry, device, lossy)]
+    suited = [entry for entry in entries.values() if tag is None or tag in entry.tags]
+    runs = [run for entry in suited for run in _runs(entry, device, lossy)]
     shapes = list(itertools.product(ranks, (3, 2, 1)))
     for turn, (entry, label, extra) in enumerate(runs):
         for size, stage in shapes if exhaustive else [shapes[(turn + turn // len(shapes)) % len(shapes)]]:

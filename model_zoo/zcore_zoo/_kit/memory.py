@@ -7,25 +7,29 @@ import torch
 
 import zcore
 from zcore_zoo._live import live_bytes
+from zcore_zoo._registry import model_zoo
 
 
 def _held(device: torch.device) -> int:
     return sum(map(live_bytes, {"cpu", device.type}))
 
 
-def memory_is_flat_and_given_back(settings: Mapping[str, Any]) -> None:
+def memory_is_flat_and_given_back(entry: str, settings: Mapping[str, Any]) -> None:
     engine = zcore.launch(**settings)
     before = _held(engine.device)
-    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(4)))
+    case = model_zoo[entry].case(engine.rank, engine.device)
+    model = case.model()
     model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
     held = []
     for _ in range(2):
         for _ in range(5):
-            model(torch.ones(2, 32, device=engine.device)).sum().backward()
+            torch.manual_seed(0)
+            case.loss(model, 0).backward()
             optimizer.step()
             optimizer.zero_grad()
         held.append(_held(engine.device))
     assert held[1] <= held[0], f"Memory leaks: {(held[1] - held[0]) // 5} more bytes of tensors are alive each step."
     engine.close()
+    del model, optimizer  # with their buffers
     kept = _held(engine.device) - before
     assert kept <= 0, f"Memory leaks: {kept} bytes of tensors are still alive after close(). Drop them in close()."

@@ -1,7 +1,7 @@
 """Registers a model twice: as it is, and with activation checkpointing."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ def register_both(
     data_fn: Callable[[], Any],
     loss_fn: Callable[[Any], torch.Tensor],
     blocks: Callable[[Any], Iterable[torch.nn.Module]],
-    tag: str,
+    tags: Sequence[str],
     requires: Iterable[str] = (),
 ) -> None:
     def checkpointed() -> torch.nn.Module:
@@ -26,5 +26,7 @@ def register_both(
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         return model
 
-    zoo.register(name, model_fn, data_fn, loss_fn, tags=[tag], requires=requires)
-    zoo.register(f"{name}_checkpointed", checkpointed, data_fn, loss_fn, tags=[tag, "checkpointed"], requires=requires)
+    zoo.register(name, model_fn, data_fn, loss_fn, tags=tags, requires=requires)
+    zoo.register(
+        f"{name}_checkpointed", checkpointed, data_fn, loss_fn, tags=[*tags, "checkpointed"], requires=requires
+    )

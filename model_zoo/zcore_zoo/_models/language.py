@@ -10,11 +10,17 @@ from zcore_zoo._registry import ModelZoo
 
 VOCABULARY = 61
 _SIZES = {"hidden_size": 16, "intermediate_size": 26, "num_hidden_layers": 2, "num_attention_heads": 2}
+_ROUTED = _SIZES | {"intermediate_size": 24, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+_ROUTED |= {"output_router_logits": True, "use_cache": False}
+_QWEN = _ROUTED | {"num_experts": 12, "moe_intermediate_size": 8}
 _MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "gpt2": ("GPT2LMHeadModel", "GPT2Block", {"n_embd": 14, "n_layer": 2, "n_head": 2, "use_cache": False}),
     "bert": ("BertForMaskedLM", "BertLayer", _SIZES),
     "albert": ("AlbertForMaskedLM", "AlbertLayer", _SIZES | {"embedding_size": 10}),
     "llama": ("LlamaForCausalLM", "LlamaDecoderLayer", _SIZES | {"use_cache": False}),
+    "mixtral": ("MixtralForCausalLM", "MixtralDecoderLayer", _ROUTED | {"num_local_experts": 12}),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", "Qwen2MoeDecoderLayer", _QWEN | {"shared_expert_intermediate_size": 8}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", "Qwen3MoeDecoderLayer", _QWEN),
 }
 
 
@@ -45,6 +51,7 @@ def _blocks(class_name: str, model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def register(zoo: ModelZoo) -> None:
-    for name, (_, block, _) in _MODELS.items():
+    for name, (_, block, sizes) in _MODELS.items():
         model, blocks = functools.partial(build, name), functools.partial(_blocks, block)
-        register_both(zoo, name, model, _data, _loss, blocks, "transformers", [requirement(name)])
+        tags = ["transformers", *(["moe"] if "num_experts_per_tok" in sizes else [])]
+        register_both(zoo, name, model, _data, _loss, blocks, tags, [requirement(name)])

@@ -104,4 +104,4 @@ def register(zoo: ModelZoo) -> None:
         ("repeated_computed_layers", RepeatedComputedLayers, _vectors),
         ("hanging_param_model", HangingParamModel, _vectors),
     ):
-        register_both(zoo, name, model, data, _loss, _blocks, "small")
+        register_both(zoo, name, model, data, _loss, _blocks, ["small"])
