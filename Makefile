@@ -26,6 +26,7 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python benchmarks/standard_job.py
 	$(BIN)/python benchmarks/adam.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 # DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
 bench-disk: .venv/peers

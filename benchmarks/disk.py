@@ -28,7 +28,7 @@ RAW_SETTINGS = [(1 << 20, 8), (4 << 20, 4), (16 << 20, 2)]  # bytes in a block, 
 def build(**sizes: int) -> Any:
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(use_cache=False, **sizes))
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return model.train()
 
 

@@ -40,9 +40,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, help="default: 5e-5 with --model, else 2e-3")
     parser.add_argument("--no-dropout", action="store_true")
     parser.add_argument("--losses", type=Path, help="write each step's loss to this file")
+    parser.add_argument("--output", type=Path, help="a checkpoint folder. If it holds one, training goes on from it.")
+    parser.add_argument("--save-every", type=int, default=50, metavar="STEPS", help="and at the end")
     options = parser.parse_args()
-    if options.steps < 1 or options.batch < 1 or options.length < 2:
-        parser.error("--steps and --batch must be at least 1, and --length at least 2")
+    if min(options.steps, options.batch, options.save_every) < 1 or options.length < 2:
+        parser.error("--steps, --batch and --save-every must be at least 1, and --length at least 2")
     return options
 
 
@@ -95,10 +97,18 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
     model.train(not options.no_dropout)
     torch.manual_seed(1 + engine.rank)  # each rank has its own dropout
     sampler = torch.Generator().manual_seed(0)  # all draw the same global batch, and each takes its part
-    windows, losses = tokens.unfold(0, options.length, 1), []
+    windows = tokens.unfold(0, options.length, 1)
+    run: dict[str, Any] = {"losses": []}
+    if options.output and (options.output / "manifest.json").exists():
+        engine.load(options.output, model=model, optimizer=optimizer, run=run)
+        sampler.set_state(run["sampler"])
+        if engine.rank == 0:
+            print(f"Resuming from {options.output} after step {len(run['losses'])}.", flush=True)
+    losses = run["losses"]
 
-    progress = tqdm(range(options.steps), disable=engine.rank != 0)
-    for _ in progress:
+    done = len(losses)
+    progress = tqdm(range(done + 1, options.steps + 1), initial=done, total=options.steps, disable=engine.rank != 0)
+    for step in progress:
         start = time.perf_counter()
         chosen = torch.randint(len(windows), (options.batch,), generator=sampler)
         batch = windows[chosen[engine.rank :: engine.world_size]].to(engine.device)
@@ -114,6 +124,9 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
         losses.append(total.item() / engine.world_size)
         speed = options.batch * options.length / (time.perf_counter() - start)
         progress.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:.0f} tokens/s, {peak_memory(engine.device)}", False)
+        if options.output and (step % options.save_every == 0 or step == options.steps):
+            run["sampler"] = sampler.get_state()
+            engine.save(options.output, model=model, optimizer=optimizer, run=run)
 
     if engine.rank == 0:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. A sample:\n")

@@ -38,9 +38,9 @@ def train(model, optimizer, steps=1, width=8):
 
 
 def spawn_on_sim(fn, world_size, **options):
-    def rank():
+    def rank(rank):
         simdevice.install()
-        return fn()
+        return fn(*[rank][: fn.__code__.co_argcount - len(fn.__defaults__ or ())])
 
     simdevice.build()
     return spawn(rank, world_size, **options)

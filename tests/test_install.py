@@ -11,7 +11,14 @@ import pytest
 
 from support import ROOT, run, torchrun
 
-PLUGINS = ["plugins/shard_tensor", "plugins/shard_bucket", "plugins/optim_nvme", "plugins/gemini", "plugins/moe_ep"]
+PLUGINS = [
+    "plugins/shard_tensor",
+    "plugins/shard_bucket",
+    "plugins/optim_nvme",
+    "plugins/gemini",
+    "plugins/moe_ep",
+    "plugins/transformers",
+]
 TRAIN = """
 import torch, zcore
 model = torch.nn.Linear(1, 1, bias=False)

@@ -62,7 +62,7 @@ def test_sizes_are_read_in_any_letter_case(text, size):
         ({"sharding": {"size": 1}}, 'Add "name"'),
         ({"sharding": {"name": "bucket", "size": 1}}, "unexpected keyword argument 'size'"),
         ({"sharding": TensorShardStrategy}, "not a zcore.ShardingStrategy"),
-        ({"placement": "nowhere"}, r'placement "nowhere" is not installed \(installed: device\)'),
+        ({"placement": "nowhere"}, r'placement "nowhere" is not installed \(installed: .*device'),
         ({"path": "missing.toml"}, "missing.toml cannot be read"),
         ({"path": {"stage": 1}}, "Pass other settings as keywords"),
     ],

@@ -179,8 +179,8 @@ def test_a_model_that_cannot_fit_is_refused_and_left_whole():
 
 def test_a_state_dict_beyond_host_memory_is_refused():
     def rank():
-        _, model, _ = prepared(stack(8, 256), host_memory="2MB")
-        with pytest.raises(zcore.ZcoreError, match=r"state_dict\(\) needs 2.105MB .* host_memory=2MB"):
+        _, model, _ = prepared(stack(8, 256), lambda model: None, host_memory="2MB")
+        with pytest.raises(zcore.ZcoreError, match=r"state_dict\(\) needs 2.105MB .* host_memory=2MB. Use engine.save"):
             model.state_dict()
         assert model[0].state_dict()["0.weight"].shape == (256, 256)
 

@@ -89,7 +89,6 @@ def with_optimizer(cls, update=None, **options):
 
 AT_PREPARE = {
     "lazy": (lambda: (nn.LazyLinear(3), None), "weight is lazy"),
-    "meta": (lambda: (nn.Linear(3, 3, device="meta"), None), "weight is on the meta device"),
     "sparse": (lambda: (nn.ParameterList([torch.eye(2).to_sparse()]), None), "not a dense tensor"),
     "subclass": (lambda: (nn.ParameterList([Exotic(torch.eye(2))]), None), "is a Exotic"),
     "overlap": (overlapping, "0.0.weight and 1.0.bias share memory"),

@@ -17,9 +17,9 @@ def zcore_offload() -> dict[str, str]:
 
 @zcore.hookimpl
 def zcore_topology() -> dict[str, str]:
-    return {"data": "zcore._strategies.trivial:DataTopology"}
+    return {"data": "zcore._strategies.trivial:DataTopology", "hybrid": "zcore._strategies.trivial:HybridTopology"}
 
 
 @zcore.hookimpl
 def zcore_commands() -> dict[str, str]:
-    return {"plugins": "zcore._cli:Plugins"}
+    return {"plugins": "zcore._cli:Plugins", "export": "zcore._checkpoint.export:Export"}

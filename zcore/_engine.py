@@ -2,12 +2,16 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self, TypeVar, overload
 
 import torch
 
+from zcore import _torch_private as private
+from zcore._checkpoint.load import load
+from zcore._checkpoint.save import save
 from zcore._errors import ZcoreError
 from zcore._model.hooks import units_of
 from zcore._model.prepare import prepare_model
@@ -87,6 +91,11 @@ class Engine:
                 raise ZcoreError(f"prepare() takes a torch.nn.Module first, not a {type(model).__name__}.")
             if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
                 raise ZcoreError(f"prepare() takes a torch.optim.Optimizer second, not a {type(optimizer).__name__}.")
+            if any(
+                getattr(leaf, "is_meta", False)
+                for leaf in private.tree_leaves([*getattr(optimizer, "state", {}).values()])
+            ):
+                raise ZcoreError(f"{type(optimizer).__name__} has state on the meta device. Make it after prepare.")
             states = states_per_weight(optimizer)
         runtime.party.agree("prepare", {"the optimizer": type(optimizer).__name__}, "Pass the same on every rank.")
         prepare_model(runtime, model, states)
@@ -134,6 +143,17 @@ class Engine:
         finally:
             for unit in units:
                 runtime.pager.unpin(unit)
+
+    def save(self, path: str | os.PathLike[str], **objects: Any) -> None:
+        """Write a sharded checkpoint to a folder that all ranks share, atomically. Every rank calls it.
+
+        An object is a model, an optimizer, a dict, or anything with `state_dict` and `load_state_dict`.
+        """
+        save(self._runtime, path, objects)
+
+    def load(self, path: str | os.PathLike[str], **objects: Any) -> None:
+        """Fill objects in place from a checkpoint of any number of ranks, and restore the random state."""
+        load(self._runtime, path, objects)
 
     def close(self) -> None:
         """Wait until no other rank needs this one, then give back all memory, threads and files."""

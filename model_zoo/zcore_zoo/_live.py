@@ -18,7 +18,10 @@ def live_bytes(device: str = "cpu") -> int:
                 sizes[storage.data_ptr()] = max(sizes.get(storage.data_ptr(), 0), storage.nbytes())
             except RuntimeError:  # it has no memory now
                 continue
-    return sum(size for address, size in sizes.items() if address)
+    total = end = 0
+    for start in sorted(filter(None, sizes)):
+        total, end = total + max(start + sizes[start] - max(start, end), 0), max(end, start + sizes[start])
+    return total
 
 
 _PLAIN = torch.Tensor.__torch_dispatch__

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from zcore import _torch_private as private
-from zcore._errors import ZcoreError
+from zcore._errors import UNFILLED, ZcoreError
 from zcore._model import compiled, state_dict
 from zcore._model.native import NativeReads, ParameterTable
 from zcore._runtime.graph import nodes_behind, take_gradients_early
@@ -71,8 +71,9 @@ def _remove_idle_hooks(*tables: dict[int, Any]) -> None:
 
 
 class PreparedModel:
-    def __init__(self, runtime: Runtime, model: torch.nn.Module) -> None:
+    def __init__(self, runtime: Runtime, model: torch.nn.Module, unfilled: Sequence[torch.Tensor]) -> None:
         self.runtime, self.model = runtime, model
+        self._unfilled = {buffer: private.version(buffer) for buffer in unfilled}  # until they are written
         self.name = f"model {len(runtime.models)}"
         self.dtype = None if runtime.settings.precision == "fp32" else DTYPES[runtime.settings.precision]
         self.native = NativeReads(runtime)
@@ -115,6 +116,7 @@ class PreparedModel:
 
     def check_structure(self, always: bool) -> None:
         """Notice modules and parameters that were compiled, added or replaced. Otherwise, look once in a step."""
+        self.require_buffers()
         due, self._checked_at = always or self._checked_at != self.runtime.passes.steps, self.runtime.passes.steps
         if due:
             state_dict.check_copies(self.runtime)
@@ -126,6 +128,15 @@ class PreparedModel:
                 f"{name} was added or replaced after prepare, so the ranks would each train their own. "
                 "Call engine.prepare(model) again."
             )
+
+    def is_unfilled(self, buffer: torch.Tensor) -> bool:
+        return buffer in self._unfilled and self._unfilled[buffer] == private.version(buffer)
+
+    def require_buffers(self) -> None:
+        for name, buffer in self.model.named_buffers() if self._unfilled else ():
+            if self.is_unfilled(buffer):
+                raise ZcoreError(f"The buffer {name} {UNFILLED}")
+        self._unfilled.clear()
 
     def _read_structure(self) -> list[object]:
         return [private.structure_of(module) for module in self._modules]

@@ -14,6 +14,7 @@ from zcore._runtime.initializer import obstacle
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Unit, Weight
 from zcore._runtime.weights import ensure_master, working_store
+from zcore._strategies.sharding import fresh
 from zcore._strategies.tiers import MemorySlot
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
@@ -42,7 +43,10 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torc
     for index, group in enumerate(groups):
         meshes[group[0].mesh].append(index)
     facts["the topology's meshes"] = "; ".join(f"{mesh} for units {units}" for mesh, units in meshes.items())
-    party.agree("prepare", facts, _ADVICE)
+    # A watcher may move one rank's shards alone, and a budget would be charged for the other ranks' pages.
+    budgets = runtime.settings.device_memory, runtime.settings.host_memory
+    private_memory = runtime.placer.watcher is not None or budgets != (None, None)
+    may_share = not party.agree("prepare", facts, _ADVICE, value=private_memory or None)
     infos = [describe(group, states) for group in groups]
     runtime.mover.incoming = sum(_host_bytes(member.parameter) for member in members)
     try:
@@ -53,11 +57,11 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torc
         with runtime.together("prepare"):
             always_whole = runtime.settings.stage < 3 or placement.keep_gathered
             unit = Unit(len(runtime.units), info, runtime.holders(group[0].mesh), placement, always_whole)
-            _fill(runtime, unit, group, states)
+            _fill(runtime, unit, group, states, may_share)
     with runtime.together("prepare"):
-        _move_buffers(runtime, model, list(buffers.values()))
+        unfilled = _move_buffers(runtime, model, list(buffers.values()))
     if model not in runtime.models:
-        runtime.models[model] = PreparedModel(runtime, model)
+        runtime.models[model] = PreparedModel(runtime, model, unfilled)
     runtime.models[model].refresh()
 
 
@@ -86,7 +90,7 @@ def _new_parameters(runtime: Runtime, model: torch.nn.Module) -> dict[str, torch
 def _refuse_overlap(parameters: Mapping[str, torch.Tensor], buffers: Mapping[str, torch.Tensor]) -> None:
     spans = []
     for name, tensor in {**parameters, **buffers}.items():
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        if torch.nn.parameter.is_lazy(tensor):
             raise ZcoreError(f"The buffer {name} has no values yet. Fill it before prepare.")
         if tensor.layout == torch.strided and tensor.numel():
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -124,14 +128,20 @@ def _check_meshes(members: Sequence[Candidate], size: int) -> None:
             )
 
 
-def _fill(runtime: Runtime, unit: Unit, group: Sequence[Candidate], states: Mapping[torch.Tensor, int]) -> None:
+def _fill(
+    runtime: Runtime, unit: Unit, group: Sequence[Candidate], states: Mapping[torch.Tensor, int], may_share: bool
+) -> None:
     runtime.units.append(unit)
     device = runtime.tiers[unit.placement.weights].device
     scale = runtime.loss_scale.value
     memory: dict[Candidate, torch.Tensor] = {}
     for dtype in dict.fromkeys(member.dtype for member in group):
         members = [member for member in group if member.dtype == dtype]
-        shards = runtime.sharding.allocate([m.shard_size for m in members], dtype, device, unit.holders.part.group)
+        sizes = [member.shard_size for member in members]
+        if may_share and runtime.tiers[unit.placement.weights] is runtime.tiers["device"]:
+            shards = runtime.sharding.allocate(sizes, dtype, device, unit.holders.part.group)
+        else:
+            shards = [fresh(size, dtype, device) for size in sizes]
         memory.update(zip(members, shards, strict=True))
     for member in group:
         parameter = member.parameter
@@ -142,6 +152,7 @@ def _fill(runtime: Runtime, unit: Unit, group: Sequence[Candidate], states: Mapp
         weight.states = states.get(parameter, 0)
         if parameter.requires_grad:
             ensure_master(weight, shard)
+        store.fill(unfilled=parameter.is_meta)
         if not isinstance(parameter, PagedTensor):
             ShardedParam(parameter).release()
         page(parameter, store)
@@ -156,6 +167,8 @@ def _fill(runtime: Runtime, unit: Unit, group: Sequence[Candidate], states: Mapp
 
 
 def _rank_zeros_shard(runtime: Runtime, parameter: torch.Tensor, holders: Holders) -> torch.Tensor:
+    if parameter.is_meta:
+        return torch.zeros(holders.shard_size(parameter.numel()), dtype=parameter.dtype, device="cpu")
     store = whole_store(parameter)
     if store is not None and store.holders is holders:
         return store.exact.payload
@@ -165,9 +178,13 @@ def _rank_zeros_shard(runtime: Runtime, parameter: torch.Tensor, holders: Holder
     return runtime.shard_of(runtime.from_rank_zero(flat), holders)
 
 
-def _move_buffers(runtime: Runtime, model: torch.nn.Module, buffers: Sequence[torch.Tensor]) -> None:
+def _move_buffers(runtime: Runtime, model: torch.nn.Module, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns those that have come from the meta device."""
     moved = {}
     for buffer in buffers:
+        if buffer.is_meta:
+            moved[buffer] = torch.zeros_like(buffer, device=runtime.device)
+            continue
         moved[buffer] = (plain(buffer) if isinstance(buffer, PagedTensor) else buffer).to(runtime.device)
         if buffer.layout == torch.strided:
             layout = Layout.of(buffer)
@@ -179,3 +196,4 @@ def _move_buffers(runtime: Runtime, model: torch.nn.Module, buffers: Sequence[to
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             if moved.get(buffer, buffer) is not buffer:
                 setattr(module, name, moved[buffer])
+    return [new for old, new in moved.items() if old.is_meta]

@@ -35,7 +35,7 @@ def require_room(tensors: Iterable[object]) -> None:
             raise ZcoreError(
                 f"state_dict() needs {format_size(size)} on this rank, which is beyond "
                 f"{runtime.mover.setting('host')}. "
-                "Raise it, or ask each submodule for its state_dict() in turn."
+                "Use engine.save, which writes each rank's shards, and then `zcore export`."
             )
 
 

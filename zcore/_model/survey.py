@@ -35,7 +35,8 @@ class Candidate:
     def __str__(self) -> str:
         frozen = "" if self.parameter.requires_grad else ", frozen"
         strides = "" if self.parameter.is_contiguous() else f", strides {self.parameter.stride()}"
-        return f"{list(self.parameter.shape)} {self.parameter.dtype}{frozen}{strides}"
+        meta = ", on the meta device" if self.parameter.is_meta else ""
+        return f"{list(self.parameter.shape)} {self.parameter.dtype}{frozen}{strides}{meta}"
 
 
 def describe_units(

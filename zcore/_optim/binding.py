@@ -48,7 +48,7 @@ class Binding:
         self._index, runtime.optimizers = runtime.optimizers, runtime.optimizers + 1
         self.name = f"optimizer {self._index}"
         self.owners = Owners(runtime, optimizer, self.name)
-        self.stepping = False
+        self.stepping = self.shows_shards = False
         runtime.owned_state.add(optimizer)
         self._patch()
 
@@ -114,7 +114,7 @@ class Binding:
         flags = {w.name: self.runtime.gradients.take_finite(w) for w in weights if w.grad is not None}
         finite = torch.stack(list(flags.values())).tolist() if flags else []
         mine = [name for name, good in zip(flags, finite, strict=True) if not good][:1]
-        culprits = [name for names in party.agree(subject, value=mine) for name in names]
+        culprits = [name for names in party.agree(subject, value=mine or None) or () for name in names or ()]
         if culprits:
             scale.skip(culprits[0], announce=party.rank == 0)
         else:

@@ -30,13 +30,20 @@ class Owners:
             if weight not in self._owners:
                 self._owners[weight] = min(range(len(holders.row)), key=lambda index: self._loads[holders, index])
                 self._loads[holders, self._owners[weight]] += weight.data.numel
-            if self._owners[weight] == holders.index:
+            if self.is_mine(weight):
                 own = state.get(member.parameter)
                 self._runtime.shelf.parcels[self._key(weight)] = own
                 if own and not any(map(_parked, own.values())):
                     self._park(weight, own, {})
             else:
                 state.pop(member.parameter, None)
+
+    def is_mine(self, weight: Weight) -> bool:
+        return self._owners[weight] == weight.unit.holders.index
+
+    def first_rank(self, weight: Weight) -> int:
+        """Its owner in the first row of its mesh."""
+        return weight.unit.holders.mesh.rows[0][self._owners[weight]]
 
     def state_elsewhere(self, weight: Weight) -> dict[str, Any] | None:
         holders = weight.unit.holders
@@ -50,7 +57,7 @@ class Owners:
             queues.setdefault((member.weight.unit.holders, self._owners[member.weight]), []).append(member)
         for round_ in itertools.zip_longest(*queues.values()):
             self._round(steps, [member for member in round_ if member is not None])
-        if not any(self._owners[member.weight] == member.weight.unit.holders.index for member in members):
+        if not any(self.is_mine(member.weight) for member in members):
             steps.run([])  # its counters advance on every rank
 
     def _round(self, steps: PartialSteps, members: Sequence[Member]) -> None:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 def complete_state(binding: "Binding", optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
     """Turn what torch packed into whole host tensors, with what other ranks hold."""
     binding.runtime.shelf.require_whole()
+    if binding.shows_shards:
+        return
     if binding.update is Update.PER_TENSOR:
         numbers = (number for group in packed["param_groups"] for number in group["params"])
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
@@ -36,13 +38,22 @@ def complete_state(binding: "Binding", optimizer: torch.optim.Optimizer, packed:
     packed["state"] = private.tree_map_only(torch.Tensor, snapshot, dict(packed["state"]))
 
 
+def sharded_state(binding: "Binding") -> dict[str, Any]:
+    """The state dict as this rank has it: with paged tensors, and without what other ranks own."""
+    binding.shows_shards = True
+    try:
+        return binding.optimizer.state_dict()
+    finally:
+        binding.shows_shards = False
+
+
 def load_state(binding: "Binding", state_dict: dict[str, Any]) -> None:
     runtime, optimizer, subject = binding.runtime, binding.optimizer, f"load_state_dict of {binding.name}"
     before = optimizer.param_groups, optimizer.state
     runtime.passes.end()
     try:
         with runtime.party.all_or_none(subject):
-            _load_whole(binding, state_dict)
+            load_whole(binding, state_dict)
             _check_shapes(binding)
         runtime.party.agree(subject, _facts(state_dict), "Load the same state on every rank.")
     except Exception:
@@ -55,7 +66,7 @@ def load_state(binding: "Binding", state_dict: dict[str, Any]) -> None:
                 own.update({key: value.clone() for key, value in own.items() if type(value) is torch.Tensor})
 
 
-def _load_whole(binding: "Binding", state_dict: dict[str, Any]) -> None:
+def load_whole(binding: "Binding", state_dict: dict[str, Any]) -> None:
     """torch casts the state to each parameter's dtype and device, so it is shown empty fp32 ones on the host."""
     optimizer, members = binding.optimizer, binding.members()
     if binding.update is Update.WHOLE and binding.runtime.settings.precision == "fp32":

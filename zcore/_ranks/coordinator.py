@@ -41,6 +41,7 @@ class Coordinator:
         self._looking = threading.Lock()
         self._waiting: dict[int, _Arrival] = {}
         self._left: set[int] = set()
+        self._passive: set[int] = set()  # of those that wait
         self._lonely: set[tuple[int, str]] = set()  # passes that ran out of patience since the last full meeting
         self._drops: collections.Counter[str] = collections.Counter()
         self._freed: list[str] = []
@@ -55,7 +56,8 @@ class Coordinator:
             self._last_activity = arrival.since
             self._waiting[rank] = arrival
             self._count_drops(request.dropped)
-            self._decide()
+            self._passive |= {rank} if request.passive else set()
+            self._decide(None if request.passive else arrival)
         pause = _FIRST_LOOK
         while not arrival.answered.wait(pause):
             pause = min(2 * pause, _SLOWEST_LOOK)
@@ -88,6 +90,7 @@ class Coordinator:
         for arrival in list(arrivals):
             if self._waiting.get(arrival.rank) is arrival:
                 del self._waiting[arrival.rank]
+                self._passive.discard(arrival.rank)
                 if arrival.request.kind == Kind.EXIT and answer.verdict in (Verdict.GO, Verdict.ALONE):
                     self._left.add(arrival.rank)
                 arrival.answer = answer
@@ -96,13 +99,13 @@ class Coordinator:
     def _refuse(self, arrivals: Iterable[_Arrival], error: str, fatal: bool = False) -> None:
         self._answer(arrivals, Answer(verdict=Verdict.ALONE, error=error, fatal=fatal))
 
-    def _decide(self) -> None:
-        """Answer whoever can be answered from the requests alone."""
+    def _decide(self, newcomer: _Arrival | None = None) -> None:
+        """Answer whoever can be answered from the requests alone. An ordinary newcomer concerns no other."""
         if self.failure:
             self._refuse(self._waiting.values(), self.failure, fatal=True)
-        anyone_out = bool(self._left) or any(a.request.passive for a in self._waiting.values())
+        anyone_out = self._left or self._passive
         complete = len(self._waiting) + len(self._left) == self._size
-        for arrival in list(self._waiting.values()):
+        for arrival in [newcomer] if newcomer else list(self._waiting.values()):
             request = arrival.request
             lonely = not complete and (arrival.rank, request.subject) in self._lonely
             if request.kind <= Kind.BACKWARD and (anyone_out or lonely):

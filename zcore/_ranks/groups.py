@@ -4,8 +4,10 @@ import atexit
 import contextlib
 import datetime
 import os
+import secrets
 import socket
 import struct
+import time
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
+from zcore._ranks.meetings import name_ranks
 
 
 def backend_for(device: torch.device) -> str:
@@ -25,12 +28,35 @@ def ensure_process_group(device: torch.device, timeout: float) -> None:
         return
     try:
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend_for(device), timeout=datetime.timedelta(seconds=timeout))
+            limit = datetime.timedelta(seconds=timeout)
+            store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+            store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
+            dist.init_process_group(backend_for(device), timeout=limit, store=store, rank=rank, world_size=size)
         else:
             dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
     except (RuntimeError, ValueError) as error:
         raise ZcoreError(f"The ranks could not find each other: {error} Start every rank with torchrun.") from error
     atexit.register(_destroy_process_group, os.getpid())
+
+
+def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: float) -> str:
+    """torchrun keeps its store over a restart, so the ranks would find the addresses of their dead predecessors.
+
+    Its count of restarts differs between machines. So each rank asks rank 0, under a name that is new itself.
+    """
+    mine, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    store.set(f"zcore/asks/{rank}", mine)
+    waiting = set(range(1, size) if rank == 0 else [0])
+    while waiting := {other for other in waiting if not store.check([f"zcore/{mine}/{other}"])}:
+        if time.monotonic() > deadline:
+            raise ZcoreError(f"Rank {rank} waited for {name_ranks(waiting)} to call zcore.launch for {timeout:g} s.")
+        for other in waiting if rank == 0 else ():
+            if store.check([f"zcore/asks/{other}"]):
+                store.set(f"zcore/{store.get(f'zcore/asks/{other}').decode()}/0", mine)
+        time.sleep(0.01)
+    prefix = store.get(f"zcore/{mine}/0").decode() if rank else mine
+    store.set(f"zcore/{prefix}/{rank}", "")
+    return prefix
 
 
 def _destroy_process_group(owner: int) -> None:

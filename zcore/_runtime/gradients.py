@@ -57,6 +57,9 @@ class Gradients:
         self.hold(weight, gradient)
         if current is not None and gradient.shape == weight.data.part.layout.shape:
             current.gradient_arrived(weight)
+        if runtime.shelf.is_crowded():  # deliveries wait on the host, whatever tier their gradients belong in
+            with runtime.party.lock, runtime.joint_work("the gradients"):
+                self._take_deliveries()
 
     def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
         """Add a gradient to what this rank has yet to send. One that covers other ranks' parts is sent at once."""
@@ -148,14 +151,10 @@ class Gradients:
         weights = [weight for weight in runtime.weights if mask >> weight.index & 1]
         if anyone_holds:
             self._reduce_all(weights)
-        deliveries = runtime.shelf.take_deliveries()
+        self._take_deliveries()
         for weight in weights:
-            part = deliveries.pop(weight.index, None)
-            if part is not None or (weight.grad or weight.pending) is None:
-                shard = torch.zeros(weight.data.shard_numel, dtype=weight.exact_dtype, device="cpu")
-                if part is not None:
-                    shard[: len(part)] = part
-                self._accumulate(weight, shard)
+            if (weight.grad or weight.pending) is None:
+                self._accumulate(weight, torch.zeros(weight.data.shard_numel, dtype=weight.exact_dtype, device="cpu"))
             if weight.grad is None:
                 assert weight.pending is not None
                 weight.grad = runtime.shelf.add(weight.pending)
@@ -217,6 +216,14 @@ class Gradients:
         both = torch.stack([largest, largest.isnan().to(largest.dtype)])  # MAX may drop a NaN
         dist.all_reduce(both, dist.ReduceOp.MAX, group=everyone)
         return torch.where(both[1] > 0, math.nan, both[0])
+
+    def _take_deliveries(self) -> None:
+        deliveries = self._runtime.shelf.take_deliveries()
+        for index in sorted(deliveries):
+            weight, part = self._runtime.weights[index], deliveries.pop(index)
+            padding = weight.data.shard_numel - len(part)
+            self._accumulate(weight, torch.cat([part, part.new_zeros(padding)]) if padding else part)
+        self._mark_written()
 
     def _reduce_all(self, weights: Sequence[Weight]) -> None:
         by_unit: dict[Unit, list[Weight]] = {}

@@ -28,8 +28,6 @@ def obstacle(parameter: torch.Tensor) -> str | None:
         return None
     if torch.nn.parameter.is_lazy(parameter):
         return "is lazy and has no shape yet. Run one forward pass before prepare"
-    if parameter.is_meta:
-        return "is on the meta device and has no values. Build the model under engine.init() instead"
     if parameter.layout != torch.strided or parameter.is_quantized or parameter.is_nested:
         return "is not a dense tensor. Make it dense, or register it as a buffer"
     if not issubclass(cls, torch.nn.Parameter) or cls.__torch_function__ is not private.no_torch_function:
@@ -78,7 +76,7 @@ class Initializer:
         waiting, self._waiting = self._waiting, []
         for reference in waiting:
             parameter = reference()
-            if parameter is None or isinstance(parameter, PagedTensor) or obstacle(parameter):
+            if parameter is None or isinstance(parameter, PagedTensor) or obstacle(parameter) or parameter.is_meta:
                 continue
             if private.memory_is_shared(parameter):  # it may yet be filled through the other tensor
                 self._waiting.append(reference)

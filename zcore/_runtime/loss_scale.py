@@ -48,6 +48,12 @@ class LossScale:
                 "Call engine.backward(loss) instead of loss.backward()."
             )
 
+    def state(self) -> dict[str, Any]:
+        return {"value": self.value, "skipped_steps": self.skipped_steps, "clean_steps": self._clean_steps}
+
+    def restore(self, value: float, skipped_steps: int, clean_steps: int) -> None:
+        self.value, self.skipped_steps, self._clean_steps = value, skipped_steps, clean_steps
+
     def grow(self) -> None:
         self._clean_steps += 1
         if self._clean_steps == _GROWTH_INTERVAL:

@@ -27,7 +27,7 @@ _HOST = torch.device("cpu")
 class Residence:
     """Stores that came in together and leave together."""
 
-    stores: list[Store]
+    stores: dict[Store, None]
     handed_out: tuple[int, int] | None = None
     """The moment at which code was given one of them, if no operator has used it since."""
 
@@ -46,6 +46,8 @@ class Pager:
         self._watched: dict[Store, int] = {}
 
     def read(self, store: Store) -> torch.Tensor:
+        if store.unfilled:
+            store.require_filled()
         if store.is_gradient:
             self._runtime.gradients.settle()
         whole = store.whole
@@ -73,6 +75,7 @@ class Pager:
     def exact_copy(self, store: Store, device: torch.device | None = None) -> torch.Tensor:
         """A store's values in fresh flat memory, never by way of a lossy strategy."""
         self._runtime.shelf.require_whole()
+        store.require_filled()
         if store.is_gradient:
             self._runtime.gradients.settle()
         with private.unobserved():
@@ -95,13 +98,16 @@ class Pager:
         store.hide()
         residence, store.residence = store.residence, None
         if residence is not None:
-            residence.stores.remove(store)
+            del residence.stores[store]
             if not residence.stores:
                 del self._window[residence]
 
     def clear(self) -> None:
         for residence in list(self._window):
             self._evict(residence)
+        self.check_watched()
+
+    def check_watched(self) -> None:
         for store in list(self._watched):
             self._check_unwritten(store)
 
@@ -109,7 +115,7 @@ class Pager:
         """Let go of some units early, unless native code is about to read them. Returns whether there were any."""
         now, before = _moment(), len(self._window)
         for residence in list(self._window):
-            unit = residence.stores[0].unit
+            unit = next(iter(residence.stores)).unit
             if residence.handed_out != now and unit is not None and chosen(unit):
                 self._evict(residence)
         return len(self._window) < before
@@ -155,7 +161,8 @@ class Pager:
             if isinstance(slot, MemorySlot) and slot.tensor.device == whole.device and len(mine) == len(slot.tensor):
                 if self._runtime.sharding.tolerance:
                     mine.copy_(slot.tensor)
-                slot.tensor = mine
+                if mine.data_ptr() != slot.tensor.data_ptr():
+                    slot.tensor = mine
 
     def _page_in(self, store: Store) -> torch.Tensor:
         runtime, unit = self._runtime, store.unit
@@ -170,13 +177,13 @@ class Pager:
                 wholes = [empty(each.numel, each.dtype, _HOST) for each in stores]
                 runtime.shelf.fetch(stores, wholes)
                 wholes = [whole.to(store.device) for whole in wholes]
-        residence = None if unit is not None and unit.pins and store.part is store else Residence([])
+        residence = None if unit is not None and unit.pins and store.part is store else Residence({})
         for each, whole in zip(stores, wholes, strict=True):
             if each.whole is None:  # one that is already here may have had its address taken
                 each.show(whole)
                 each.residence = residence
                 if residence is not None:
-                    residence.stores.append(each)
+                    residence.stores[each] = None
         if residence is not None and residence.stores:
             self._window[residence] = None
         assert store.whole is not None
@@ -190,7 +197,7 @@ class Pager:
                     self._evict(residence)
 
     def _evict(self, residence: Residence) -> None:
-        for store in residence.stores[::-1]:
+        for store in list(residence.stores):
             self.forget(store)
 
     def _check_unwritten(self, store: Store) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -94,6 +94,12 @@ class Passes:
         self._runtime.gradients.stepped()
         if not private.in_backward():
             self._forwards, self._backwards = [], 0
+
+    def learned(self) -> dict[str, Any]:
+        return {"schedules": self._learned, "optimizer": self._optimizer}
+
+    def relearn(self, schedules: dict[str, list[Entry]], optimizer: int) -> None:
+        self._learned, self._optimizer = schedules, optimizer
 
     def forget_schedules(self) -> None:
         self._learned.clear()

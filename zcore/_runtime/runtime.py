@@ -80,6 +80,7 @@ class Runtime:
     def together(self, subject: str, facts: Facts = dict, advice: str = "") -> Iterator[None]:
         """Change shards jointly: meet all ranks, and let them read the result once the block is done."""
         self.passes.end()
+        self.pager.check_watched()  # a whole tensor may be the shards' own memory
         with self.party.lock:
             self.party.agree(subject, facts, advice)
             with self._publishing(subject):

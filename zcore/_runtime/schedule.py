@@ -59,7 +59,7 @@ class Pass:
         self._gathering: dict[int, Gathered] = {}
         self._reducing: deque[Wait] = deque()
         self._arrivals: dict[int, int] = {}  # the gradients that wait for each reduce
-        self._strayed = False
+        self._strayed: int | None = None  # the place of the last gather, if it was wanted out of turn
         self._trace: dict[object, Entry] = {}  # in order of use; a unit's reduce moves to its latest gradient
         self._visits: dict[Unit, object] = {}  # the key of each unit's latest reduce there
         self._lock = threading.Lock()
@@ -76,13 +76,15 @@ class Pass:
         places = self._gathers_of[unit.index]
         if not places:
             return None
-        # One read out of turn says little: a block's norms are defined last and used first. Two mean a jump.
-        self._strayed = places[0] != self._gathers[0] and not self._strayed
-        if self._strayed:
+        # One unit out of turn says little: a block's norms are defined last and used first, and a tied weight's
+        # next gather may be a model away. Two mean a jump, as far as the nearer of them.
+        place, earlier = places[0], self._strayed
+        if earlier is not None and earlier != place != self._gathers[0]:
+            self._skip_through(min(earlier, place - 1))
+        self._strayed = None if place == self._gathers[0] else place
+        if self._strayed is not None:
             return None
-        place = places[0]
-        while self._gathers and self._gathers[0] <= place:
-            self._gathers_of[self._order[self._gathers.popleft()][0]].popleft()
+        self._skip_through(place)
         with self._working(f"the weights of {unit.name}"):
             self._issue_through(self._gathers[0] if self._next_is_prefetched() else place, wanted=place)
             self._issue_ready()
@@ -141,6 +143,10 @@ class Pass:
             key = self._visits[unit] = object()
         _, arrivals, mask = self._trace.pop(key, (0, 0, 0))
         self._trace[key] = [unit.index, arrivals + 1, mask | weight.bit]
+
+    def _skip_through(self, place: int) -> None:
+        while self._gathers and self._gathers[0] <= place:
+            self._gathers_of[self._order[self._gathers.popleft()][0]].popleft()
 
     def _issue_ready(self) -> None:
         while self.issued in self._arrivals and self._arrivals[self.issued] >= self._order[self.issued][1]:

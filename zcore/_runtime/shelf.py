@@ -115,6 +115,9 @@ class Shelf:
                 elif len(part):
                     self._call(rank, "deliver", request, f"the gradient of {store.name}", send=[bytes_of(part)])
 
+    def is_crowded(self) -> bool:
+        return self._inbox_bytes > _APART
+
     def take_deliveries(self) -> dict[int, torch.Tensor]:
         with self._changed:
             inbox, self._inbox, self._inbox_bytes = self._inbox, {}, 0

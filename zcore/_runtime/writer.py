@@ -53,7 +53,11 @@ class Writer:
             and name in _ELEMENTWISE
             and all(_aligned(t, covered) for t in operands)
         ):
+            for operand in operands[name in _OVERWRITE :]:
+                if (store := whole_store(operand)) is not None:
+                    store.require_filled()
             self._write_shards(covered, op, args, kwargs)
+            covered.fill()
             covered.zeroed = name == "zero_"
             return None if private.returns_nothing(op) else targets[0]
 
@@ -212,6 +216,7 @@ class Writer:
             if runtime.passes.steps:
                 remember_unedited(store)
             shard = with_low_bits(store, shard) if rounded else shard
+            store.fill()
             for each in _family(store):
                 each.cell.write(shard)
                 if (part := each.part) is not each:

@@ -41,7 +41,10 @@ class ShardingStrategy(abc.ABC):
     def allocate(
         self, sizes: Sequence[int], dtype: torch.dtype, device: torch.device, group: dist.ProcessGroup
     ) -> list[torch.Tensor]:
-        """Memory for the shards of a unit's weights. All ranks call it together, so it may be shared."""
+        """Memory for the shards of a unit's weights. All ranks call it together, so it may be shared.
+
+        It is called only for shards that stay on the device: not under a memory budget, or a placement that watches.
+        """
         return [fresh(size, dtype, device) for size in sizes]
 
     def shard(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:

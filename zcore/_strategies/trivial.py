@@ -1,9 +1,11 @@
-"""The default strategies."""
+"""The kernel's own strategies."""
 
+import os
 from collections.abc import Sequence
 
 import torch
 
+from zcore._errors import ZcoreError
 from zcore._strategies.offload import OffloadStrategy, Step
 from zcore._strategies.placement import Budget, PlacementStrategy, UnitInfo, UnitPlacement
 from zcore._strategies.topology import Mesh, TopologyStrategy, World
@@ -32,3 +34,25 @@ class DataTopology(TopologyStrategy):
 
     def mesh(self, name: str, parameter: torch.nn.Parameter) -> Mesh:
         return self._everyone
+
+
+class HybridTopology(TopologyStrategy):
+    """Shards within groups of `size` adjacent ranks, by default each machine's, and replicates across the groups."""
+
+    def __init__(self, size: int | None = None) -> None:
+        if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
+            raise ZcoreError(f'topology "hybrid": size={size!r} is not valid. Give a number of ranks, 1 or more.')
+        self._size = size
+
+    def setup(self, world: World) -> None:
+        super().setup(world)
+        size = self._size or min(int(os.environ.get("LOCAL_WORLD_SIZE", world.size)), world.size)
+        if world.size % size:
+            sizes = ", ".join(str(each) for each in range(1, world.size + 1) if world.size % each == 0)
+            raise ZcoreError(
+                f'topology "hybrid": {world.size} ranks do not divide into groups of size={size}. Use one of {sizes}.'
+            )
+        self._mesh = Mesh(range(first, first + size) for first in range(0, world.size, size))
+
+    def mesh(self, name: str, parameter: torch.nn.Parameter) -> Mesh:
+        return self._mesh

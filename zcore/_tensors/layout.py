@@ -2,6 +2,7 @@
 
 import ctypes
 import zlib
+from collections.abc import Iterable
 
 import attrs
 import torch
@@ -23,10 +24,28 @@ class Layout:
         with private.no_torch_dispatch():
             return Layout(tensor.shape, torch.empty_like(tensor, device="meta").stride())
 
+    @staticmethod
+    def in_order(shape: torch.Size, order: Iterable[int]) -> "Layout":
+        """With its dimensions in this order in memory, the outermost first."""
+        strides, step, order = [0] * len(shape), 1, list(order)
+        if sorted(order) != list(range(len(shape))):
+            raise ValueError(f"{order} is no order of {len(shape)} dimensions")
+        for dimension in reversed(order):
+            strides[dimension], step = step, step * max(shape[dimension], 1)
+        return Layout(shape, tuple(strides))
+
+    def order(self) -> list[int]:
+        return sorted(range(len(self.shape)), key=lambda dimension: -self.strides[dimension])
+
+    def agrees_with(self, other: "Layout") -> bool:
+        return self._is(other.shape, other.strides)
+
     def matches(self, tensor: torch.Tensor) -> bool:
-        if tensor.shape != self.shape:
+        return self._is(tensor.shape, tensor.stride())
+
+    def _is(self, shape: torch.Size, strides: tuple[int, ...]) -> bool:
+        if shape != self.shape:
             return False
-        strides = tensor.stride()
         return strides == self.strides or all(
             size < 2 or mine == other for size, mine, other in zip(self.shape, self.strides, strides, strict=True)
         )

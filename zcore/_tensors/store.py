@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from zcore import _torch_private as private
-from zcore._errors import CLOSED, ZcoreError
+from zcore._errors import CLOSED, UNFILLED, ZcoreError
 from zcore._ranks.groups import Groups
 from zcore._strategies.tiers import Slot
 from zcore._strategies.topology import Mesh
@@ -186,6 +186,7 @@ class Store(Source, ShardedTensor):
         self.is_gradient = False
         self.zeroed = False  # for a gradient: cleared in place, with nothing added since
         self.prepared = True  # until then, rank 0's writes win
+        self.unfilled = False  # built on the meta device, and not loaded or overwritten since
         self._part: Part | None = None
 
     def __del__(self) -> None:
@@ -211,6 +212,13 @@ class Store(Source, ShardedTensor):
 
     def held_by(self, index: int) -> slice:
         return self.holders.held_by(index, self.numel)
+
+    def require_filled(self) -> None:
+        if self.unfilled:
+            raise ZcoreError(f"{self.name} {UNFILLED}")
+
+    def fill(self, unfilled: bool = False) -> None:
+        self.unfilled = self.part.unfilled = self.exact.unfilled = unfilled
 
     def join(self, unit: "Unit") -> None:
         """Become a weight's values, once it is on the shelf."""

@@ -30,6 +30,7 @@ def memory_is_flat_and_given_back(entry: str, settings: Mapping[str, Any]) -> No
         held.append(_held(engine.device))
     assert held[1] <= held[0], f"Memory leaks: {(held[1] - held[0]) // 5} more bytes of tensors are alive each step."
     engine.close()
-    del model, optimizer  # with their buffers
-    kept = _held(engine.device) - before
+    device, _strategies = engine.device, (engine.sharding, engine.placement, engine.offload, engine.topology)
+    del engine, model, optimizer  # the model's buffers stay with it
+    kept = _held(device) - before
     assert kept <= 0, f"Memory leaks: {kept} bytes of tensors are still alive after close(). Drop them in close()."

@@ -211,15 +211,18 @@ def test_a_rank_holds_its_share_of_the_experts(stage, size, share):
     [
         (
             lambda model, x, optimizer: model(x, "b a"),
-            "rank 0 came for the experts of a; rank 1 came for the experts of b",
+            "0 came for the experts of a.experts; rank 1 came for the experts of b",
         ),
-        (lambda model, x, optimizer: optimizer.step(), "experts of a, but rank 1 waits for the step"),
-        (lambda model, x, optimizer: dist.barrier(), "experts of a, but rank 1 is in torch.distributed.barrier"),
+        (lambda model, x, optimizer: optimizer.step(), "experts of a.experts, but rank 1 waits for the step"),
+        (
+            lambda model, x, optimizer: dist.barrier(),
+            "experts of a.experts, but rank 1 is in torch.distributed.barrier",
+        ),
         (
             lambda model, x, optimizer: [model(x), optimizer.step()],
             "gradient of the results of call 1 of the experts of b",
         ),
-        (lambda model, x, optimizer: None, "experts of a, but rank 1 waits for the others to finish"),
+        (lambda model, x, optimizer: None, "experts of a.experts, but rank 1 waits for the others to finish"),
     ],
 )
 def test_a_rank_that_strays_from_its_group_is_named(stray, message):

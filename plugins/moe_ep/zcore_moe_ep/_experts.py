@@ -34,6 +34,7 @@ class Experts(nn.Module):
         for parameter in self.parameters(recurse=False):
             _as_linear(parameter)
 
+    @torch.compiler.disable  # its shapes depend on the tokens
     def forward(self, tokens: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         counts = _tokens.count(choices, self.num_experts)
         runs = Runs(counts.tolist(), counts)

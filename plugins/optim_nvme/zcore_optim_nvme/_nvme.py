@@ -41,7 +41,8 @@ class NvmeOffload(OffloadStrategy):
 
     def update(self, step: Step) -> None:
         assert self._disk is not None
-        pipeline.run(self._disk.queue, (_ShardJob(step, shard).job for shard in step.shards))
+        shards = sorted(step.shards, key=lambda shard: -shard.numel)  # a small one takes a whole buffer too
+        pipeline.run(self._disk.queue, (_ShardJob(step, shard).job for shard in shards))
 
     def close(self) -> None:
         if self._disk is not None:

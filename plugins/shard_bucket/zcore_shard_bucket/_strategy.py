@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from zcore import Allocator, ShardedTensor, ShardingStrategy, Wait
-from zcore_shard_bucket._transport import all_gather, reduce_scatter
+from zcore import Allocator, ShardedTensor, ShardingStrategy, Wait, ZcoreError
+from zcore_shard_bucket._host import Host
+from zcore_shard_bucket._transport import all_gather, is_gloo, reduce_scatter
 
 _ALONE = 1 << 18  # bytes from which packing and unpacking cost more than one more message
 
@@ -14,17 +15,48 @@ _Start = Callable[[list[ShardedTensor], dist.ProcessGroup, Allocator], Wait]
 
 
 class BucketTensorShardStrategy(ShardingStrategy):
-    """One transfer for all of a unit's small tensors of a dtype, and one with no copy for each large tensor."""
+    """One transfer for all of a unit's small tensors of a dtype, and one with no copy for each large tensor.
+
+    CPU ranks that are all on one machine use `shared_memory` instead, unless that is turned off.
+    """
+
+    def __init__(self, shared_memory: bool = True) -> None:
+        if not isinstance(shared_memory, bool):
+            raise ZcoreError(f'sharding "bucket": shared_memory={shared_memory!r} is not valid. Use true or false.')
+        self._may_share = shared_memory
+        self._hosts: dict[str, Host | None] = {}  # by the name of a group
+
+    @property
+    def shares_memory(self) -> bool:
+        return any(self._hosts.values())
+
+    def allocate(
+        self, sizes: Sequence[int], dtype: torch.dtype, device: torch.device, group: dist.ProcessGroup
+    ) -> list[torch.Tensor]:
+        suits = self._may_share and group.size() > 1 and is_gloo(torch.empty(0, device=device), group)
+        if suits and group.group_name not in self._hosts:
+            self._hosts[group.group_name] = Host.join(group)
+        host = self._hosts.get(group.group_name) if suits else None
+        return super().allocate(sizes, dtype, device, group) if host is None else host.allocate(sizes, dtype)
 
     def start_gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
         if group.size() == 1:
             for tensor in tensors:
                 tensor.set_whole(tensor.payload)
             return lambda: None
+        host = self._hosts.get(group.group_name)
+        if host is not None and all(map(host.holds, tensors)):
+            return host.start_gather(tensors, group)
         return _start_all(_gather, tensors, group, empty)
 
     def start_reduce(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
+        host = self._hosts.get(group.group_name)
+        if host is not None and all(tensor.payload.is_cpu for tensor in tensors):
+            return host.start_reduce(tensors, group)
         return _start_all(_reduce, tensors, group, empty)
+
+    def close(self) -> None:
+        self._hosts.clear()
 
 
 def _start_all(start: _Start, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:

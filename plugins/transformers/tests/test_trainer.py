@@ -1,0 +1,123 @@
+"""The Trainer on 2 ranks, against the stock one on the same ranks."""
+
+import os
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import zcore
+from zcore_transformers import Trainer, from_pretrained
+from zcore_zoo import model_zoo, spawn
+
+CAUSAL = transformers.AutoModelForCausalLM
+TOKENS = torch.randint(3, 61, (26, 9), generator=torch.Generator().manual_seed(0))
+DATA = [{"input_ids": row, "labels": row.masked_fill(row < 12, -100)} for row in TOKENS]
+
+
+@pytest.fixture
+def base(tmp_path):
+    model_zoo["gpt2"].model_fn().save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+class Counter(transformers.TrainerCallback):
+    steps = 0
+
+    def on_step_end(self, *args, **kwargs):
+        self.steps += 1
+
+
+def trainer(cls, model, folder, engine=None, **changes):
+    os.environ["OMP_NUM_THREADS"] = "1"
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 6, "use_cpu": True}
+    options |= {"learning_rate": 0.01, "adam_epsilon": 1e-3, "max_grad_norm": 0.5, "weight_decay": 0.1}
+    options |= {"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(str(folder), **options | changes)
+    return cls(model, arguments, train_dataset=DATA, eval_dataset=DATA[:7], **({"engine": engine} if engine else {}))
+
+
+def figures(trainer):
+    keys = ("loss", "eval_loss", "grad_norm", "learning_rate")
+    return [row[key] for row in trainer.state.log_history for key in keys if key in row]
+
+
+@pytest.mark.parametrize("stage", [3, 1])
+def test_it_logs_what_the_stock_trainer_logs_and_saves_the_same_model(stage, base, tmp_path):
+    def rank():
+        engine, counter = zcore.launch(stage=stage), Counter()
+        stock = trainer(transformers.Trainer, CAUSAL.from_pretrained(base), tmp_path / "stock")
+        stock.train()
+        ours = trainer(Trainer, from_pretrained(engine, CAUSAL, base), tmp_path / "ours", engine)
+        ours.add_callback(counter)
+        ours.train()
+        assert figures(ours) == pytest.approx(figures(stock), rel=1e-4) and counter.steps == 6
+        assert_close(ours.predict(DATA[:5]).predictions, stock.predict(DATA[:5]).predictions, rtol=1e-4, atol=1e-4)
+        ours.save_model(tmp_path / "final")
+        ours.accelerator.wait_for_everyone()
+        assert_close(CAUSAL.from_pretrained(tmp_path / "final").state_dict(), stock.model.state_dict())
+
+    spawn(rank, 2)
+
+
+def test_it_resumes_bit_for_bit_past_an_unfinished_checkpoint_and_loads_the_best(base, tmp_path):
+    def rank(rank):
+        runs = []
+        for resume in (None, True):
+            engine, best = zcore.launch(), {"load_best_model_at_end": True, "greater_is_better": True}
+            runs.append(trainer(Trainer, from_pretrained(engine, CAUSAL, base), tmp_path / "run", engine, **best))
+            runs[-1].train(resume_from_checkpoint=resume)
+            assert runs[-1].evaluate()["eval_loss"] == runs[-1].state.best_metric
+            for step in (4, 6) if rank == 0 else ():
+                (tmp_path / f"run/checkpoint-{step}/trainer_state.json").unlink()
+            runs[-1].accelerator.wait_for_everyone()
+        assert figures(runs[1]) == figures(runs[0])
+        assert runs[1].state.best_model_checkpoint.endswith("checkpoint-2")
+
+    spawn(rank, 2)
+
+
+def test_lora_trains_as_in_the_stock_trainer_and_peft_opens_the_adapter(base, tmp_path):
+    def with_lora(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM", fan_in_fan_out=True))
+
+    def rank():
+        engine = zcore.launch()
+        stock = trainer(transformers.Trainer, with_lora(CAUSAL.from_pretrained(base)), tmp_path / "stock")
+        stock.train()
+        ours = trainer(Trainer, with_lora(from_pretrained(engine, CAUSAL, base)), tmp_path / "ours", engine)
+        ours.train()
+        assert figures(ours) == pytest.approx(figures(stock), rel=1e-4)
+        ours.save_model(tmp_path / "adapter")
+        if engine.rank == 0:
+            ours.model.save_pretrained(tmp_path / "by hand")
+        ours.accelerator.wait_for_everyone()
+        for folder in ("adapter", "by hand", "ours/checkpoint-6"):
+            opened = peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(base), tmp_path / folder)
+            assert_close(opened.state_dict(), stock.model.state_dict())
+
+    spawn(rank, 2)
+
+
+def test_in_fp16_a_skipped_step_does_not_advance_the_schedule(base, tmp_path):
+    def rank():
+        engine, model = zcore.launch(precision="fp16"), CAUSAL.from_pretrained(base)
+        model.transformer.ln_f.weight.data *= 8
+        ours = trainer(Trainer, model, tmp_path, engine, save_strategy="no")
+        ours.train()
+        assert engine.skipped_steps and ours.lr_scheduler.last_epoch == 6 - engine.skipped_steps
+
+    spawn(rank, 1)
+
+
+def test_arguments_that_cannot_be_honoured_are_refused(base, tmp_path):
+    def rank():
+        with pytest.raises(zcore.ZcoreError, match="needs the engine"):
+            trainer(Trainer, CAUSAL.from_pretrained(base), tmp_path)
+        with pytest.raises(zcore.ZcoreError, match=r"auto_find_batch_size=.* Use `zcore plan`"):
+            trainer(Trainer, CAUSAL.from_pretrained(base), tmp_path, zcore.launch(), auto_find_batch_size=True)
+
+    spawn(rank, 1)

@@ -1,0 +1,64 @@
+"""transformers' own loader does the renaming, fusing and tying. Here it is made to hold one tensor at a time."""
+
+import functools
+import os
+from typing import Any
+from unittest import mock
+
+import torch
+from safetensors import safe_open
+from transformers import modeling_utils
+
+from zcore import Engine, ZcoreError
+
+_CLASHING = ("device_map", "quantization_config", "tp_plan", "distributed_config", "disable_mmap", "gguf_file")
+
+
+def from_pretrained(engine: Engine, model_class: Any, name: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
+    """`model_class.from_pretrained(name, ...)`, with each weight sharded as it is read. Every rank calls it."""
+    if not isinstance(engine, Engine) or not hasattr(model_class, "from_pretrained"):
+        raise ZcoreError(
+            "from_pretrained takes the engine, a class such as AutoModelForCausalLM, and a name or folder."
+        )
+    for option in _CLASHING:
+        if options.get(option):
+            raise ZcoreError(f"from_pretrained cannot honour {option}: the engine reads and places the weights.")
+    in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # its threads would read all tensors ahead
+    with in_turn, mock.patch.object(modeling_utils, "safe_open", _Unmapped), engine.init():
+        return model_class.from_pretrained(name, *args, **options)
+
+
+class _Unmapped:
+    """A file that is mapped only while one tensor is copied out, since mapped pages count as the process's memory."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._open = functools.partial(safe_open, *args, **options)
+        self._file: Any = self._open()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __enter__(self) -> "_Unmapped":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.__exit__(*error)
+
+    def get_slice(self, key: str) -> "_Slice":
+        return _Slice(self, key)
+
+    def get_tensor(self, key: str) -> torch.Tensor:
+        with self._open() as file:
+            return file.get_tensor(key).clone()
+
+
+class _Slice:
+    def __init__(self, file: _Unmapped, key: str) -> None:
+        self._file, self._key, self._slice = file, key, file._file.get_slice(key)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._slice, name)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        tensor = self._file.get_tensor(self._key)
+        return tensor if index is ... else tensor[index]

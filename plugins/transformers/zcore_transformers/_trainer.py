@@ -1,0 +1,127 @@
+"""transformers' Trainer, over an engine."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from zcore import Engine, ZcoreError
+from zcore_transformers._accelerator import EngineAccelerator
+
+_INSTEAD = {
+    "fp16": 'zcore.launch(precision="fp16")',
+    "deepspeed": "the engine's settings",
+    "fsdp": "the engine's settings",
+    "fp16_full_eval": "the engine's precision",
+    "bf16_full_eval": "the engine's precision",
+    "save_on_each_node": "a folder that all ranks share",
+    "auto_find_batch_size": "`zcore plan`",
+}
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Takes the engine, first or as `engine=`, and otherwise the arguments of transformers' Trainer."""
+
+    def __init__(self, *args: Any, engine: Engine | None = None, **kwargs: Any) -> None:
+        if engine is None and args and isinstance(args[0], Engine):
+            engine, args = args[0], args[1:]
+        if not isinstance(engine, Engine):
+            raise ZcoreError("Trainer needs the engine: Trainer(model, args, engine=zcore.launch(...)).")
+        self.engine, self._checkpointing = engine, False
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args, engine = self.args, self.engine
+        for name, instead in _INSTEAD.items():
+            if getattr(args, name, None):
+                raise ZcoreError(f"TrainingArguments({name}=...) does not go with zcore. Use {instead}.")
+        if (args.world_size, args.device.type) != (engine.world_size, engine.device.type):
+            raise ZcoreError(
+                f"The TrainingArguments have {args.world_size} x {args.device.type}, and the engine has "
+                f"{engine.world_size} x {engine.device.type}. On the CPU, give them use_cpu=True."
+            )
+        args._n_gpu = min(args.n_gpu, 1)  # a rank has one device, so there is no DataParallel
+        super().create_accelerator_and_postprocess()
+        EngineAccelerator.take_over(self.accelerator, engine)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:  # a job that was killed may have left its last folder unfinished
+            finished = [path.parent for path in Path(self.args.output_dir).glob("checkpoint-*/trainer_state.json")]
+            steps = {int(step): path for path in finished if (step := path.name.partition("-")[2]).isdigit()}
+            resume_from_checkpoint = str(steps[max(steps)]) if steps else True
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not self._checkpointing:
+            super().save_model(output_dir, _internal_call)
+            return
+        assert output_dir is not None
+        training = {} if self.args.save_only_model else {"optimizer": self.optimizer, "scheduler": self.lr_scheduler}
+        self.engine.save(output_dir, model=self.model, **training)
+        if hasattr(self.model, "peft_config") or self.args.push_to_hub:
+            super().save_model(output_dir, _internal_call)
+        elif self.args.should_save and self.processing_class is not None:
+            self.processing_class.save_pretrained(output_dir)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict is None and self.args.should_save and hasattr(self.model, "peft_config"):
+            state_dict = _adapter_state(self.model)
+        super()._save(output_dir, state_dict)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._checkpointing = True
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        finally:
+            self._checkpointing = False
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """They are in the engine's checkpoint."""
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # trainer_state.json comes next, and marks the folder as finished
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if _saved_objects(resume_from_checkpoint) is None:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or (saved := _saved_objects(checkpoint)) is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        else:
+            training = {"optimizer": self.optimizer, "scheduler": self.lr_scheduler} if "optimizer" in saved else {}
+            self.engine.load(checkpoint, model=self.model, **training)
+
+    def _load_best_model(self) -> None:
+        if _saved_objects(self.state.best_model_checkpoint) is None:
+            super()._load_best_model()
+        else:
+            self.engine.load(self.state.best_model_checkpoint, model=self.model)
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        """`prepare` does so, a shard at a time."""
+
+
+def _saved_objects(folder: str) -> list[str] | None:
+    """None for a checkpoint of the stock Trainer's."""
+    try:
+        return list(json.loads(Path(folder, "manifest.json").read_bytes())["objects"])
+    except FileNotFoundError:
+        return [] if any(Path(folder).glob("zcore-*")) else None
+    except (OSError, ValueError, LookupError, TypeError):
+        return []  # the engine's load says what is wrong
+
+
+def _adapter_state(model: Any) -> dict[str, torch.Tensor]:
+    """peft picks from a state dict. The frozen model may not fit, so only what peft may want is made whole."""
+    embeddings = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+    wanted = {parameter for module in embeddings if module is not None for parameter in module.parameters()}
+    return {
+        key: copy.deepcopy(value).detach().cpu()
+        for key, value in model.state_dict(keep_vars=True).items()
+        if value.requires_grad or value in wanted or not model.peft_config.keys().isdisjoint(key.split("."))
+    }

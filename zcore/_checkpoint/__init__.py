@@ -1,0 +1,1 @@
+"""Sharded checkpoints: their format, saving, loading and exporting."""

@@ -1,0 +1,107 @@
+"""`zcore export`."""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zcore._checkpoint import folder, manifest, tensorfile
+from zcore._checkpoint.reader import Checkpoint, Saved
+from zcore._checkpoint.tensorfile import Item, name_of
+from zcore._errors import ZcoreError
+from zcore._settings import DTYPES
+from zcore._sizes import format_size
+from zcore._tensors.layout import Layout
+
+_PIECE = 1 << 22  # elements
+_CONFIGS = ("config", "generation_config")
+
+
+def export_notes(model: Any) -> dict[str, Any]:
+    """What a transformers model needs besides its tensors, to be opened where its training script is not."""
+    model = getattr(model, "_orig_mod", model)
+    if getattr(type(model), "config_class", None) is None:
+        return {}
+    configs = {name: config for name in _CONFIGS if hasattr(config := getattr(model, name, None), "to_json_string")}
+    notes = {name: json.loads(config.to_json_string()) for name, config in configs.items()}
+    notes.get("config", {})["architectures"] = [type(model).__name__]
+    return {"transformers": notes | {"tied": dict(getattr(model, "all_tied_weights_keys", None) or {})}}
+
+
+class Export:
+    """Write a checkpoint's model as one ordinary safetensors file, with its config if it is from transformers."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("checkpoint", type=Path)
+        parser.add_argument("out", type=Path, help="a new or empty folder")
+        parser.add_argument("--model", metavar="NAME", help="its keyword in engine.save, if there were several")
+        parser.add_argument("--precision", choices=list(DTYPES), help="of the weights (default: as they were saved)")
+
+    def run(self, arguments: argparse.Namespace) -> int:
+        checkpoint, out = Checkpoint(arguments.checkpoint), Path(os.path.realpath(arguments.out))
+        names = checkpoint.names("model")
+        if arguments.model not in names and (arguments.model or len(names) != 1):
+            raise ZcoreError(f"The models in {checkpoint.folder}: {', '.join(names) or 'none'}. Name one with --model.")
+        name = arguments.model or names[0]
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise ZcoreError(f"{out} already holds something. Give a new or empty folder.")
+        checkpoint.verify([name])
+        with manifest.reading(checkpoint.folder):
+            state, notes = checkpoint.state(name, 0)["state"], checkpoint.entry(name).get("transformers", {})
+            items = _items(state, notes.get("tied", {}), DTYPES.get(arguments.precision))
+        if "config" in notes:
+            notes["config"]["dtype"] = next(
+                (name_of(i.dtype) for i in items.values() if i.dtype.is_floating_point), None
+            )
+        with _new_files(out) as staging:
+            size, _ = tensorfile.write(staging / "model.safetensors", items, {"format": "pt"})
+            for key in notes.keys() & _CONFIGS:
+                (staging / f"{key}.json").write_text(json.dumps(notes[key], indent=2), "ascii")
+        report = {"output": str(out), "tensors": len(items), "bytes": size, "files": sorted(os.listdir(out))}
+        print(json.dumps(report) if arguments.json else f"Wrote {len(items)} tensors, {format_size(size)}, to {out}.")
+        return 0
+
+
+def _items(state: Mapping[str, Any], tied: Mapping[str, str], precision: torch.dtype | None) -> dict[str, Item]:
+    items = {}
+    for key, saved in state.items():
+        if not isinstance(saved, Saved) or not tensorfile.is_standard(saved.dtype):
+            raise ZcoreError(f"{key} is not a dense tensor of a dtype that safetensors has, so it cannot be exported.")
+        if key not in tied or getattr(state.get(tied[key]), "key", None) != saved.key:
+            dtype = (
+                precision if precision and saved.dtype.is_floating_point and "spread" in saved.about else saved.dtype
+            )
+            items[key] = Item(dtype, saved.shape, functools.partial(_pieces, saved, dtype))
+    return items
+
+
+def _pieces(saved: Saved, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    if not saved.layout.agrees_with(Layout.in_order(saved.shape, range(len(saved.shape)))):
+        yield saved.whole().to(dtype).flatten()
+        return
+    for start in range(0, saved.shape.numel(), _PIECE):
+        piece = torch.empty(min(_PIECE, saved.shape.numel() - start), dtype=saved.dtype)
+        saved.read(start, piece)
+        yield piece.to(dtype)
+
+
+@contextlib.contextmanager
+def _new_files(out: Path) -> Iterator[Path]:
+    staging = out / ".zcore-partial" if out.exists() else folder.staging_for(out)
+    try:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        yield staging
+        for source, target in [(f, out / f.name) for f in staging.iterdir()] if out.exists() else [(staging, out)]:
+            source.rename(target)
+    except OSError as error:
+        raise ZcoreError(f"{out} cannot be written: {error}.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
