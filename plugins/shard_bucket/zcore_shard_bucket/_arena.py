@@ -9,7 +9,7 @@ import mmap
 import os
 import secrets
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -22,13 +22,20 @@ class Arena:
         self.pages = mmap.mmap(descriptor, 0)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
 
-    def tensor(self, offset: int, numel: int, dtype: torch.dtype, release: Any = None) -> torch.Tensor:
+    def tensor(
+        self, offset: int, numel: int, dtype: torch.dtype, release: Callable[[], None] | None = None
+    ) -> torch.Tensor:
         """`release` is called when the last view of it has died."""
         lease = (ctypes.c_ubyte * (numel * dtype.itemsize)).from_address(self.address + offset)
         lease.pages = self.pages  # type: ignore[attr-defined]
         if release is not None:
-            weakref.finalize(lease, release).atexit = False
+            weakref.finalize(lease, _unless_forked, os.getpid(), release).atexit = False
         return torch.frombuffer(lease, dtype=dtype)
+
+
+def _unless_forked(owner: int, release: Callable[[], None]) -> None:
+    if os.getpid() == owner:
+        release()
 
 
 def map_all(group: dist.ProcessGroup) -> list[Arena] | None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from zcore import ShardedTensor, Wait, ZcoreError
 from zcore_shard_bucket._arena import Arena, map_all
-from zcore_shard_bucket._transport import add_up, exchange
+from zcore_shard_bucket._transport import add_up, exchange, in_turn
 
 _LINE = 64  # bytes
 _LENT, _FREE = 1, 0
@@ -71,13 +71,7 @@ class Host:
                 buckets.setdefault(tensor.payload.dtype, []).append(tensor)
             else:
                 tensor.set_shard(tensor.payload.reshape(0))
-        waits = [self._reduce(bucket, dtype, group) for dtype, bucket in buckets.items()]
-
-        def wait() -> None:
-            while waits:
-                waits.pop(0)()
-
-        return wait
+        return in_turn([self._reduce(bucket, dtype, group) for dtype, bucket in buckets.items()])
 
     def _reduce(self, bucket: Sequence[ShardedTensor], dtype: torch.dtype, group: dist.ProcessGroup) -> Wait:
         sizes = [tensor.shard_size(group.size()) for tensor in bucket]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from zcore import Allocator, ShardedTensor, ShardingStrategy, Wait, ZcoreError
 from zcore_shard_bucket._host import Host
-from zcore_shard_bucket._transport import all_gather, is_gloo, reduce_scatter
+from zcore_shard_bucket._transport import all_gather, in_turn, is_gloo, reduce_scatter
 
 _ALONE = 1 << 18  # bytes from which packing and unpacking cost more than one more message
 
@@ -44,19 +44,22 @@ class BucketTensorShardStrategy(ShardingStrategy):
             for tensor in tensors:
                 tensor.set_whole(tensor.payload)
             return lambda: None
-        host = self._hosts.get(group.group_name)
-        if host is not None and all(map(host.holds, tensors)):
-            return host.start_gather(tensors, group)
-        return _start_all(_gather, tensors, group, empty)
+        if (host := self._host_of(group)) is None:
+            return _start_all(_gather, tensors, group, empty)
+        others = _start_all(_gather, [tensor for tensor in tensors if not host.holds(tensor)], group, empty)
+        return in_turn([others, host.start_gather([*filter(host.holds, tensors)], group)])
 
     def start_reduce(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
-        host = self._hosts.get(group.group_name)
+        host = self._host_of(group)
         if host is not None and all(tensor.payload.is_cpu for tensor in tensors):
             return host.start_reduce(tensors, group)
         return _start_all(_reduce, tensors, group, empty)
 
     def close(self) -> None:
         self._hosts.clear()
+
+    def _host_of(self, group: dist.ProcessGroup) -> Host | None:
+        return self._hosts.get(group.group_name) if self._hosts else None
 
 
 def _start_all(start: _Start, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
@@ -65,13 +68,7 @@ def _start_all(start: _Start, tensors: Sequence[ShardedTensor], group: dist.Proc
         payload = tensor.payload
         alone = tensor.origin_shape.numel() * payload.itemsize >= _ALONE
         buckets.setdefault(tensor if alone else (payload.dtype, payload.device), []).append(tensor)
-    waits = [start(bucket, group, empty) for bucket in buckets.values()]
-
-    def wait() -> None:
-        while waits:
-            waits.pop(0)()
-
-    return wait
+    return in_turn([start(bucket, group, empty) for bucket in buckets.values()])
 
 
 def _gather(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:

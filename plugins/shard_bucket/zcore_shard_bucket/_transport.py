@@ -68,9 +68,15 @@ def exchange(incoming: dict[int, torch.Tensor], outgoing: list[torch.Tensor], gr
     return _waiting_for(works + [group.send([outgoing[peer]], peer, 0) for peer in peers])
 
 
-def _waiting_for(works: list[Any]) -> Wait:
+def in_turn(waits: list[Wait]) -> Wait:
+    """Each is dropped, with what it holds, once it is done."""
+
     def wait() -> None:
-        while works:
-            works.pop().wait()
+        while waits:
+            waits.pop(0)()
 
     return wait
+
+
+def _waiting_for(works: list[Any]) -> Wait:
+    return in_turn([work.wait for work in reversed(works)])
