@@ -2,11 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+PEERS := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 PACKAGES := . $(wildcard plugins/*) model_zoo
 SOURCES := zcore $(wildcard plugins/*/zcore_*/) model_zoo/zcore_zoo examples/plugin/zcore_int8 examples/*.py benchmarks/*.py
 NATIVE := $(wildcard plugins/*/setup.py plugins/*/csrc/*)
 
-.PHONY: demo test test-all lint bench bench-disk bench-moe wheels
+.PHONY: demo test test-all lint gpu-check bench bench-disk wheels
 
 demo: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/finetune.py
@@ -23,18 +24,20 @@ lint: .venv/ready
 	$(BIN)/mypy $(SOURCES)
 	$(BIN)/lint-imports
 
-bench: .venv/ready
-	$(BIN)/python benchmarks/standard_job.py
+gpu-check: .venv/ready
+	$(BIN)/python benchmarks/gpu_check.py
+
+bench: .venv/peers
+	$(PEERS) benchmarks/standard_job.py
 	$(BIN)/python benchmarks/adam.py
+	$(PEERS) benchmarks/experts.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/scale.py
 
 # DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
 bench-disk: .venv/peers
 	$(BIN)/python benchmarks/disk.py
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/standard_job.py --trainers DeepSpeed-nvme zcore-nvme
-
-bench-moe: .venv/peers
-	$(BIN)/python benchmarks/moe.py
+	$(PEERS) benchmarks/standard_job.py --jobs disk
 
 wheels: .venv/tools
 	rm -rf dist

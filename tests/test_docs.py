@@ -1,13 +1,14 @@
 """The code in the docs runs, and its strategies train as plain PyTorch does."""
 
 import functools
+import importlib
 import re
 
 import pytest
 
 import zcore
 from support import ROOT, run, spawn_on_sim, stack, torchrun
-from zcore_zoo import compare, simdevice, spawn
+from zcore_zoo import compare, model_zoo, simdevice, spawn
 
 
 def python_blocks(page):
@@ -28,9 +29,49 @@ def test_the_readmes_loop_runs(tmp_path):
     assert "loss" in run(torchrun("train.py"), cwd=tmp_path).stdout
 
 
-def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [name for name in zcore.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+@pytest.mark.parametrize("page", ["checkpoints", "nvme", "planning", "transformers"])
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    def rank():
+        model_zoo["gpt2"].model_fn().save_pretrained("base")
+        tokens = torch.arange(3, 12)
+        names = {"name": "base", "dataset": [{"input_ids": tokens, "labels": tokens}] * 8}
+        for block in python_blocks(f"docs/{page}.md"):
+            exec(block, names)
+
+    monkeypatch.chdir(tmp_path)
+    model_zoo["gpt2"].preload()
+    assert python_blocks(f"docs/{page}.md")
+    spawn(rank, 1)
+
+
+def test_the_settings_files_in_the_docs_launch(tmp_path):
+    def rank():
+        for page in ("settings", "nvme"):
+            text = re.search(r"```toml\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[1]
+            (tmp_path / "zcore.toml").write_text(text.replace("/scratch", str(tmp_path)))
+            zcore.launch(tmp_path / "zcore.toml").close()
+
+    spawn(rank, 1)
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("*/README.md"), *ROOT.glob("*/*/README.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
+                page,
+                anchor,
+            )
+
+
+@pytest.mark.parametrize(
+    "package", ["zcore", "zcore_zoo", *(f"zcore_{path.name}" for path in sorted(ROOT.glob("plugins/*")))]
+)
+def test_every_public_name_is_documented(package):
+    text = "".join(page.read_text() for page in [*ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")])
+    assert [name for name in importlib.import_module(package).__all__ if not re.search(rf"[`.]{name}\b", text)] == []
 
 
 def test_the_guides_sharding():

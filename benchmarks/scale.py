@@ -1,0 +1,104 @@
+"""How the engine's own work grows: with the number of tensors, and with the number of ranks.
+
+Many ranks are simulated by one, on torch's fake process group, whose collectives do nothing. Rank 0 also decides the
+meetings, so that is timed apart, with the requests of all ranks and no sockets.
+"""
+
+import functools
+import statistics
+import time
+from collections import Counter
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import zcore
+from zcore._ranks import coordinator
+from zcore._ranks.meetings import Answer, Kind, Request, Verdict
+from zcore._ranks.party import Party
+from zcore_zoo import live_bytes, spawn
+
+
+def step_seconds(model: Any, optimizer: Any, width: int) -> float:
+    start = time.process_time()
+    model(torch.ones(1, width)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return time.process_time() - start
+
+
+def many_tensors(count: int) -> tuple[float, float]:
+    """The seconds of `prepare`, and of a step beyond plain PyTorch's."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(count // 2)))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    plain = statistics.median(step_seconds(model, optimizer, 4) for _ in range(3))
+    engine, start = zcore.launch(device="cpu", offload="host"), time.process_time()
+    model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
+    preparing = time.process_time() - start
+    return preparing, statistics.median([step_seconds(model, optimizer, 4) for _ in range(5)][2:]) - plain
+
+
+def one_of_many(ranks: int) -> tuple[int, int, int, float]:
+    """A rank's bytes between steps, and its meetings, collectives and seconds in one."""
+    counts: Counter[str] = Counter()
+
+    def as_if_all_asked_alike(party: Party, request: Request) -> Answer:
+        counts["meetings"] += 1
+        values = {Kind.GRADIENTS: [request.touched, request.holding], Kind.TOGETHER: request.value and [request.value]}
+        value = values.get(Kind(request.kind), request.value)
+        return Answer(
+            verdict=Verdict.GO, kind=request.kind, number=party.number + 1, value=value, freed=request.dropped
+        )
+
+    def counted(collective: Any, *args: Any, **options: Any) -> Any:
+        counts["collectives"] += 1
+        return collective(*args, **options)
+
+    dist.destroy_process_group()
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    mock.patch.dict(dist.Backend.default_device_backend_map, cpu="fake").start()
+    mock.patch.object(Party, "_ask", as_if_all_asked_alike).start()
+    for name in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
+        mock.patch.object(dist, name, functools.partial(counted, getattr(dist, name))).start()
+    engine, before = zcore.launch(device="cpu", offload="host"), live_bytes()
+    with engine.init():
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(24)))
+    model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
+    seconds = statistics.median([step_seconds(model, optimizer, 1024) for _ in range(7)][2:])
+    counts.clear()
+    step_seconds(model, optimizer, 1024)
+    return live_bytes() - before, counts["meetings"], counts["collectives"], seconds
+
+
+def deciding(ranks: int) -> float:
+    """The seconds that rank 0 takes to decide a meeting, if no request has to wait."""
+    deciding = coordinator.Coordinator(ranks, 600, lambda ranks: {}, lambda rank: None)
+    start = time.process_time()
+    with mock.patch("threading.Event.wait", lambda event, timeout: True):
+        for rank in range(ranks):
+            try:
+                deciding.arrive(rank, Request(kind=Kind.FORWARD, subject="a pass", value=[[0]]))
+            except AssertionError:  # it has no answer yet
+                continue
+    return time.process_time() - start
+
+
+def main() -> None:
+    print("tensors  prepare, s  the engine's part of a step, s")
+    for count in (1000, 10_000):
+        preparing, stepping = spawn(functools.partial(many_tensors, count), 2, timeout=900)[0]
+        print(f"{count:7}{preparing:12.2f}{stepping:12.2f}")
+    print("\n24 layers of 1,024 x 1,024, AdamW, stage 3")
+    print("ranks  MB held  meetings  collectives  step, ms  deciding a meeting, ms")
+    for ranks in (8, 512, 4096):
+        held, meetings, collectives, seconds = spawn(functools.partial(one_of_many, ranks), 1)[0]
+        print(
+            f"{ranks:5}{held / 1e6:9.2f}{meetings:10}{collectives:13}{seconds * 1e3:10.0f}{deciding(ranks) * 1e3:12.1f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
