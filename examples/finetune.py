@@ -40,9 +40,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, help="default: 5e-5 with --model, else 2e-3")
     parser.add_argument("--no-dropout", action="store_true")
     parser.add_argument("--losses", type=Path, help="write each step's loss to this file")
-    parser.add_argument("--output", type=Path, help="a checkpoint folder. If it holds one, training goes on from it.")
+    parser.add_argument(
+        "--output", type=Path, help="a checkpoint folder. If it holds one, training goes on, at its --lr."
+    )
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS", help="and at the end")
     options = parser.parse_args()
+    options.output = options.output and options.output.expanduser()
     if min(options.steps, options.batch, options.save_every) < 1 or options.length < 2:
         parser.error("--steps, --batch and --save-every must be at least 1, and --length at least 2")
     return options
@@ -104,6 +107,8 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
         sampler.set_state(run["sampler"])
         if engine.rank == 0:
             print(f"Resuming from {options.output} after step {len(run['losses'])}.", flush=True)
+    elif options.output and any(not path.name.startswith("zcore-") for path in options.output.glob("*")):
+        sys.exit(f"--output {options.output} holds files that are not a checkpoint. Give a new folder.")
     losses = run["losses"]
 
     done = len(losses)

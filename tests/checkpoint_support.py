@@ -14,6 +14,7 @@ OPTIMIZERS = {
     "whole": lambda parameters: Whole(parameters, lr=0.05, momentum=0.9),
 }
 NOTES = {"epoch": 3, (1, "a"): [1.5, float("inf"), None, b"\0"], "seen": collections.Counter("aab"), "tags": {"x"}}
+NOTES["history"] = collections.defaultdict(list, loss=[2.0])
 
 
 class Whole(torch.optim.SGD):

@@ -95,7 +95,7 @@ def test_other_objects_are_named_and_left_as_they_were(saved):
         model.more = nn.Linear(2, 2)
         return model
 
-    class Picky:
+    class MultiStepLR:
         def state_dict(self):
             return {}
 
@@ -110,7 +110,8 @@ def test_other_objects_are_named_and_left_as_they_were(saved):
             ({"optimizer": "adafactor"}, {}, "another optimizer: it is AdamW, not Adafactor"),
             ({}, {"modell": {}}, 'has no "modell". Did you mean "model"'),
             ({}, {"notes": nn.Linear(1, 1)}, 'is of the kind "state", not "model"'),
-            ({}, {"scheduler": Picky()}, "not for me"),
+            ({}, {"scheduler": MultiStepLR()}, "not for me"),
+            ({}, {"scheduler": torch.amp.GradScaler("cpu")}, "it is MultiStepLR, not GradScaler"),
         ]:
             job = Job({}, seed=1, **options).train(1)
             job.objects["notes"]["kept"] = True
@@ -135,7 +136,12 @@ def test_a_save_replaces_only_a_checkpoint_and_keeps_the_users_files_in_one(tmp_
         job.save(tmp_path / "a" / "run")
         (tmp_path / "a" / "run" / "notes.txt").write_text("mine")
         job.save(tmp_path / "a" / "run")
-        for objects, message in (({"x": 5}, "x is a int"), ({"x": {"f": print}}, "x/f is a builtin"), ({}, "Name the")):
+        for objects, message in (
+            ({"x": 5}, "x is a int"),
+            ({"x": {"f": print}}, "x/f is a builtin"),
+            ({}, "Name the"),
+            ({"x": {"t": job.model.gain}}, "x/t is a Parameter"),
+        ):
             with pytest.raises(ZcoreError, match=message):
                 job.engine.save(tmp_path / "a" / "run", **objects)
         with pytest.raises(ZcoreError, match="disagree at save, on the checkpoint's name"):

@@ -5,6 +5,7 @@ import importlib
 import re
 
 import pytest
+import torch
 
 import zcore
 from support import ROOT, run, spawn_on_sim, stack, torchrun

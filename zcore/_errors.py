@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 CLOSED = "The engine is closed, and its weights are gone. Call state_dict() before close()."
+FORKED = "A forked process cannot use a sharded model. Give it a copy.deepcopy of the model."
 UNFILLED = "was built on the meta device and has no values yet. Fill it with engine.load or load_state_dict first."
 
 

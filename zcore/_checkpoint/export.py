@@ -21,12 +21,15 @@ from zcore._sizes import format_size
 from zcore._tensors.layout import Layout
 
 _PIECE = 1 << 22  # elements
+_PARTIAL = ".zcore-partial"
 _CONFIGS = ("config", "generation_config")
 
 
 def export_notes(model: Any) -> dict[str, Any]:
     """What a transformers model needs besides its tensors, to be opened where its training script is not."""
     model = getattr(model, "_orig_mod", model)
+    if any(getattr(module, "peft_config", None) for module in model.modules()):
+        return {"transformers": {"adapter": True}}
     if getattr(type(model), "config_class", None) is None:
         return {}
     configs = {name: config for name in _CONFIGS if hasattr(config := getattr(model, name, None), "to_json_string")}
@@ -50,8 +53,13 @@ class Export:
         if arguments.model not in names and (arguments.model or len(names) != 1):
             raise ZcoreError(f"The models in {checkpoint.folder}: {', '.join(names) or 'none'}. Name one with --model.")
         name = arguments.model or names[0]
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_PARTIAL}):
             raise ZcoreError(f"{out} already holds something. Give a new or empty folder.")
+        if checkpoint.entry(name).get("transformers", {}).get("adapter"):
+            raise ZcoreError(
+                f'"{name}" has a peft adapter, so from_pretrained would not find its weights. Use the adapter that '
+                "the Trainer or save_pretrained writes, or load the checkpoint and merge it with peft."
+            )
         checkpoint.verify([name])
         with manifest.reading(checkpoint.folder):
             state, notes = checkpoint.state(name, 0)["state"], checkpoint.entry(name).get("transformers", {})
@@ -76,7 +84,9 @@ def _items(state: Mapping[str, Any], tied: Mapping[str, str], precision: torch.d
             raise ZcoreError(f"{key} is not a dense tensor of a dtype that safetensors has, so it cannot be exported.")
         if key not in tied or getattr(state.get(tied[key]), "key", None) != saved.key:
             dtype = (
-                precision if precision and saved.dtype.is_floating_point and "spread" in saved.about else saved.dtype
+                precision
+                if precision and saved.dtype.is_floating_point and saved.about.get("parameter")
+                else saved.dtype
             )
             items[key] = Item(dtype, saved.shape, functools.partial(_pieces, saved, dtype))
     return items
@@ -94,7 +104,7 @@ def _pieces(saved: Saved, dtype: torch.dtype) -> Iterator[torch.Tensor]:
 
 @contextlib.contextmanager
 def _new_files(out: Path) -> Iterator[Path]:
-    staging = out / ".zcore-partial" if out.exists() else folder.staging_for(out)
+    staging = out / _PARTIAL if out.exists() else folder.staging_for(out)
     try:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)

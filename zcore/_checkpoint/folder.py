@@ -84,8 +84,8 @@ def _generations_in_use(path: Path) -> set[str] | None:
     try:
         content = manifest.parse(path)
     except ZcoreError as error:
-        if names is not None and manifest.NAME in names and any(map(_GENERATION.fullmatch, names)):
-            return None
+        if names is not None and any(map(_GENERATION.fullmatch, names)):
+            return None if manifest.NAME in names else set()
         raise ZcoreError(f"{error} A save replaces only a checkpoint. Give a new path, or an empty folder.") from None
     return set(_GENERATION.findall(str(content)))
 

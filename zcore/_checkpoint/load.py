@@ -62,6 +62,9 @@ class _Loader:
     def check(self) -> None:
         if isinstance(self.target, dict) and not isinstance(self.state, dict):
             self.refuse(f"it is a {type(self.state).__name__}, not a dict")
+        saved_class, own = self.checkpoint.entry(self.name).get("class"), type(self.target).__name__
+        if saved_class not in (None, own) and not isinstance(self.target, dict):
+            self.refuse(f"it is {saved_class}, not {own}")
 
         def place(saved: Saved) -> torch.Tensor:
             return saved.whole().to("cpu" if saved.about["device"] == "cpu" else self.runtime.device)
@@ -111,10 +114,9 @@ class _ModelLoader(_Loader):
             else:
                 _check_shard(stored, weight.data)
         self._before = {key: state[key] for key in self._rest}
-        prepared = self.runtime.models.get(self.target)
         self._unfilled = []
         for key, buffer in objects.other_buffers(self.target, state).items():
-            if prepared is not None and prepared.is_unfilled(buffer):
+            if objects.is_unfilled(self.runtime, buffer):
                 stored = self.state["other_buffers"].get(objects.plain_name(key))
                 if stored is not None and stored.shape == buffer.shape:
                     self._unfilled.append((buffer, whole(stored)))

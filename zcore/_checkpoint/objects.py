@@ -82,6 +82,10 @@ def other_buffers(model: torch.nn.Module, state: Mapping[str, Any]) -> dict[str,
     return {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in state}
 
 
+def is_unfilled(runtime: Runtime, buffer: torch.Tensor) -> bool:
+    return any(prepared.is_unfilled(buffer) for prepared in runtime.models.values())
+
+
 def engine_state(runtime: Runtime) -> dict[str, Any]:
     generators = {name: get() for name, (get, _) in _generators(runtime.device).items()}
     state = {"random": generators, "schedules": {_arrangement(runtime): runtime.passes.learned()}}

@@ -11,7 +11,7 @@ import torch
 from zcore._checkpoint import folder, manifest, objects, tensorfile, tree
 from zcore._checkpoint.export import export_notes
 from zcore._checkpoint.tensorfile import Item, name_of
-from zcore._errors import ZcoreError
+from zcore._errors import UNFILLED, ZcoreError
 from zcore._model.state_dict import to_host
 from zcore._optim.kinds import Update
 from zcore._optim.saved_state import sharded_state
@@ -76,6 +76,7 @@ class _Part:
             state = self._of_optimizer(value)
         else:
             state = value if isinstance(value, dict) else value.state_dict()
+            self.entry |= {} if state is value else {"class": type(value).__name__}
         try:
             self._state = json.dumps(tree.encode(state, name, self._tensor), separators=(",", ":"))
         except RecursionError:
@@ -91,8 +92,9 @@ class _Part:
 
     def _of_model(self, model: torch.nn.Module) -> dict[str, Any]:
         state = model.state_dict(keep_vars=True)
-        if (prepared := self._runtime.models.get(model)) is not None:
-            prepared.require_buffers()
+        for name, buffer in model.named_buffers():
+            if objects.is_unfilled(self._runtime, buffer):
+                raise ZcoreError(f"The buffer {name} {UNFILLED}")
         self.entry |= export_notes(model)
         tables = {"state": state, "other_buffers": objects.other_buffers(model, state)}
         return {key: {objects.plain_name(k): v for k, v in table.items()} for key, table in tables.items()}
@@ -106,7 +108,9 @@ class _Part:
         return {"class": type(optimizer).__name__, "parameters": objects.describe_groups(optimizer), "state": packed}
 
     def _tensor(self, tensor: torch.Tensor, where: str) -> dict[str, Any]:
-        store = whole_store(tensor)
+        store, role = whole_store(tensor), {"parameter": True} if isinstance(tensor, torch.nn.Parameter) else {}
+        if role and self.entry["kind"] == "state" and "class" not in self.entry:
+            raise ZcoreError(f"{where} is a Parameter, which a load would replace and not fill. Put it in a module.")
         if store is not None and store in self._keys:  # it is tied
             return {"key": self._keys[store]}
         key = where
@@ -114,14 +118,14 @@ class _Part:
             key += "'"
         if store is not None and store.runtime is self._runtime and store.prepared and self.entry["kind"] != "state":
             self._keys[store] = key
-            self._add_shard(key, store.exact, is_master=store.master is not None)
+            self._add_shard(key, store.exact, role | ({"master": True} if store.master else {}))
             return {"key": key}
         dtype = tensor.dtype if store is None else store.exact.dtype
         row_major = Layout.in_order(tensor.shape, range(tensor.dim()))
         self._items[key] = Item(dtype, tensor.shape, lambda: [row_major.flatten(to_host(tensor.detach()))])
-        return {"key": key, "dtype": name_of(dtype), "shape": list(tensor.shape), "device": tensor.device.type}
+        return role | {"key": key, "dtype": name_of(dtype), "shape": list(tensor.shape), "device": tensor.device.type}
 
-    def _add_shard(self, key: str, store: Store, is_master: bool) -> None:
+    def _add_shard(self, key: str, store: Store, role: Mapping[str, bool]) -> None:
         """Where rows replicate the shards, they take turns to write."""
         store.require_filled()
         mesh, tensors = store.holders.mesh, self.entry["tensors"]
@@ -129,7 +133,7 @@ class _Part:
         if (spread := self._spreads.setdefault((row, mesh.parts), len(self._spreads))) == len(self.entry["spreads"]):
             self.entry["spreads"].append({"ranks": list(row), "parts": mesh.parts})
         about = {"dtype": name_of(store.dtype), "shape": list(store.layout.shape), "order": store.layout.order()}
-        tensors[key] = about | {"spread": spread} | ({"master": True} if is_master else {})
+        tensors[key] = {**about, "spread": spread, **role}
         if row == store.holders.row:
             held = store.held_by(store.holders.index)
             count = held.stop - held.start

@@ -15,6 +15,7 @@ from zcore._errors import ZcoreError
 
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
+_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float)}
 _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "float": (float, repr, float),
     "complex": (complex, repr, complex),
@@ -46,6 +47,9 @@ def encode(value: Any, where: str, tensor: Callable[[torch.Tensor, str], Any]) -
         return each(value)
     if type(value) is collections.deque:
         return {"deque": [each(value), value.maxlen]}
+    for name, factory in _FACTORIES.items() if type(value) is collections.defaultdict else ():
+        if value.default_factory is factory:
+            return {"defaultdict": [encode(dict(value), where, tensor), name]}
     for tag, cls in _SEQUENCES.items():
         if type(value) is cls:
             return {tag: each(value)}
@@ -79,6 +83,8 @@ def decode(node: Any, tensor: Callable[[Any], Any]) -> Any:
         return torch.sparse_coo_tensor(indices.whole(), values.whole(), shape, check_invariants=True)
     if tag == "deque":
         return collections.deque(decode(content[0], tensor), content[1])
+    if tag == "defaultdict":
+        return collections.defaultdict(_FACTORIES[content[1]], decode(content[0], tensor))
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](decode(content, tensor))
     if tag in _MAPPINGS:
@@ -91,7 +97,9 @@ def map_leaves(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, cls):
         return function(value)
     if isinstance(value, dict):
-        return type(value)({key: map_leaves(member, cls, function) for key, member in value.items()})
+        result = value.copy()
+        dict.update(result, {key: map_leaves(member, cls, function) for key, member in value.items()})
+        return result
     if isinstance(value, list | tuple | collections.deque):
         members = [map_leaves(member, cls, function) for member in value]
         return (

@@ -116,7 +116,7 @@ class PreparedModel:
 
     def check_structure(self, always: bool) -> None:
         """Notice modules and parameters that were compiled, added or replaced. Otherwise, look once in a step."""
-        self.require_buffers()
+        self._require_buffers()
         due, self._checked_at = always or self._checked_at != self.runtime.passes.steps, self.runtime.passes.steps
         if due:
             state_dict.check_copies(self.runtime)
@@ -132,7 +132,7 @@ class PreparedModel:
     def is_unfilled(self, buffer: torch.Tensor) -> bool:
         return buffer in self._unfilled and self._unfilled[buffer] == private.version(buffer)
 
-    def require_buffers(self) -> None:
+    def _require_buffers(self) -> None:
         for name, buffer in self.model.named_buffers() if self._unfilled else ():
             if self.is_unfilled(buffer):
                 raise ZcoreError(f"The buffer {name} {UNFILLED}")

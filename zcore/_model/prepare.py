@@ -37,7 +37,7 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torc
         _check_meshes(members, party.size)
     buffers = {} if model in runtime.models else dict(model.named_buffers())
     facts = {f"the parameter {member.name}": str(member) for member in members}
-    facts |= {f"the buffer {name}": f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in buffers.items()}
+    facts |= {f"the buffer {name}": f"{list(b.shape)} {b.dtype}{' meta' * b.is_meta}" for name, b in buffers.items()}
     facts["the order of parameters"] = " | ".join(" ".join(member.name for member in group) for group in groups)
     meshes: dict[Mesh, list[int]] = {group[0].mesh: [] for group in groups}
     for index, group in enumerate(groups):
@@ -63,6 +63,7 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torc
     if model not in runtime.models:
         runtime.models[model] = PreparedModel(runtime, model, unfilled)
     runtime.models[model].refresh()
+    runtime.strategies.topology.prepared(model)
 
 
 def _new_parameters(runtime: Runtime, model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:

@@ -89,13 +89,18 @@ class Owners:
         return state
 
     def _park(self, weight: Weight, state: dict[str, Any], before: dict[str, Any]) -> None:
-        """Where a unit's state belongs in a further tier, such as a disk, put it there."""
-        if weight.unit.tiers["optimizer"] in ("device", "host"):
+        """Where a unit's state belongs in a further tier, such as a disk, or may be evicted, give it to its tier."""
+        if weight.unit.tiers["optimizer"] in ("device", "host") and self._runtime.placer.watcher is None:
             return
         for key, value in state.items():
             if type(value) is torch.Tensor and value.dim() and value.layout == torch.strided:
                 flat, source = Layout.of(value).flatten(value.detach()), _parked(before.get(key))
-                if source is not None and (source.layout, source.dtype) == (Layout.of(value), value.dtype):
+                alike = source and (source.layout, source.dtype, source.device) == (
+                    Layout.of(value),
+                    value.dtype,
+                    value.device,
+                )
+                if source is not None and alike:
                     source.cell.write(flat)
                     source.hide()
                     state[key] = before[key]

@@ -12,13 +12,12 @@ from zcore._ranks.meetings import DEADLOCK, contrast
 if TYPE_CHECKING:
     from zcore._ranks.party import Party
 
-_LOOK = 0.25  # seconds between asking the absent where they are
+_LOOK = 0.1  # seconds between asking the absent where they are
 
 
 class Huddles:
     def __init__(self, party: "Party") -> None:
         self._party = party
-        self.awaited: Sequence[int] = ()
         self._turns: Counter[tuple[int, ...]] = Counter()
         self._notes: dict[tuple[int, ...], dict[int, Any]] = {}  # by the turn and the ranks
         self._changed = threading.Condition()
@@ -30,24 +29,23 @@ class Huddles:
         request = {"key": [self._turns[tuple(ranks)], *ranks], "note": [subject, value]}
         advice = f"Ranks {list(ranks)} must all come here, in the same order"
         stuck_since = None
-        try:
-            self.awaited = ranks
-            while None in (notes := self._ask(ranks[0], request, subject)):
-                places = party.locate_all(rank for rank, note in zip(ranks, notes, strict=True) if note is None)
-                mine, now = party.collectives(), time.monotonic()
-                stuck = any(place.needs_everyone or place.waits_for(mine) for place in places.values())
-                stuck_since = (stuck_since or now) if stuck else None
-                story = contrast({rank: place.text for rank, place in places.items()}, " ")
-                if any(place.dead for place in places.values()):
-                    raise party.give_up(story, subject)
-                if failure := next(filter(None, (place.failure for place in places.values())), None):
-                    raise party.give_up(f"the engine has stopped: {failure.rstrip('.')}", subject)
-                if now - (stuck_since or now) > DEADLOCK:
-                    raise party.give_up(f"{story}. {advice}", subject)
-                if now - start > party.timeout:
-                    raise party.give_up(f"timeout={party.timeout:g} s has passed, and {story}. {advice}", subject)
-        finally:
-            self.awaited = ()
+        while None in (notes := self._ask(ranks[0], request, subject)):
+            places = party.locate_all(rank for rank, note in zip(ranks, notes, strict=True) if note is None)
+            mine, now = party.collectives(), time.monotonic()
+            stuck = any(place.needs_everyone or place.waits_for(mine) for place in places.values())
+            stuck_since = (stuck_since or now) if stuck else None
+            story = contrast({rank: place.text for rank, place in places.items()}, " ")
+            if any(place.dead for place in places.values()):
+                raise party.give_up(story, subject)
+            if failure := next(filter(None, (place.failure for place in places.values())), None):
+                raise party.give_up(f"the engine has stopped: {failure.rstrip('.')}", subject)
+            if now - (stuck_since or now) > DEADLOCK:
+                raise party.give_up(f"{story}. {advice}", subject)
+            if now - start > party.timeout:
+                raise party.give_up(f"timeout={party.timeout:g} s has passed, and {story}. {advice}", subject)
+            for place in places.values():  # one on another route may be waiting for this rank's part of a gather
+                if place.progress and (member := party.member()) is not None:
+                    member.stand_in(list(place.progress))
         subjects = {rank: note[0] for rank, note in zip(ranks, notes, strict=True)}
         if len(set(subjects.values())) > 1:
             raise party.give_up(f"the ranks are out of step: {contrast(subjects, ' came for ')}. {advice}", subject)

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zcore._errors import ZcoreError
+from zcore._errors import FORKED, ZcoreError
 
 Message = dict[str, Any]
 Buffers = Sequence[memoryview]
@@ -49,7 +49,7 @@ class Links:
         self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
         self._serving: dict[socket.socket, threading.Thread] = {}
         self._listener: tuple[socket.socket, threading.Thread] | None = None
-        self._inherited = False
+        self.inherited = False
         _all_links.add(self)
 
     def listen(self, host: str) -> None:
@@ -72,8 +72,8 @@ class Links:
         timeout: float | None = None,
     ) -> tuple[Message, bytearray]:
         """Run a rank's handler and return its reply. The reply's bytes go to `into` if that is given."""
-        if self._inherited:
-            raise ZcoreError("A forked process cannot use a sharded model. Give it a copy.deepcopy of the model.")
+        if self.inherited:
+            raise ZcoreError(FORKED)
         timeout = timeout or self._timeout
         connection = None
         try:
@@ -116,7 +116,7 @@ class Links:
 
     def disown(self) -> None:
         """In a forked child, these sockets would take the parent's replies and hide its death."""
-        self._inherited = True
+        self.inherited = self._listener is not None
         idle = [connection for connections in self._idle.values() for connection in connections]
         for each in [*idle, *self._serving, *(self._listener or ())[:1]]:
             each.close()

@@ -43,6 +43,9 @@ class Member(Protocol):
     def overdue(self) -> list[int] | None:
         """If this rank has long been waiting inside a pass: which pass, and how far it has come."""
 
+    def progress(self) -> list[int]:
+        """Which pass is open, and how far it has come."""
+
     def wind_up(self) -> None:
         """Finish the open pass, if there is one."""
 
@@ -265,7 +268,9 @@ class Party:
             if awaited := self._awaited:
                 return Whereabouts(f"waits for {awaited}", activity=self.activity, needs_everyone=True)
             place = whereabouts(self._thread, self._user_groups, self.collectives(), self.activity)
-            return attrs.evolve(place, failure=self._failure)
+            return attrs.evolve(
+                place, failure=self._failure, progress=self._tell_member(lambda member: member.progress())
+            )
         if not self.links.has_listened(rank):
             return Whereabouts("has not called zcore.launch")
         try:
@@ -298,8 +303,7 @@ class Party:
                 finally:
                     self.lock.release()
 
-        blocked = "collectives" not in request or sender in self.huddles.awaited
-        if blocked or self._locate(self.rank).waits_for(request["collectives"]):
+        if "collectives" not in request or self._locate(self.rank).waits_for(request["collectives"]):
             threading.Thread(target=stand_in, name="zcore", daemon=True).start()
         return {}, ()
 

@@ -33,6 +33,8 @@ class Whereabouts:
     needs_everyone: bool = False
     """Whether it is at a meeting that it cannot leave until all ranks have come."""
     failure: str | None = None
+    progress: Sequence[int] | None = None
+    """Which pass it is in, and how much of that it has issued."""
 
     def waits_for(self, collectives: Sequence[int]) -> bool:
         """Whether it waits for a collective that a rank with these counts has yet to start."""

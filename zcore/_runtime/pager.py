@@ -7,7 +7,7 @@ import attrs
 import torch
 
 from zcore import _torch_private as private
-from zcore._errors import ZcoreError
+from zcore._errors import FORKED, ZcoreError
 from zcore._runtime.units import Unit
 from zcore._strategies.sharding import fresh
 from zcore._strategies.tiers import MemorySlot
@@ -40,14 +40,15 @@ def _moment() -> tuple[int, int]:
 
 class Pager:
     def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+        self._runtime, self._links = runtime, runtime.party.links
         self._window: dict[Residence, None] = {}  # the least recently used first
         self._latest: Residence | None = None
         self._watched: dict[Store, int] = {}
 
     def read(self, store: Store) -> torch.Tensor:
-        if store.unfilled:
+        if store.unfilled or self._links.inherited:  # what is resident may be memory that the parent goes on changing
             store.require_filled()
+            raise ZcoreError(FORKED)
         if store.is_gradient:
             self._runtime.gradients.settle()
         whole = store.whole
@@ -76,6 +77,8 @@ class Pager:
         """A store's values in fresh flat memory, never by way of a lossy strategy."""
         self._runtime.shelf.require_whole()
         store.require_filled()
+        if self._links.inherited:
+            raise ZcoreError(FORKED)
         if store.is_gradient:
             self._runtime.gradients.settle()
         with private.unobserved():

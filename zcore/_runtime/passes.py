@@ -115,7 +115,8 @@ class Passes:
 
     def progress(self) -> list[int]:
         """Which pass is open, and how much of its schedule this rank has issued."""
-        return [self._number, self._open[0].issued if self._open else 0]
+        number, opened = self._number, self._open  # this may be another thread
+        return [number, opened[0].issued if opened and number == self._number else 0]
 
     def catch_up(self, number: int, issued: int) -> None:
         opened = self._open
@@ -158,7 +159,8 @@ class Passes:
         patience = min(_LEAST_PATIENCE + traffic / _SERVED_BYTES_PER_SECOND, party.timeout / 2)
         answer = party.meet(Request(kind=kind, subject=subject, value=proposal, patience=patience))
         current = Pass(runtime, answer.value if answer.verdict == Verdict.GO else [])
-        self._open, self._number = (current, subject if learn else None), answer.number
+        self._number = answer.number
+        self._open = (current, subject if learn else None)
         current.start()
         return current
 

@@ -158,6 +158,9 @@ class Runtime:
     def overdue(self) -> list[int] | None:
         return self.passes.overdue() if self.device.type == "cpu" else None  # a device's host never waits there
 
+    def progress(self) -> list[int]:
+        return self.passes.progress()
+
     def wind_up(self) -> None:
         self.passes.end()
 

@@ -98,7 +98,7 @@ class Shelf:
             parts = [flat[store.held_by(index)] for store, flat in zip(stores, into, strict=True)]
             if index == holders.index:
                 for store, part in zip(stores, parts, strict=True):
-                    part.copy_(store.payload[: len(part)])
+                    part.copy_(store.cell.look()[: len(part)])
             elif any(len(part) for part in parts):
                 wanted = [(store.key, len(part)) for store, part in zip(stores, parts, strict=True)]
                 self._call(rank, "read", {"stores": wanted}, stores[0].name, into=[bytes_of(part) for part in parts])
@@ -151,7 +151,7 @@ class Shelf:
         with self._caught_up(request):
             if any(key not in self._cells for key, _ in request["stores"]):
                 raise ZcoreError(f"rank {self._party.rank} no longer has its part of a tensor that rank {sender} read.")
-            return {}, [bytes_of(self._cells[key].values()[:count].cpu()) for key, count in request["stores"]]
+            return {}, [bytes_of(self._cells[key].look()[:count].cpu()) for key, count in request["stores"]]
 
     def _on_parcel(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         file = io.BytesIO()

@@ -56,6 +56,13 @@ class MemorySlot(Slot):
         if values is not self.tensor:
             self.tensor.copy_(values)
 
+    def look(self) -> torch.Tensor:
+        return self.tensor
+
+    def start_adding(self, values: torch.Tensor, alpha: float) -> bool:
+        """Add values without waiting for them, if that takes more than `add_`."""
+        return False
+
 
 class MemoryTier(Tier):
     def __init__(self, device: torch.device, capacity: int) -> None:

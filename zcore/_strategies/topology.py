@@ -64,6 +64,9 @@ class TopologyStrategy(abc.ABC):
     def adapt(self, model: torch.nn.Module) -> None:  # noqa: B027
         """Change a model in place at each prepare, before it is sharded: have its layers exchange tokens, say."""
 
+    def prepared(self, model: torch.nn.Module) -> None:  # noqa: B027
+        """All ranks have accepted and sharded the model. `adapt` alone does not mean that."""
+
     @abc.abstractmethod
     def mesh(self, name: str, parameter: torch.nn.Parameter) -> Mesh:
         """The ranks that hold a parameter."""

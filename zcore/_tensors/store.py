@@ -12,7 +12,7 @@ import torch.distributed as dist
 from zcore import _torch_private as private
 from zcore._errors import CLOSED, UNFILLED, ZcoreError
 from zcore._ranks.groups import Groups
-from zcore._strategies.tiers import Slot
+from zcore._strategies.tiers import MemorySlot, Slot
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
 from zcore._tensors.sharded import ShardedTensor
@@ -92,6 +92,12 @@ class Cell(Slot):
         shard = self.read()
         return shard * self._factor_on(shard.device) if self.is_scaled() else shard
 
+    def look(self) -> torch.Tensor:
+        """The values, only to be read, so that copies of them that are under way need not be waited for."""
+        slot = self.open()
+        shard = slot.look() if isinstance(slot, MemorySlot) else slot.read()
+        return shard * self._factor_on(shard.device) if self.is_scaled() else shard
+
     def apply_factor(self) -> None:
         if self.is_scaled():
             shard = self.read()
@@ -104,9 +110,10 @@ class Cell(Slot):
     def add(self, shard: torch.Tensor, factor: float) -> None:
         if isinstance(self.factor, torch.Tensor) or self.factor != factor:
             self.apply_factor()
-        total = self.read()
-        total.add_(shard.to(total.device), alpha=factor / float(self.factor))
-        self.open().write(total)
+        slot, alpha = self.open(), factor / float(self.factor)
+        if not (isinstance(slot, MemorySlot) and slot.start_adding(shard, alpha)):
+            total = slot.read()
+            slot.write(total.add_(shard.to(total.device), alpha=alpha))
 
     def _factor_on(self, device: torch.device) -> float | torch.Tensor:
         return self.factor.to(device) if isinstance(self.factor, torch.Tensor) else self.factor
@@ -255,7 +262,7 @@ class Part(Store):
 
 
 class Parked(Source):
-    """A whole tensor of this rank's own, in a further tier. Once it is used it stays resident, so edits are kept."""
+    """A whole tensor of this rank's own, in a tier. Once it is used it stays resident, so edits are kept."""
 
     def __init__(self, runtime: "Runtime", like: torch.Tensor, cell: Cell) -> None:
         super().__init__(runtime, Layout.of(like), like.dtype, like.device)

@@ -1,10 +1,11 @@
 """Copies between an accelerator and pinned host memory, each direction on a stream of its own."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -27,13 +28,40 @@ Gathered = Callable[[], list[torch.Tensor]]
 class PinnedSlot(MemorySlot):
     """The host neither touches nor frees it while a copy is under way."""
 
-    copied: torch.Event | None = None
+    down: torch.Stream
+    written: torch.Event | None = None
+    uploaded: torch.Event | None = None
+    """This may lie behind a collective, so a thread that serves another rank must not wait for it."""
+
+    def look(self) -> torch.Tensor:
+        if (written := self.written) is not None:
+            written.synchronize()
+        return self.tensor
 
     def read(self) -> torch.Tensor:
-        if (copied := self.copied) is not None:
-            copied.synchronize()
-            self.copied = None
+        for event in filter(None, (self.written, self.uploaded)):
+            event.synchronize()
+        self.written = self.uploaded = None
         return self.tensor
+
+    def start_adding(self, values: torch.Tensor, alpha: float) -> bool:
+        """By way of the device, since the host would have to wait for the values."""
+        if values.is_cpu:
+            return False
+        total = torch.empty(len(values), dtype=self.tensor.dtype, device=values.device)
+        with self.downloading(values, total):
+            total.copy_(self.tensor, non_blocking=True).add_(values, alpha=alpha)
+            self.tensor.copy_(total, non_blocking=True)
+        return True
+
+    @contextlib.contextmanager
+    def downloading(self, *used: torch.Tensor) -> Iterator[None]:
+        self.down.wait_stream(torch.accelerator.current_stream(used[0].device))
+        with self.down:
+            yield
+        for tensor in used:
+            tensor.record_stream(self.down)
+        self.written = self.down.record_event()
 
     def write(self, values: torch.Tensor) -> None:
         if values is not self.read():
@@ -57,15 +85,12 @@ class Transfers:
         """Put values in host memory that the device can read and write by itself."""
         if self._down is None:
             return MemorySlot(values.to(_HOST))
-        slot = PinnedSlot(self.pinned.empty(len(values), values.dtype, _HOST))
+        slot = PinnedSlot(self.pinned.empty(len(values), values.dtype, _HOST), self._down)
         if values.is_cpu:
             slot.tensor.copy_(values)
             return slot
-        self._down.wait_stream(torch.accelerator.current_stream(self._device))
-        with self._down:
+        with slot.downloading(values):
             slot.tensor.copy_(values, non_blocking=True)
-        values.record_stream(self._down)
-        slot.copied = self._down.record_event()
         return slot
 
     def start_gather(self, stores: Sequence[Store], empty: Allocator) -> Gathered:
@@ -94,12 +119,12 @@ class Transfers:
         up.wait_stream(computing)
         with up:
             for store, slot in pinned.items():
-                if slot.copied is not None:
-                    up.wait_event(slot.copied)
+                if slot.written is not None:
+                    up.wait_event(slot.written)
                 shards[store].copy_(slot.tensor, non_blocking=True)
             copied = up.record_event()
             for slot in pinned.values():
-                slot.copied = copied
+                slot.uploaded = copied
             tensors = [_in_transit(store, shards[store]) for store in stores]
             arrived = self._sharding.start_gather(tensors, group, allocate)
         started = up.record_event()

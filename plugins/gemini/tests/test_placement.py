@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -341,3 +342,54 @@ def test_the_guard_lies_beneath_the_users_modes_and_compiled_blocks_and_leaves_w
 def test_bad_options_are_named(table, message):
     with pytest.raises(zcore.ZcoreError, match=message):
         zcore.launch(placement=table)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_on_the_cpu_a_later_batch_that_is_too_large_is_refused(stage):
+    def rank():
+        _, model, optimizer = job(stage=stage, device_memory=8 * MODEL)
+        train(model, optimizer, steps=2, width=WIDTH)
+        with pytest.raises(zcore.ZcoreError, match=r"device_memory=.* is too small"):
+            step(model, optimizer, rows=2000)
+
+    spawn(rank, 1)
+
+
+def test_a_mapped_data_set_is_not_counted(tmp_path):
+    def rank():
+        _, model, optimizer = job(device_memory=8 * MODEL)
+        data = torch.from_numpy(numpy.memmap(tmp_path / "data", "float32", "w+", shape=(10**5, WIDTH)))
+        model(data[:2]).sum().backward()
+        optimizer.step()
+        return len(optimizer.state)
+
+    assert spawn(rank, 1) == [2 * LAYERS]
+
+
+def test_an_evaluation_before_training_leaves_the_first_step_to_be_measured():
+    def rank():
+        engine, model, optimizer = job()
+        with torch.no_grad():
+            for _ in range(40):
+                model(torch.ones(WIDTH))
+        step(model, optimizer)
+        return sum(period.backward for period in engine.placement.stats.periods)
+
+    assert spawn(rank, 1) == [LAYERS]
+
+
+def test_a_per_tensor_optimizers_state_is_evicted_too():
+    def muon(model):
+        return torch.optim.Muon([layer[0].weight for layer in model])
+
+    def rank():
+        results = []
+        for placement in ("host", "auto"):
+            engine, model, optimizer = job(muon, placement=placement, device_memory=5 * MODEL)
+            for rows in (2, 2, 2, 240):
+                step(model, optimizer, rows)
+            results.append(model.state_dict())
+            engine.close()
+        assert_close(*results)
+
+    spawn_on_sim(rank, 1)

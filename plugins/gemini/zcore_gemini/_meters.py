@@ -61,7 +61,9 @@ class LiveBytes:
     def note_result(self, op: Any, result: Any) -> None:
         """Count what an operator has allocated. A view of an older tensor is no new memory."""
         if isinstance(result, torch.Tensor):
-            self.note(result, only_if_known=_returns_an_operand(op))
+            # What torch.from_numpy wraps was there already, and may be a mapped file.
+            borrowed = op is torch.ops.aten.lift_fresh.default and not result.untyped_storage().resizable()
+            self.note(result, only_if_known=borrowed or _returns_an_operand(op))
         elif isinstance(result, list | tuple):
             for each in result:
                 self.note_result(op, each)

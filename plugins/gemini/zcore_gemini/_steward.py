@@ -46,7 +46,7 @@ class Steward(zcore.Watcher):
 
     @property
     def intercepts(self) -> bool:  # type: ignore[override]
-        return self.measuring or (self._guards and not self._exhausted)
+        return self.measuring or (self._guards and not (self._exhausted and self._memory.enforced))
 
     def expect(self, units: int) -> None:
         """A further model is measured afresh."""
@@ -75,7 +75,9 @@ class Steward(zcore.Watcher):
         self._now, self._module = self.route.find(stop, self._now), period.module
         if len(self._stops) < _LONGEST:
             self._stops.append(stop)
-        if self.measuring and len(self.stats.periods) < _MEASURED * 2 * self._units:
+        # An evaluation that comes first must leave room for the training pass.
+        share = 2 if period.backward or torch.is_grad_enabled() else 1
+        if self.measuring and len(self.stats.periods) < _MEASURED * share * self._units:
             self.stats._enter(period)
         elif self.measuring:
             self.stats._stop()
@@ -137,7 +139,9 @@ class Steward(zcore.Watcher):
 
         while not self._exhausted and is_short() and self._make_room():
             pass
-        self._excess = max(self._excess, self._meter.used() - limit)
+        excess = self._meter.used() - limit
+        if excess > self._excess and not (self._device.type == "cpu" and self._overhead and self._memory.has_room(0)):
+            self._excess = excess
 
     def _refuse_excess(self) -> None:
         """This waits for a moment at which no transfer is half done."""

@@ -58,6 +58,7 @@ class RuntimeMemTracer:
         self._stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self._weights: dict[torch.Tensor, Weight] = {}
         self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each of the model's, and what replaces it
+        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._open: list[_Visit] = []
         self._loaded: list[Weight] = []
         self._held = self._others = self._last_node = 0
@@ -83,6 +84,8 @@ class RuntimeMemTracer:
                 loss.backward()
         finally:
             self._stand_ins, self._weights, self._tables = {}, {}, []
+            while self._attributes:  # modules keep weights and results there, as an LSTM does
+                _exchange(*self._attributes.pop())
 
     def non_model_data_list(self) -> list[int]:
         """Each period's peak in bytes, less the weights and buffers that were on the device at its start."""
@@ -91,6 +94,7 @@ class RuntimeMemTracer:
     def _begin(self) -> None:
         self.periods, self._needs, self._awaits_backward = [], [], False
         self._stand_ins, self._weights, self._tables = {}, {}, []
+        self._attributes = [(vars(module), dict(vars(module))) for module in self._model.modules()]
         self._meter = meter_for(self._device)
         self._counting = _Counting(self._meter) if isinstance(self._meter, LiveBytes) else None
         for name, parameter in self._model.named_parameters():

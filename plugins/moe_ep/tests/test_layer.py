@@ -111,6 +111,25 @@ def test_a_checkpoint_keeps_the_losses_and_a_reentrant_one_says_that_it_cannot()
         router_loss(layer)
 
 
+def test_the_loss_leaves_out_skipped_layers_and_refuses_one_that_has_lost_its_gradient():
+    layers, x = torch.nn.ModuleList(MoE(4, 3, 4) for _ in range(3)), torch.randn(9, 4)
+    layers[1](layers[0](x)).sum().backward()
+    layers[1](x)
+    assert router_loss(layers) == router_loss(layers[1])
+    with torch.no_grad():
+        layers[1](x)
+        assert router_loss(layers[1]) > 0
+    with pytest.raises(ZcoreError, match="under no_grad"):
+        router_loss(layers)
+
+
+def test_the_router_is_called_as_a_module_and_capacity_is_not_rounded_up_by_float_error():
+    layer = MoE(4, 3, 11, top_k=1, capacity_factor=1.1)
+    layer.router.register_forward_hook(lambda module, args, logits: logits + 100 * torch.eye(11)[2])
+    layer(torch.randn(50, 4))
+    assert (layer.tokens_per_expert[2], layer.dropped) == (50, 45)
+
+
 def test_experts_are_told_apart_in_every_kind_of_copy():
     layer, assigned = MoE(4, 3, 2), MoE(4, 3, 2, device="meta")
     layer(torch.ones(4))

@@ -157,6 +157,10 @@ def test_awkward_loops(case):
     spawn(lambda: [compare(case, topology=PAIRS, stage=stage, unit_size=0) for stage in (3, 1)], 4)
 
 
+def test_on_a_device_a_rank_that_waits_for_its_group_issues_the_gathers_that_those_need():
+    spawn_on_sim(lambda: compare(DenseRoutesDiffer, topology=PAIRS, unit_size=0, device="sim", timeout=60), 2)
+
+
 def test_a_compiled_layer():
     spawn(lambda: compare(Compiled, topology=PAIRS), 2)
 
@@ -280,6 +284,8 @@ def test_bad_input_is_refused_with_the_arithmetic_and_the_model_is_left_working(
         with pytest.raises(ZcoreError, match="lazy"):
             engine.prepare(model)
         assert_close(model[0](x), expected)
+        with pytest.raises(ZcoreError, match="Linear has no expert layer"):
+            engine.prepare(nn.Linear(2, 2))
 
     spawn(rank, 4)
 

@@ -42,7 +42,7 @@ class DividedForward:
     """A copy of the module is whole, and has its class's forward again."""
 
     def __init__(self, module: Any, name: str, team: Team) -> None:
-        self._module, self._name, self.team = module, name, team
+        self._module, self._name, self._team = module, name, team
 
     def __reduce__(self) -> Any:
         return _PlainForward, (type(self._module).forward, self._module)
@@ -51,16 +51,16 @@ class DividedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         module = self._module
         whole = dict(module.named_parameters(recurse=False))
-        parts = {name: self.team.world.own_part(parameter) for name, parameter in whole.items()}
+        parts = {name: self._team.world.own_part(parameter) for name, parameter in whole.items()}
         if all(len(part) == module.num_experts for part in parts.values()):  # prepare has refused the model
             return type(module).forward(module, *args, **kwargs)
         if reason := obstacle(module):
             raise ZcoreError(f"The experts of {self._name} are divided over ranks, but {reason}.")
         own = private.with_parameters(module, parts)
-        own.num_experts = module.num_experts // len(self.team.ranks)
+        own.num_experts = module.num_experts // len(self._team.ranks)
         tokens, choices, weights = inspect.signature(type(module).forward).bind(own, *args, **kwargs).args[1:]
         needs_gradient = tokens.requires_grad and torch.is_grad_enabled()
-        plan = self.team.plan(self._name, _tokens.count(choices, module.num_experts), needs_gradient)
+        plan = self._team.plan(self._name, _tokens.count(choices, module.num_experts), needs_gradient)
         rows, order = _tokens.sort(tokens, choices, sum(plan.sent))
         rows, arrival = plan.out(rows)
         rows = own.compute(rows, plan.runs) if isinstance(own, Experts) else _by_its_own_code(own, rows, plan.runs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from fractions import Fraction
 from typing import Any
 
 import attrs
@@ -15,13 +16,21 @@ from zcore_moe_ep import _torch_private as private
 from zcore_moe_ep._experts import Activation, Experts
 
 
-@attrs.frozen
+@attrs.define
 class _Routing:
     balance_loss: torch.Tensor
     z_loss: torch.Tensor
     tokens_per_expert: torch.Tensor
     dropped: torch.Tensor
-    lost_its_graph: bool
+    with_grad: bool = False
+    lost_its_graph: bool = False
+    spent: list[None] = attrs.Factory(list)
+    """Not empty once a backward has passed through it."""
+
+
+class Router(nn.Linear):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return F.linear(tokens, self.weight.to(tokens.dtype))
 
 
 class MoE(nn.Module):
@@ -62,7 +71,7 @@ class MoE(nn.Module):
         self.capacity_factor, self.router_noise = capacity_factor, router_noise
         self.normalize = top_k > 1 if normalize is None else normalize  # a lone weight of 1 would have no gradient
         factory: Any = {"device": device, "dtype": dtype}
-        self.router = nn.Linear(hidden_size, num_experts, bias=False, **factory)
+        self.router = Router(hidden_size, num_experts, bias=False, **factory)
         activation = (F.silu if gated else F.gelu) if activation is None else activation
         self.experts = Experts(num_experts, hidden_size, intermediate_size, gated, activation, **factory)
         self._last: _Routing | None = None
@@ -102,7 +111,7 @@ class MoE(nn.Module):
     def _route(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         kind, exact = tokens.device.type, torch.promote_types(tokens.dtype, torch.float32)
         with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
-            clean = F.linear(tokens.to(exact), self.router.weight.to(exact))
+            clean = self.router(tokens.to(exact)).to(exact)
         logits = clean + self.router_noise * torch.randn_like(clean) if self.training and self.router_noise else clean
         probabilities = logits.softmax(-1)
         weights, choices = probabilities.topk(self.top_k)
@@ -110,33 +119,43 @@ class MoE(nn.Module):
         counts, size = _tokens.count(choices, self.num_experts), max(len(tokens), 1)
         dropped = counts.new_zeros(())
         if self.capacity_factor is not None:
-            capacity = math.ceil(self.capacity_factor * choices.numel() / self.num_experts)
+            capacity = math.ceil(Fraction(str(self.capacity_factor)) * choices.numel() / self.num_experts)
             choices = choices.masked_fill(_places_in_line(choices, counts) >= capacity, self.num_experts)
             dropped = (counts - capacity).clamp(min=0).sum()
         # A checkpoint's second run must save the same tensors, so it computes these too.
         balance = (counts * probabilities.sum(0)).sum() * (self.num_experts / (size * size * self.top_k))
-        self._keep(balance, clean.logsumexp(-1).square().sum() / size, counts, dropped)
+        self._keep(clean, balance, clean.logsumexp(-1).square().sum() / size, counts, dropped)
         return choices, weights
 
     @torch.compiler.disable
-    def _keep(self, *figures: torch.Tensor) -> None:
+    def _keep(self, logits: torch.Tensor, *figures: torch.Tensor) -> None:
         if not private.in_backward():
-            lost = private.inside_a_function() and self.training and self.router.weight.requires_grad
-            self._last = _Routing(*figures, lost_its_graph=lost)  # type: ignore[misc,arg-type]
+            grad, spent = torch.is_grad_enabled(), list[None]()
+            lost = private.inside_a_function() or (not grad and self.training and self.router.weight.requires_grad)
+            self._last = _Routing(*figures[:4], with_grad=grad, lost_its_graph=lost, spent=spent)  # type: ignore[misc,arg-type]
+            if logits.requires_grad:
+                logits.register_hook(lambda gradient: spent.append(None))
 
     def _routing(self, for_a_loss: bool = False) -> _Routing:
         if self._last is None:
             raise ZcoreError("An MoE has losses and statistics only after it has been called.")
         if for_a_loss and self._last.lost_its_graph and torch.is_grad_enabled():
-            raise ZcoreError("Under a reentrant checkpoint an MoE's losses have no gradient. Use use_reentrant=False.")
+            raise ZcoreError(
+                "The last call of this MoE was under no_grad or a reentrant checkpoint, so its losses have no "
+                "gradient. Take them before such a call, use use_reentrant=False, or read them under no_grad."
+            )
         return self._last
 
 
 def router_loss(model: nn.Module, balance: float = 0.01, z: float = 0.001) -> torch.Tensor:
-    """The weighted sum of both losses, over every `MoE` in a model. Add it to the loss of the same forward pass."""
+    """The weighted sum of both losses, over the `MoE`s of a model. Add it to the loss of the same forward pass."""
     layers = [module for module in model.modules() if isinstance(module, MoE)]
     if not layers:
         raise ZcoreError(f"{type(model).__name__} has no MoE layer. A transformers model returns its own aux_loss.")
+    # A layer that this pass has skipped still has the losses of an earlier one.
+    lasts = {layer: last for layer in layers if (last := layer._last) is not None}
+    fresh = [layer for layer, last in lasts.items() if (last.with_grad and not last.spent) or last.lost_its_graph]
+    layers = fresh or list(lasts) or layers
     return torch.stack([balance * layer.balance_loss + z * layer.z_loss for layer in layers]).sum()
 
 

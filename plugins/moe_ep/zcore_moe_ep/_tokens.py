@@ -14,16 +14,31 @@ def count(choices: torch.Tensor, experts: int) -> torch.Tensor:
 def sort(tokens: torch.Tensor, choices: torch.Tensor, kept: int) -> tuple[torch.Tensor, torch.Tensor]:
     """A row for each of the `kept` choices, by expert, and the place in `choices` that each came from."""
     order = choices.flatten().argsort(stable=True)[:kept]
-    return tokens.index_select(0, order // choices.shape[1]), order
+    return _Repeat.apply(tokens, order, choices.shape[1]), order
 
 
 def combine(rows: torch.Tensor, order: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Each token's weighted sum, in a fixed order, which `index_add` does not keep on a device."""
-    if len(rows) == weights.numel():
-        slots = Permute.apply(rows, order, True)
-    else:
-        slots = rows.new_zeros(weights.numel(), rows.shape[1]).index_copy_(0, order, rows)
-    return (slots.unflatten(0, weights.shape) * weights.unsqueeze(-1)).sum(1).to(rows.dtype)
+    return (_by_token(rows, order, *weights.shape) * weights.unsqueeze(-1)).sum(1).to(rows.dtype)
+
+
+def _by_token(rows: torch.Tensor, order: torch.Tensor, tokens: int, choices: int) -> torch.Tensor:
+    if len(rows) == tokens * choices:
+        return Permute.apply(rows, order, True).unflatten(0, (tokens, choices))
+    return rows.new_zeros(tokens * choices, rows.shape[1]).index_copy_(0, order, rows).unflatten(0, (tokens, choices))
+
+
+class _Repeat(torch.autograd.Function):
+    """`index_select`, with a gradient that is summed in a fixed order too."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: torch.Tensor, order: torch.Tensor, choices: int) -> torch.Tensor:
+        ctx.places = order, len(tokens), choices
+        return tokens.index_select(0, order // choices)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return _by_token(gradient, *ctx.places).sum(1), None, None
 
 
 class Permute(torch.autograd.Function):

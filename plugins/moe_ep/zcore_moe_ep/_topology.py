@@ -65,9 +65,11 @@ class ExpertTopology(TopologyStrategy):
         for name, module in layers.items():
             for parameter in module.parameters(recurse=False):
                 mark(parameter)
-            if size > 1 and getattr(module.forward, "team", None) is not self._team:
+            if size > 1:
                 label = f"{name}{f' of model {self._models}' if self._models else ''}"
                 module.forward = DividedForward(module, label, self._team)
+
+    def prepared(self, model: nn.Module) -> None:
         self._models += 1
 
     def mesh(self, name: str, parameter: nn.Parameter) -> Mesh:

@@ -13,7 +13,7 @@ from support import spawn_on_sim
 from zcore import ZcoreError
 from zcore_optim_nvme import CPUAdam, HybridAdam
 from zcore_optim_nvme._disk.queue import BLOCK
-from zcore_zoo import model_zoo, spawn
+from zcore_zoo import model_zoo, simdevice, spawn
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.1}
 
@@ -124,3 +124,26 @@ def test_an_engine_divides_their_state_and_points_to_its_own_offload():
         engine.prepare(model, CPUAdam(model.parameters()))
 
     spawn(rank, 2)
+
+
+def test_the_share_is_of_the_trained_parameters():
+    params = [torch.nn.Parameter(torch.ones(8), requires_grad=index > 5) for index in range(10)]
+    optimizer = CPUAdam(params, nvme_offload_fraction=0.5)
+    for param in params[6:]:
+        param.grad = torch.ones(8)
+    optimizer.step()
+    assert elements_on_disk(optimizer) == 2 * 8
+    step(optimizer)
+    assert elements_on_disk(optimizer) == 5 * 8
+
+
+def test_loading_does_not_take_the_state_through_the_device():
+    def rank():
+        optimizer = HybridAdam([torch.nn.Parameter(torch.ones(999, device="sim"))], nvme_offload_fraction=1)
+        step(optimizer)
+        saved = optimizer.state_dict()
+        simdevice.set_capacity(simdevice.used())
+        optimizer.load_state_dict(saved)
+        assert_close(optimizer.state_dict()["state"], saved["state"])
+
+    spawn_on_sim(rank, 1)

@@ -17,6 +17,11 @@ _States = MutableMapping[Tensor, _State]
 _Update = Callable[[Tensor, Tensor, _State], None]
 
 
+class _Uncast:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
 class OffloadedState:
     """A moment that is on disk is a `Slot` in the optimizer's state, with its elements in row-major order."""
 
@@ -38,6 +43,8 @@ class OffloadedState:
         if self._disk is None:
             return
         sizes = {param: param.numel() * param.itemsize * moments for param in params if param not in self._on_disk}
+        if not sizes:
+            return
         total, reserved, chosen = self._total + sum(sizes.values()), self._reserved, {}
         for param in sorted(sizes, key=lambda param: -sizes[param]):
             chosen[param] = reserved + sizes[param] / 2 <= self.fraction * total
@@ -49,14 +56,23 @@ class OffloadedState:
     def zeros_like(self, param: Tensor) -> Tensor | DiskSlot:
         return self._disk.zeros(param.numel(), param.dtype) if self._disk and param in self else torch.zeros_like(param)
 
+    def shield(self, param: Tensor, saved: _State) -> _State:
+        """Hide from torch's loading what is bound for the disk, since it would copy all of it to the device."""
+
+        def is_bound(key: str, value: object) -> bool:
+            return param in self and key != "step" and isinstance(value, Tensor) and value.shape == param.shape
+
+        return {key: _Uncast(value) if is_bound(key, value) else value for key, value in saved.items()}
+
     def adopt(self, states: _States) -> None:
         """Move state that has been loaded to the disk. A tensor of the wrong shape stays, for the step to refuse."""
         if self._disk is not None and self._disk.file.failure:
             self._disk = DiskTier(self._folder)
         for param, state in states.items():
             for key, value in state.items() if self._disk and param in self else ():
+                value = value.tensor if isinstance(value, _Uncast) else value
                 if key != "step" and isinstance(value, Tensor) and value.shape == param.shape:
-                    state[key] = self._disk.put(value.reshape(-1))  # type: ignore[union-attr]
+                    state[key] = self._disk.put(value.reshape(-1).to(param.dtype))  # type: ignore[union-attr]
         self._torn = None
 
     @contextlib.contextmanager
@@ -79,12 +95,16 @@ class OffloadedState:
 
     def step(self, work: Iterable[tuple[Tensor, Tensor, _State, _Update]]) -> None:
         if self._disk is not None:
-            try:
-                with torch.no_grad():
-                    pipeline.run(self._disk.queue, (_job(*each) for each in work))
-            except BaseException as error:
-                self._torn = repr(error)
-                raise
+            with torch.no_grad():
+                pipeline.run(self._disk.queue, (_job(*each) for each in work))
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._torn = repr(error) if self._disk else None
+            raise
 
 
 def _job(param: Tensor, grad: Tensor, state: _State, update: _Update) -> pipeline.Job:

@@ -1,5 +1,6 @@
 """CPUAdam and HybridAdam: torch optimizers that step their host parameters on the native kernel."""
 
+import contextlib
 import functools
 import os
 from collections import defaultdict
@@ -114,7 +115,7 @@ class HybridAdam(torch.optim.Optimizer):
             self._check_device(param)
         if self._offloaded.fraction and (group["capturable"] or group["differentiable"]):
             raise OptionError(f"{type(self).__name__}: state on disk is neither capturable nor differentiable.")
-        self._offloaded.choose(group["params"], len(_moment_keys(group)))
+        self._offloaded.choose([p for p in group["params"] if p.requires_grad], len(_moment_keys(group)))
         self.param_groups.append(group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -122,6 +123,18 @@ class HybridAdam(torch.optim.Optimizer):
         with self._offloaded.in_memory(self.state):
             packed = super().state_dict()
             return packed | {"state": {key: dict(own) for key, own in packed["state"].items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        def shield(optimizer: object, saved: dict[str, Any]) -> dict[str, Any]:
+            numbers = (number for group in saved["param_groups"] for number in group["params"])
+            params = dict(zip(numbers, (p for group in self.param_groups for p in group["params"]), strict=False))
+            known = saved["state"].keys() & params.keys()
+            return saved | {
+                "state": saved["state"] | {n: self._offloaded.shield(params[n], saved["state"][n]) for n in known}
+            }
+
+        with self.register_load_state_dict_pre_hook(shield) if self._offloaded.fraction else contextlib.nullcontext():
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._offloaded.in_memory(self.state):
@@ -137,7 +150,8 @@ class HybridAdam(torch.optim.Optimizer):
             for param in group["params"]:
                 if param_state := self.state.get(param):
                     param_state["step"] = _new_count(float(param_state["step"]), param, group)
-            self._offloaded.choose(group["params"], len(_moment_keys(group)))
+            trained = [param for param in group["params"] if param.requires_grad or self.state.get(param)]
+            self._offloaded.choose(trained, len(_moment_keys(group)))
         self._offloaded.adopt(self.state)
 
     # Dynamo cannot see through a call into C.
@@ -156,16 +170,18 @@ class HybridAdam(torch.optim.Optimizer):
         work = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.param_groups]
         # Checked first, so that a refusal does not leave half of a step behind.
         for group, params in work:
+            self._offloaded.choose(params, len(_moment_keys(group)))  # those that were frozen until now
             for param in params:
                 self._prepare(param, group)
         on_disk = []
-        for group, params in work:
-            entries = [_Entry(param, param.grad, self.state[param]) for param in params]
-            update = functools.partial(self._step_piece, group)
-            on_disk += [(*entry, update) for entry in entries if entry.param in self._offloaded]
-            with torch.set_grad_enabled(group["differentiable"]):
-                self._step_group(group, [entry for entry in entries if entry.param not in self._offloaded])
-        self._offloaded.step(on_disk)
+        with self._offloaded.updating():
+            for group, params in work:
+                entries = [_Entry(param, param.grad, self.state[param]) for param in params]
+                update = functools.partial(self._step_piece, group)
+                on_disk += [(*entry, update) for entry in entries if entry.param in self._offloaded]
+                with torch.set_grad_enabled(group["differentiable"]):
+                    self._step_group(group, [entry for entry in entries if entry.param not in self._offloaded])
+            self._offloaded.step(on_disk)
         return loss
 
     def _check_device(self, param: Tensor) -> None:

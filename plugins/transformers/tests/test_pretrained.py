@@ -91,6 +91,6 @@ def test_a_new_head_gets_the_values_that_rank_0_would_give_it(tmp_path):
 def test_options_that_place_the_weights_are_refused():
     def rank():
         with pytest.raises(zcore.ZcoreError, match="cannot honour device_map"):
-            from_pretrained(zcore.launch(), transformers.AutoModel, "any", device_map="auto")
+            from_pretrained(zcore.launch(), transformers.AutoModel, "any", device_map=0)
 
     spawn(rank, 1)

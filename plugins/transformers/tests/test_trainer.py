@@ -9,6 +9,7 @@ import transformers
 from torch.testing import assert_close
 
 import zcore
+from zcore._cli import main
 from zcore_transformers import Trainer, from_pretrained
 from zcore_zoo import model_zoo, spawn
 
@@ -70,8 +71,9 @@ def test_it_resumes_bit_for_bit_past_an_unfinished_checkpoint_and_loads_the_best
             runs.append(trainer(Trainer, from_pretrained(engine, CAUSAL, base), tmp_path / "run", engine, **best))
             runs[-1].train(resume_from_checkpoint=resume)
             assert runs[-1].evaluate()["eval_loss"] == runs[-1].state.best_metric
-            for step in (4, 6) if rank == 0 else ():
-                (tmp_path / f"run/checkpoint-{step}/trainer_state.json").unlink()
+            if rank == 0:
+                (tmp_path / "run/checkpoint-4/trainer_state.json").write_text("")
+                (tmp_path / "run/checkpoint-6/trainer_state.json").unlink()
             runs[-1].accelerator.wait_for_everyone()
         assert figures(runs[1]) == figures(runs[0])
         assert runs[1].state.best_model_checkpoint.endswith("checkpoint-2")
@@ -100,6 +102,7 @@ def test_lora_trains_as_in_the_stock_trainer_and_peft_opens_the_adapter(base, tm
             assert_close(opened.state_dict(), stock.model.state_dict())
 
     spawn(rank, 2)
+    assert main(["export", str(tmp_path / "ours/checkpoint-6"), str(tmp_path / "out")]) == 2
 
 
 def test_in_fp16_a_skipped_step_does_not_advance_the_schedule(base, tmp_path):
@@ -119,5 +122,10 @@ def test_arguments_that_cannot_be_honoured_are_refused(base, tmp_path):
             trainer(Trainer, CAUSAL.from_pretrained(base), tmp_path)
         with pytest.raises(zcore.ZcoreError, match=r"auto_find_batch_size=.* Use `zcore plan`"):
             trainer(Trainer, CAUSAL.from_pretrained(base), tmp_path, zcore.launch(), auto_find_batch_size=True)
+        (tmp_path / "checkpoint-4").mkdir()
+        (tmp_path / "checkpoint-4" / "model.safetensors").touch()
+        for resume, message in ((True, "no finished checkpoint"), (None, "checkpoint-4 is not zcore's")):
+            with pytest.raises(zcore.ZcoreError, match=message):
+                trainer(Trainer, CAUSAL.from_pretrained(base), tmp_path, zcore.launch()).train(resume)
 
     spawn(rank, 1)

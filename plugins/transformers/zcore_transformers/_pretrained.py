@@ -21,7 +21,7 @@ def from_pretrained(engine: Engine, model_class: Any, name: str | os.PathLike[st
             "from_pretrained takes the engine, a class such as AutoModelForCausalLM, and a name or folder."
         )
     for option in _CLASHING:
-        if options.get(option):
+        if options.get(option) is not None and options[option] is not False:
             raise ZcoreError(f"from_pretrained cannot honour {option}: the engine reads and places the weights.")
     in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # its threads would read all tensors ahead
     with in_turn, mock.patch.object(modeling_utils, "safe_open", _Unmapped), engine.init():

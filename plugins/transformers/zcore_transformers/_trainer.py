@@ -1,9 +1,13 @@
 """transformers' Trainer, over an engine."""
 
 import copy
+import functools
 import json
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -48,10 +52,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         EngineAccelerator.take_over(self.accelerator, engine)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        output = Path(self.args.output_dir)
+        folders = {step: path for path in output.glob("checkpoint-*") if (step := _step_of(path))}
         if resume_from_checkpoint is True:  # a job that was killed may have left its last folder unfinished
-            finished = [path.parent for path in Path(self.args.output_dir).glob("checkpoint-*/trainer_state.json")]
-            steps = {int(step): path for path in finished if (step := path.name.partition("-")[2]).isdigit()}
-            resume_from_checkpoint = str(steps[max(steps)]) if steps else True
+            if not (finished := [step for step, path in folders.items() if _is_finished(path)]):
+                raise ZcoreError(f"output_dir {output} has no finished checkpoint. Leave out resume_from_checkpoint.")
+            resume_from_checkpoint = str(folders[max(finished)])
+        start = _step_of(Path(resume_from_checkpoint)) if resume_from_checkpoint else 0
+        for step, path in folders.items() if self.args.save_strategy != "no" else ():
+            if step > start and _saved_objects(str(path)) is None and any(path.iterdir()):
+                raise ZcoreError(f"{path} is not zcore's, so a save would not replace it. Give another output_dir.")
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -74,7 +84,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._checkpointing = True
         try:
-            super()._save_checkpoint(*args, **kwargs)
+            with mock.patch.object(self.state, "save_to_json", functools.partial(_durably, self.state.save_to_json)):
+                super()._save_checkpoint(*args, **kwargs)
         finally:
             self._checkpointing = False
 
@@ -104,6 +115,25 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _move_model_to_device(self, model: Any, device: Any) -> None:
         """`prepare` does so, a shard at a time."""
+
+
+def _step_of(folder: Path) -> int:
+    return int(step) if (step := folder.name.removeprefix("checkpoint-")).isdigit() else 0
+
+
+def _durably(write: Callable[[str], None], path: str) -> None:
+    """Older checkpoints are deleted next."""
+    write(path)
+    for each in (path, os.path.dirname(path)):
+        os.fsync(descriptor := os.open(each, os.O_RDONLY))
+        os.close(descriptor)
+
+
+def _is_finished(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / "trainer_state.json").read_bytes()))
+    except (OSError, ValueError):
+        return False
 
 
 def _saved_objects(folder: str) -> list[str] | None:

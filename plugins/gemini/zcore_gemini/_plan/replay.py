@@ -189,9 +189,11 @@ class _Replay:
         def wait() -> None:
             ledger.add("device", "transfers", -buffers)
             ledger.add("device", "whole gradients", -sum(numels) * travel)
-            ledger.move("device", unit.place.gradients, shard * (travel if unit.has_gradients else _EXACT))
-            if unit.has_gradients and unit.place.gradients == "disk":  # it is read, added to and written
-                ledger.move("host", "disk", shard * _EXACT)
+            ledger.move("device", unit.place.gradients, shard * _EXACT)
+            if unit.has_gradients:  # it is fetched, added to and sent back
+                ledger.move(
+                    "host" if unit.place.gradients == "disk" else "device", unit.place.gradients, shard * _EXACT
+                )
             ledger.add(unit.place.gradients, "gradients", shard * _EXACT * (not unit.has_gradients))
             unit.has_gradients = True
 
