@@ -83,6 +83,7 @@ def _run_rank(fn: Callable[..., Any], rank: int, world_size: int, folder: str, p
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     with contextlib.suppress(AttributeError, OSError):  # gloo's thread spins if it preempts the one with its lock
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ["OMP_NUM_THREADS"] = "1"  # or accelerate undoes the next line
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     try:
         _forget_inherited_groups()

@@ -32,7 +32,9 @@ def export_notes(model: Any) -> dict[str, Any]:
         return {"transformers": {"adapter": True}}
     if getattr(type(model), "config_class", None) is None:
         return {}
-    configs = {name: config for name in _CONFIGS if hasattr(config := getattr(model, name, None), "to_json_string")}
+    configs: dict[str, Any] = {
+        name: config for name in _CONFIGS if hasattr(config := getattr(model, name, None), "to_json_string")
+    }
     notes = {name: json.loads(config.to_json_string()) for name, config in configs.items()}
     notes.get("config", {})["architectures"] = [type(model).__name__]
     return {"transformers": notes | {"tied": dict(getattr(model, "all_tied_weights_keys", None) or {})}}

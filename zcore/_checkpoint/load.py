@@ -97,7 +97,7 @@ class _ModelLoader(_Loader):
                 self.refuse(f"{where} lacks {min(extra)}{f' and {len(extra) - 1} more' * (len(extra) > 1)}")
         self._weights: dict[Weight, Saved] = {}
         self._rest: Any = collections.OrderedDict()
-        self._rest._metadata = getattr(state, "_metadata", None)
+        vars(self._rest).update(getattr(state, "__dict__", {}))  # the modules' versions
         for name, key in keys.items():
             value, stored = state[key], saved[name]
             if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
@@ -162,7 +162,7 @@ class _OptimizerLoader(_Loader):
                 self.refuse(f"it has {there[0] or 'a tensor'} {there[1]} where this has {here[0] or 'one'} {here[1]}")
         self._binding = binding = objects.divided_binding(self.runtime, optimizer)
         self.state = packed = state["state"]
-        owners, trees = self.checkpoint.entry(self.name).get("owners"), {}
+        owners, trees = self.checkpoint.entry(self.name).get("owners"), dict[int, Any]()
         if binding is not None and binding.update is Update.PER_TENSOR:
             binding.owners.divide(binding.members())
         numbers = (

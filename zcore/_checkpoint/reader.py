@@ -54,7 +54,7 @@ class Checkpoint:
         entry = self.entry(name)
 
         def tensor(content: Mapping[str, Any]) -> Saved:
-            key = content["key"]
+            key, spread = content["key"], dict[str, Any]()
             if "shape" in content:
                 self.file(name, rank).require(key, manifest.size_of(content))
                 about, spread = content, {"ranks": [rank], "parts": 1}

@@ -62,6 +62,7 @@ class Party:
         self.closed = False
         self.huddles = Huddles(self)
         self._failure: str | None = None
+        self._reason: str | None = None  # why a rank has given up
         self._awaited: str | None = None  # by the main thread, at a meeting of all ranks
         self._thread, self._process = threading.get_ident(), os.getpid()
         self._leaving: threading.Thread | None = None
@@ -154,6 +155,8 @@ class Party:
     def give_up(self, reason: str, subject: str) -> ZcoreError:
         """Stop the engine on all ranks, because joint work cannot be done."""
         error = ZcoreError(self._fail(reason, subject))
+        self._reason = self._reason or reason
+        self.locate_all(range(self.size))  # which tells them the reason, before they see their transfers fail
         self.on_break()
         return error
 
@@ -224,6 +227,7 @@ class Party:
     def _fail(self, reason: str, subject: str | None = None) -> str:
         """Stop the engine on all ranks, and return the message for this one."""
         if self._failure is None:
+            reason = self._reason or reason
             self._failure = f"Rank {self.rank} waited for {subject}, but {reason}." if subject else f"{reason}."
             if self._coordinator:
                 self._coordinator.fail(reason)
@@ -274,7 +278,7 @@ class Party:
         if not self.links.has_listened(rank):
             return Whereabouts("has not called zcore.launch")
         try:
-            return Whereabouts(**self.links.call(rank, "locate", {}, timeout=_ANSWER_SECONDS)[0])
+            return Whereabouts(**self.links.call(rank, "locate", {"reason": self._reason}, timeout=_ANSWER_SECONDS)[0])
         except Unreachable as error:
             return Whereabouts("has died", dead=True) if error.dead else Whereabouts("does not respond")
 
@@ -292,6 +296,7 @@ class Party:
         return {"reason": self._coordinator.failure}, ()
 
     def _on_locate(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        self._reason = self._reason or request["reason"]
         return attrs.asdict(self._locate(self.rank)), ()
 
     def _on_summon(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:

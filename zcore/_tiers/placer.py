@@ -35,8 +35,11 @@ class Placer:
         reports = party.agree("placement", value={t: [size, mine.room(t)] for t, size in mine.capacities.items()})
         capacities = {tier: min(report[tier][0] for report in reports) for tier in mine.capacities}
         reserved = {tier: size - min(report[tier][1] for report in reports) for tier, size in capacities.items()}
+        # An optimizer that works tensor by tensor keeps each one's state on one rank.
+        states = zip(*party.agree("placement", value=[unit.states for unit in units]), strict=True)
+        largest = [attrs.evolve(unit, states=max(sizes)) for unit, sizes in zip(units, states, strict=True)]
         with party.all_or_none("placement"):
-            placements = self._ask(units, self._budget(capacities, reserved))
+            placements = self._ask(largest, self._budget(capacities, reserved))
         proposal = [attrs.asdict(placement) for placement in placements] if party.rank == 0 else None
         placements = [UnitPlacement(**fields) for fields in party.agree("placement", value=proposal)[0]]
         with party.all_or_none("placement"):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zcore_zoo.simdevice._build import build
-from zcore_zoo.simdevice._recurrent import register_cells
+from zcore_zoo.simdevice._kernels import register_kernels
 
 _installing = threading.Lock()
 
@@ -20,7 +20,7 @@ def install() -> torch.device:
             torch.ops.load_library(str(build()))
             torch.utils.rename_privateuse1_backend("sim")
             torch._register_device_module("sim", _device_module())
-            register_cells()
+            register_kernels()
             _extend_gloo()
             torch.ops.sim.start_autograd_thread()
     return torch.device("sim", 0)

@@ -80,9 +80,9 @@ def test_a_name_outside_the_zoo_says_that_it_needs_transformers(command, monkeyp
     assert "transformers is not installed" in command("plan simple_nte", status=2)
 
 
-def test_a_plan_for_the_disk_moves_what_the_engine_moves(command):
+def test_a_plans_settings_put_the_state_on_disk_that_it_says(command):
     pytest.importorskip("zcore_optim_nvme")
-    line = "plan models.py:large --device cpu --host-memory 720MB --json"
+    line = "plan models.py:large --device cpu --host-memory 740MB --json"
     assert any(remedy.startswith("--disk ") for remedy in command(line, status=1)["would_fit"])
     assert command(f"{line} --disk 1MB", status=1)["best"] is None
     chosen = command(f"{line} --disk 1GB")["best"]
@@ -101,7 +101,7 @@ def test_a_plan_for_the_disk_moves_what_the_engine_moves(command):
             moved.append(engine.offload.bytes_read + engine.offload.bytes_written)
         return moved[2] - moved[1]
 
-    assert spawn(rank, 1) == [pytest.approx(chosen["moved"]["disk"], rel=0.01)] and chosen["moved"]["disk"]
+    assert spawn(rank, 1) == [pytest.approx(2 * chosen["holds"]["disk"]["optimizer state"], rel=0.01)]
 
 
 def test_the_settings_of_the_best_plan_train_within_the_budget(command):
@@ -128,7 +128,7 @@ def test_the_settings_of_the_best_plan_train_within_the_budget(command):
 def test_when_nothing_fits_each_remedy_does(command):
     line = "plan models.py:build --ranks 2 --batch 512 --device-memory 15MB --json"
     report = command(line, status=1)
-    assert "device_memory=15MB is too small" in report["shortfall"] and "activations" in report["shortfall"]
+    assert "--device-memory 15MB is too small" in report["shortfall"] and "activations" in report["shortfall"]
     assert report["best"] is None and not Path("zcore.toml").exists()
     assert [remedy.split()[0] for remedy in report["would_fit"]] == ["--device-memory", "--checkpointing"]
     for remedy in report["would_fit"]:
@@ -164,7 +164,7 @@ def test_plan_overwrites_only_its_own_settings_unasked(command):
     [
         ("plan missing.py:build", "no file missing.py"),
         ("plan models.py", "Say which function"),
-        ("plan models.py:biuld", "It defines: build, bare"),
+        ("plan models.py:biuld", "It defines: build, large, bare"),
         ("plan models.py:bare", "must return (model, input)"),
         ("plan models.py:mismatched", "runs in plain PyTorch"),
         ("trace models.py:mismatched", "runs in plain PyTorch"),

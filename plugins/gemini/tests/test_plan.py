@@ -72,7 +72,7 @@ def test_on_the_cpu_there_is_one_tier():
 
 
 @pytest.mark.parametrize(("room", "placement", "on_disk"), [(14, "device", 0.5), (10, "device", 1), (3, "auto", 1)])
-def test_the_disk_takes_the_least_share_that_fits(room, placement, on_disk):
+def test_the_disk_takes_the_share_that_fits_and_moves_least(room, placement, on_disk):
     """`room` is in bytes for each weight, of the 16 that it needs."""
     weights = 256 * WIDTH * WIDTH * 16
 
@@ -141,6 +141,8 @@ def test_native_code_is_refused_before_it_reads_a_null_address():
 def test_every_zoo_model_can_be_planned(request):
     names = model_zoo.get_sub_registry("model" if request.config.getoption("--zcore-all") else "small")
     for name, entry in names.items():
+        if "moe" in entry.tags:  # its shapes depend on its weights' values
+            continue
         recording, model = record(find(name), JOB), entry.model_fn()
         entry.loss_fn(model(**entry.data_fn())).backward()
         trained = {name for name, parameter in model.named_parameters() if parameter.grad is not None}

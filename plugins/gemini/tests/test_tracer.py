@@ -53,6 +53,9 @@ def assert_as_plain(model_fn, data, loss_fn, device, dtype=None):
     expected = loss_fn(plain(**{key: moved(value) for key, value in data.items()}))
     expected.backward()
     model = made()
+    if hasattr(model, "config"):  # transformers adds hooks of its own in the first forward
+        with torch.random.fork_rng([]):
+            model(**data)
     before, tracer = state_of(model), RuntimeMemTracer(model, dtype=dtype)
     loss = loss_fn(tracer(**data))
     assert state_of(model) == before

@@ -85,7 +85,8 @@ class RuntimeMemTracer:
         finally:
             self._stand_ins, self._weights, self._tables = {}, {}, []
             while self._attributes:  # modules keep weights and results there, as an LSTM does
-                _exchange(*self._attributes.pop())
+                table, before = self._attributes.pop()
+                table.update({key: value for key, value in before.items() if private.tensors_in(table.get(key))})
 
     def non_model_data_list(self) -> list[int]:
         """Each period's peak in bytes, less the weights and buffers that were on the device at its start."""

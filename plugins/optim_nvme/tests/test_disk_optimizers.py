@@ -92,7 +92,7 @@ def test_state_dicts_and_copies_interchange_with_torchs_while_offloaded():
 
 
 def test_a_small_disk_is_refused_at_once(tmp_path):
-    vast = torch.zeros(1).expand(1 << 50)
+    vast = torch.zeros(1).expand(1 << 50).requires_grad_()
     with pytest.raises(ZcoreError, match=rf"{tmp_path} cannot hold .* needs 9007TB \(\d+ bytes\), and .* is free"):
         CPUAdam([vast], nvme_offload_fraction=1, nvme_offload_dir=tmp_path)
 

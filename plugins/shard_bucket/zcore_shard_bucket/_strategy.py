@@ -1,5 +1,6 @@
 """Small tensors travel packed in a bucket. Large ones travel alone, straight to where they are needed."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,11 +21,17 @@ class BucketTensorShardStrategy(ShardingStrategy):
     CPU ranks that are all on one machine use `shared_memory` instead, unless that is turned off.
     """
 
+    _may_share = True
+
     def __init__(self, shared_memory: bool = True) -> None:
         if not isinstance(shared_memory, bool):
             raise ZcoreError(f'sharding "bucket": shared_memory={shared_memory!r} is not valid. Use true or false.')
         self._may_share = shared_memory
-        self._hosts: dict[str, Host | None] = {}  # by the name of a group
+
+    @functools.cached_property
+    def _hosts(self) -> dict[str, Host | None]:
+        """By the name of a group."""
+        return {}
 
     @property
     def shares_memory(self) -> bool:

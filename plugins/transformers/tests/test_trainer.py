@@ -1,6 +1,5 @@
 """The Trainer on 2 ranks, against the stock one on the same ranks."""
 
-import os
 
 import peft
 import pytest
@@ -32,7 +31,6 @@ class Counter(transformers.TrainerCallback):
 
 
 def trainer(cls, model, folder, engine=None, **changes):
-    os.environ["OMP_NUM_THREADS"] = "1"
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 6, "use_cpu": True}
     options |= {"learning_rate": 0.01, "adam_epsilon": 1e-3, "max_grad_norm": 0.5, "weight_decay": 0.1}
     options |= {"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "disable_tqdm": True}

@@ -1,7 +1,7 @@
 """Each stage and placement of a job, and the best of them."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -55,7 +55,7 @@ class Option:
 
 
 def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -> list[Option]:
-    """Where a row does not fit in memory and there is a disk, one more has the least share on it that fits."""
+    """Where a row does not fit in memory and there is a disk, one more has the best share on it."""
     model, strategies = recording.model, zcore.installed("placement")
     optimizer = OPTIMIZERS[job.optimizer].over(model.parameters())
     units = zcore.describe_units(
@@ -70,19 +70,9 @@ def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -
                 plan = functools.partial(_option, recording, stage, units, name, strategies[name](), working)
                 found.append(plan(job))
                 if "disk" in job.capacities and (found[-1].tight or not found[-1].fits):
-                    found.append(_least_on_disk(plan(attrs.evolve(job, on_disk=share)) for share in _FRACTIONS))
+                    shares = [plan(attrs.evolve(job, on_disk=share)) for share in _FRACTIONS]
+                    found.append(best(shares) or min(shares, key=lambda option: option.load))
     return found
-
-
-def _least_on_disk(descending: Iterator[Option]) -> Option:
-    chosen = next(descending)
-    # While the disk is what is short, less on it may fit. Once memory is, it cannot.
-    while chosen.peak["disk"] > chosen.capacities["disk"] or (chosen.fits and not chosen.tight):
-        less = next(descending, None)
-        if less is None or (chosen.fits and (less.tight or not less.fits)):
-            break
-        chosen = less
-    return chosen
 
 
 def best(found: Sequence[Option]) -> Option | None:

@@ -1,4 +1,4 @@
-"""The fused LSTM and GRU cells, which torch calls on every accelerator and has no CPU kernel for."""
+"""Kernels that accelerators have and the CPU lacks: the fused LSTM and GRU cells, and a histogram of integers."""
 
 import functools
 
@@ -7,13 +7,18 @@ from torch import Tensor
 
 
 @functools.cache  # the registrations last as long as the library object
-def register_cells() -> torch.library.Library:
+def register_kernels() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     # Under the autograd key too, so that autograd records the steps and needs no fused backward.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    library.impl("histc", _histogram, "PrivateUse1")
     return library
+
+
+def _histogram(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    return torch.histc(values.cpu().double(), bins, min, max).to(values.device, values.dtype)
 
 
 def _lstm_cell(
