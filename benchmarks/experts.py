@@ -18,7 +18,7 @@ from torch import nn
 import zcore
 from zcore_moe_ep import MoE
 
-HIDDEN, INNER, EXPERTS, TOKENS, ROUNDS, WARM_UP = 512, 2048, 8, 1024, 15, 2
+HIDDEN, INNER, EXPERTS, TOKENS, ROUNDS, WARM_UP = 512, 2048, 8, 1024, 20, 4
 LEANINGS = {"even": 0.0, "skewed": 1.0}  # added to the logits of expert 0, whose standard deviation is 1
 
 

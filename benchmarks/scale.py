@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  # it registers the backend
 
 import zcore
 from zcore._ranks import coordinator
@@ -58,7 +58,7 @@ def one_of_many(ranks: int) -> tuple[int, int, int, float]:
         return collective(*args, **options)
 
     dist.destroy_process_group()
-    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
     mock.patch.dict(dist.Backend.default_device_backend_map, cpu="fake").start()
     mock.patch.object(Party, "_ask", as_if_all_asked_alike).start()
     for name in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
@@ -90,7 +90,7 @@ def main() -> None:
     print("tensors  prepare, s  the engine's part of a step, s")
     for count in (1000, 10_000):
         preparing, stepping = spawn(functools.partial(many_tensors, count), 2, timeout=900)[0]
-        print(f"{count:7}{preparing:12.2f}{stepping:12.2f}")
+        print(f"{count:7}{preparing:12.2f}{stepping:12.2f}", flush=True)
     print("\n24 layers of 1,024 x 1,024, AdamW, stage 3")
     print("ranks  MB held  meetings  collectives  step, ms  deciding a meeting, ms")
     for ranks in (8, 512, 4096):

@@ -16,6 +16,7 @@ from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=torch.Tensor)
+_AS_IT_IS = contextlib.nullcontext()
 
 Operator = torch._ops.OpOverload
 _overrides = torch.library.Library("aten", "IMPL")
@@ -142,10 +143,15 @@ def _only_engine_modes() -> Iterator[None]:
             set_engine_modes([])
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved() -> contextlib.AbstractContextManager[None]:
     """For the engine's own tensor work: outside autograd, inference mode, functorch and the user's dispatch modes."""
-    modes = _only_engine_modes() if _C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    observed = _C.is_grad_enabled() or _C._len_torch_dispatch_stack() or _C.is_inference_mode_enabled()
+    return _unobserved() if observed or _C._are_functorch_transforms_active() else _AS_IT_IS
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    modes = _only_engine_modes() if _C._len_torch_dispatch_stack() else _AS_IT_IS
     with modes, _C._InferenceMode(False), _C._DisableFuncTorch(), torch.no_grad():
         yield
 

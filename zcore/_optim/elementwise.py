@@ -21,16 +21,16 @@ _BATCH = 1 << 25  # the most elements in one call
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # tells them from the state of a scalar parameter
 
 
-def shard_state(runtime: Runtime, weight: Weight, state: dict[str, Any]) -> None:
-    """Shard whatever is still whole in a parameter's state. Collective."""
-    data = weight.data
+def shard_state(runtime: Runtime, weight: Weight, state: dict[str, Any]) -> dict[str, Store]:
+    """Shard whatever is still whole in a parameter's state, and return the stores of all of it. Collective."""
+    data, stores = weight.data, {}
     for key, value in state.items():
         if not isinstance(value, torch.Tensor) or value.shape != data.layout.shape:
             continue
         store = whole_store(value)
         if store is not None and (store.layout, store.holders, store.unit) == (data.layout, data.holders, None):
-            continue
-        if value.dim() or key not in _COUNTERS:
+            stores[key] = store
+        elif value.dim() or key not in _COUNTERS:
             if value.dtype == data.dtype != weight.exact_dtype and plain(value).unique().numel() > 1:
                 warnings.warn(
                     f"Optimizer state was rounded to {value.dtype}. Pass the optimizer to engine.prepare before "
@@ -40,7 +40,9 @@ def shard_state(runtime: Runtime, weight: Weight, state: dict[str, Any]) -> None
             flat = data.layout.flatten(plain(value).to_dense()).to(runtime.device)
             shard = runtime.shard_of(runtime.from_rank_zero(flat), data.holders)
             shard = shard.to(weight.exact_dtype) if shard.is_floating_point() else shard
-            state[key] = paged(state_store(weight, f"{key} of {weight.name}", shard))
+            stores[key] = state_store(weight, f"{key} of {weight.name}", shard)
+            state[key] = paged(stores[key])
+    return stores
 
 
 class ShardStep:
@@ -72,10 +74,10 @@ class ShardStep:
             for key in state.keys() - shard.state.keys():
                 del state[key]
             for key, value in shard.state.items():
-                store = whole_store(state.get(key))
+                store = getattr(state.get(key), "_zcore_source", None)
                 if not isinstance(value, Slot):
                     state[key] = value
-                elif store is not None and store.cell is value:
+                elif isinstance(store, Store) and store.cell is value:
                     runtime.pager.forget(store)
                 else:
                     cell = value if isinstance(value, Cell) else Cell(value)
@@ -89,7 +91,7 @@ class ShardStep:
         weight, data = member.weight, member.weight.data
         assert weight.grad is not None
         state = self.optimizer.state.get(member.parameter, {})
-        shard_state(self._runtime, weight, state)
+        stores = shard_state(self._runtime, weight, state)
         tier = self._runtime.tiers[weight.unit.placement.optimizer]
         return ShardUpdate(
             name=f"{weight.name} ({weight.index})",
@@ -99,7 +101,7 @@ class ShardStep:
             working=None if data.master is None else data.cell,
             grad=weight.grad.cell,
             grad_scale=weight.grad.cell.factor,
-            state={key: store.cell if (store := whole_store(v)) else v for key, v in state.items()},
+            state=state | {key: store.cell for key, store in stores.items()},
             tier=StateTier(self._runtime.mover, weight.unit, tier.device, tier.capacity),
         )
 

@@ -93,17 +93,20 @@ class Pass:
     def gradient_arrived(self, weight: Weight) -> None:
         unit = weight.unit
         self._trace_gradient(weight)
-        with self._working(f"the gradients of {unit.name}"):
+        with self._lock:
             places = self._reduces_of[unit.index]
-            scheduled = bool(places) and self._order[places[0]][2] & weight.bit
-            if scheduled:
-                self._arrivals[places[0]] = self._arrivals.get(places[0], 0) + 1
-                behind = [place for place in self._arrivals if place < places[0]]
+            place = places[0] if places and self._order[places[0]][2] & weight.bit else None
+            if place is not None:
+                self._arrivals[place] = self._arrivals.get(place, 0) + 1
+                behind = [earlier for earlier in self._arrivals if earlier < place]
+                due = len(behind) > _HELD_BACK or self._is_ready()
+        if place is None:
+            self._runtime.gradients.deliver(weight)
+        elif due:
+            with self._working(f"the gradients of {unit.name}"):
                 if len(behind) > _HELD_BACK:
                     self._issue_through(min(behind))
                 self._issue_ready()
-        if not scheduled:
-            self._runtime.gradients.deliver(weight)
 
     def overdue(self) -> int | None:
         """How much this rank has issued, if it has been waiting for a while. Called from another thread."""
@@ -148,8 +151,11 @@ class Pass:
         while self._gathers and self._gathers[0] <= place:
             self._gathers_of[self._order[self._gathers.popleft()][0]].popleft()
 
+    def _is_ready(self) -> bool:
+        return self.issued in self._arrivals and self._arrivals[self.issued] >= self._order[self.issued][1]
+
     def _issue_ready(self) -> None:
-        while self.issued in self._arrivals and self._arrivals[self.issued] >= self._order[self.issued][1]:
+        while self._is_ready():
             self._issue_through(self.issued)
 
     def _next_is_prefetched(self) -> bool:

@@ -11,6 +11,7 @@ from zcore import _torch_private as private
 from zcore._errors import CLOSED, ZcoreError
 from zcore._ranks.groups import Groups
 from zcore._ranks.party import Party
+from zcore._strategies.sharding import fresh
 from zcore._tensors.paged import PagedTensor, repoint
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ class EngineWorld:
 
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         return self._groups.of(ranks)
+
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        runtime = cast("Runtime | None", self._party.member())
+        return (runtime.pool.empty if runtime and runtime.placer.watcher is None else fresh)(numel, dtype, device)
 
     def own_part(self, parameter: torch.Tensor) -> torch.Tensor:
         return _OwnPart.apply(parameter) if has_parts(parameter) else parameter

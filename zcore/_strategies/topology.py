@@ -41,6 +41,9 @@ class World(Protocol):
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """A private process group. Its ranks first ask for it together, and the engine destroys it."""
 
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """The engine's `Allocator`."""
+
     def own_part(self, parameter: torch.Tensor) -> torch.Tensor:
         """This rank's part of a parameter whose mesh has parts, to compute with. Any other is returned as it is.
 

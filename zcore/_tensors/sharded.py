@@ -50,7 +50,11 @@ class ShardedTensor:
 
     def set_whole(self, shards: torch.Tensor) -> None:
         """Become whole, as a view of all ranks' shards laid end to end."""
-        self._payload, self._is_sharded = shards[: self._origin_shape.numel()].view(self._origin_shape), False
+        shape = self._origin_shape
+        self._payload, self._is_sharded = (
+            shards if shards.shape == shape else shards[: shape.numel()].view(shape),
+            False,
+        )
 
     def __repr__(self) -> str:
         return f"ShardedTensor(origin_shape={list(self._origin_shape)}, is_sharded={self._is_sharded})"

@@ -29,7 +29,7 @@ class Team:
             incoming = torch.empty_like(outgoing)
             dist.all_to_all_single(incoming, outgoing, group=self.world.group(self.ranks))
             sent, received = torch.stack([outgoing, incoming]).tolist()
-        runs = Runs([sum(column) for column in zip(*received, strict=True)], incoming.sum(0))
+        runs = Runs([sum(column) for column in zip(*received, strict=True)], incoming.sum(0), self.world.empty)
         name = f"call {next(self._calls)} of the experts of {layer}"
         return Plan(self, name, [*map(sum, sent)], [*map(sum, received)], incoming, runs, any(needs))
 

@@ -1,11 +1,14 @@
 """Multiplies runs of rows, each by its own matrix, with no padding."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
 import torch.nn.functional as F
+
+from zcore import Allocator
 
 _ALIGNMENT = 16  # bytes, of the rows of every operand of torch's kernel
 
@@ -16,6 +19,15 @@ class Runs:
 
     lengths: Sequence[int]
     counts: torch.Tensor
+    empty: Allocator | None = None
+    """An engine's, whose host memory is reused and so has no page faults."""
+
+    def new(self, like: torch.Tensor, *shape: int) -> torch.Tensor:
+        if self.empty is None or not like.is_cpu:
+            return like.new_empty(shape)
+        numel = math.prod(shape)
+        step = 1 << max(numel.bit_length() - 4, 0)  # so that sizes recur, though the numbers of tokens do not
+        return self.empty(-(-numel // step) * step, like.dtype, like.device)[:numel].view(shape).detach()
 
 
 def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, runs: Runs) -> torch.Tensor:
@@ -46,7 +58,7 @@ class _Grouped(torch.autograd.Function):
         ctx.runs = runs
         if (offsets := _offsets(rows, weights.shape[1:], runs)) is not None:
             return F.grouped_mm(rows.contiguous(), weights.mT, offs=offsets)
-        result = rows.new_empty(len(rows), weights.shape[1])
+        result = runs.new(rows, len(rows), weights.shape[1])
         for run, weight, out in zip(rows.split(runs.lengths), weights.mT, result.split(runs.lengths), strict=True):
             torch.mm(run, weight, out=out)
         return result
@@ -62,7 +74,7 @@ class _Grouped(torch.autograd.Function):
             return of_rows, torch.stack([left.T @ right for left, right in pairs]), None
         if (offsets := _offsets(rows, weights.shape[1:], runs)) is not None:
             return of_rows, F.grouped_mm(gradient.T, rows.contiguous(), offs=offsets), None
-        of_weights = rows.new_empty(weights.shape)
+        of_weights = runs.new(rows, *weights.shape)
         for (left, right), out in zip(pairs, of_weights, strict=True):
             torch.mm(left.T, right, out=out)
         return of_rows, of_weights, None

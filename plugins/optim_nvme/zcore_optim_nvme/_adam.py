@@ -54,6 +54,7 @@ def adam_update(
     maximize: bool = False,
     grad_scale: float = 1.0,
     low: Tensor | None = None,
+    threaded: bool = True,
 ) -> None:
     """Update `weight` and its moments in place from `grad * grad_scale`, and copy the new weight to `low`.
 
@@ -85,7 +86,7 @@ def adam_update(
         grad_scale=-float(grad_scale) if maximize else float(grad_scale),
     )
     library = _library.load()
-    threads = torch.get_num_threads() if weight.numel() >= _THREADED_SIZE else 1
+    threads = torch.get_num_threads() if threaded and weight.numel() >= _THREADED_SIZE else 1
     if (
         library is not None
         and flat

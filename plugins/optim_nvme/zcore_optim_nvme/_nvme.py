@@ -41,8 +41,7 @@ class NvmeOffload(OffloadStrategy):
 
     def update(self, step: Step) -> None:
         assert self._disk is not None
-        shards = sorted(step.shards, key=lambda shard: -shard.numel)  # a small one takes a whole buffer too
-        pipeline.run(self._disk.queue, (_ShardJob(step, shard).job for shard in shards))
+        pipeline.run(self._disk.queue, (_ShardJob(step, shard).job for shard in step.shards))
 
     def close(self) -> None:
         if self._disk is not None:
@@ -97,7 +96,8 @@ class _ShardJob:
             state=scalars | {self._keys[name]: slot for name, slot in slots.items() if name in self._keys},
             tier=_PieceTier(),
         )
-        update_in_memory(self._step, [piece])
+        # One thread keeps up with a disk. More would spin between pieces, in the way of those that do the I/O.
+        update_in_memory(self._step, [piece], not any(isinstance(each, DiskSlot) for each in self._sources.values()))
         changed: pipeline.Tensors = {name: tensors[name] for name in ("weight", "working") if name in tensors}
         for key, value in piece.state.items():
             if isinstance(value, Slot):

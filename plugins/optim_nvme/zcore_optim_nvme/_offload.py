@@ -21,7 +21,7 @@ class HostOffload(OffloadStrategy):
         update_in_memory(step, step.shards)
 
 
-def update_in_memory(step: Step, shards: Sequence[ShardUpdate]) -> None:
+def update_in_memory(step: Step, shards: Sequence[ShardUpdate], threaded: bool = True) -> None:
     is_adam = type(step.optimizer) in _ADAMS
     others = []
     for shard in shards:
@@ -29,11 +29,11 @@ def update_in_memory(step: Step, shards: Sequence[ShardUpdate]) -> None:
         if weight is None or weight.dtype != torch.float32 or any(map(shard.options.get, _BEYOND_THE_KERNEL)):
             others.append(shard)
         else:
-            _adam(shard, weight.cpu())
+            _adam(shard, weight.cpu(), threaded)
     step.run(others)
 
 
-def _adam(shard: ShardUpdate, weight: torch.Tensor) -> None:
+def _adam(shard: ShardUpdate, weight: torch.Tensor, threaded: bool) -> None:
     options, state = shard.options, shard.state
     if not state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
@@ -59,6 +59,7 @@ def _adam(shard: ShardUpdate, weight: torch.Tensor) -> None:
         maximize=options["maximize"],
         grad_scale=float(shard.grad_scale),
         low=low,
+        threaded=threaded,
     )
     for slot, values in zip([shard.weight, *moments, shard.working], [weight, exp_avg, exp_avg_sq, low], strict=True):
         if slot is not None and values is not None:

@@ -1,6 +1,5 @@
 """The Trainer on 2 ranks, against the stock one on the same ranks."""
 
-
 import peft
 import pytest
 import torch

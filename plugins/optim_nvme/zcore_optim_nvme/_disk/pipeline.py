@@ -12,6 +12,7 @@ from zcore_optim_nvme._disk.tier import DiskSlot
 
 Tensors = dict[str, torch.Tensor]
 _KEPT_FOR_WRITES = 6  # buffers
+_AHEAD = 32  # pieces
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -45,7 +46,9 @@ def run(queue: Queue, jobs: Iterable[Job]) -> None:
     ahead: deque[_Piece] = deque()
     try:
         for piece in (piece for job in jobs for piece in _pieces(job)):
-            while ahead and (queue.spare_buffers() < len(piece.slots) + _KEPT_FOR_WRITES or not ahead[0].slots):
+            while ahead and (
+                queue.spare_buffers() < len(piece.slots) + _KEPT_FOR_WRITES or not ahead[0].slots or len(ahead) > _AHEAD
+            ):
                 _update(queue, ahead.popleft())
             ahead.append(piece)
             _start(queue, piece)
@@ -72,7 +75,7 @@ def _pieces(job: Job) -> Iterator[_Piece]:
 
 def _start(queue: Queue, piece: _Piece) -> None:
     for name, slot in piece.slots.items():
-        buffer = piece.buffers[name] = queue.take_buffer()
+        buffer = piece.buffers[name] = queue.take_buffer((piece.stop - piece.start) * slot.dtype.itemsize)
         if slot.blank:
             _view(buffer, slot, piece).zero_()
         elif name not in piece.job.overwritten:

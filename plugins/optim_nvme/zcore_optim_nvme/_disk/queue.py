@@ -11,9 +11,10 @@ from concurrent.futures import Future
 import torch
 
 from zcore import ZcoreError
-from zcore_optim_nvme._disk.file import ScratchFile, aligned
+from zcore_optim_nvme._disk.file import ALIGNMENT, ScratchFile, aligned
 
 BLOCK = 4 << 20
+SMALL = 1 << 16
 _BUFFERS = 16
 _THREADS = 4
 
@@ -30,7 +31,7 @@ class Queue:
         with contextlib.suppress(OSError):  # a direct transfer pins each page, so fewer is faster
             self._pages.madvise(mmap.MADV_HUGEPAGE)
         self._idle = list(torch.frombuffer(self._pages, dtype=torch.uint8).split(BLOCK))
-        self._writing: set[Future[None]] = set()
+        self._writing: dict[Future[None], bool] = {}  # whether each has one of the buffers
         self._changed = threading.Condition()
         self._requests: dict[bool, queue.SimpleQueue[_Request | None]] = {w: queue.SimpleQueue() for w in (False, True)}
         # Not an executor, which stops when the interpreter starts to exit: a rank serves the others after that.
@@ -48,9 +49,13 @@ class Queue:
 
     def spare_buffers(self) -> int:
         """Those that are idle, or will be once they are written."""
-        return len(self._idle) + len(self._writing)
+        return len(self._idle) + sum(list(self._writing.values()))
 
-    def take_buffer(self) -> torch.Tensor:
+    def take_buffer(self, size: int = BLOCK) -> torch.Tensor:
+        """A small transfer gets memory of its own, so that it does not keep a large one waiting."""
+        if size <= SMALL:
+            memory = torch.empty(aligned(size) + ALIGNMENT, dtype=torch.uint8, device="cpu")
+            return memory[-memory.data_ptr() % ALIGNMENT :][: aligned(size)]
         with self._changed:
             self._changed.wait_for(lambda: self._idle or not self._writing)
             if self._idle:
@@ -59,7 +64,7 @@ class Queue:
 
     def give_back(self, buffer: torch.Tensor) -> None:
         with self._changed:
-            if len(self._idle) < _BUFFERS:
+            if len(buffer) == BLOCK and len(self._idle) < _BUFFERS:
                 self._idle.append(buffer)
             self._changed.notify_all()
 
@@ -74,12 +79,12 @@ class Queue:
 
         def finish(done: Future[None]) -> None:
             with self._changed:
-                self._writing.discard(done)
+                self._writing.pop(done, None)
                 self.give_back(buffer)
 
         with self._changed:
             done = self._submit(buffer[: aligned(size)], offset, True)
-            self._writing.add(done)
+            self._writing[done] = len(buffer) == BLOCK
             done.add_done_callback(finish)
         return done
 
