@@ -27,7 +27,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import zcore
 from zcore_zoo import spawn
 
-ROUNDS, KILLS = 5, 50
+ROUNDS, KILLS = 3, 50
 
 
 def trained(prepare: Callable[[Any], tuple[Any, Any]]) -> tuple[Any, Any]:
@@ -76,6 +76,8 @@ def time_both(folder: Path) -> dict[str, list[float]]:
                 for file in folder.rglob("*.*") if "disk" in label else ():
                     with file.open("rb") as opened:
                         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                if action is load:  # as in a job that has just started
+                    (optimizer if name == "zcore" else theirs[1]).state.clear()
                 seconds.setdefault(f"{label}: {name}", []).append(timed(functools.partial(action, folder / name)))
             if engine.rank == 0:
                 shutil.rmtree(folder / name)

@@ -32,7 +32,7 @@ def build(**sizes: int) -> Any:
     return model.train()
 
 
-def train(budget: str | None, steps: int, **sizes: int) -> tuple[Any, list[float]]:
+def train(budget: str | None, steps: int, checkpoint: bool = False, **sizes: int) -> tuple[Any, list[float]]:
     """With no budget, in plain PyTorch."""
     if budget is None:
         model = build(**sizes)
@@ -51,6 +51,10 @@ def train(budget: str | None, steps: int, **sizes: int) -> tuple[Any, list[float
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
+        if checkpoint and step == 1:
+            with tempfile.TemporaryDirectory() as folder:
+                engine.save(folder, model=model, optimizer=optimizer)
+                engine.load(folder, model=model, optimizer=optimizer)
         read, written = ((now - then) / 1e9 for now, then in zip(disk_traffic(), before, strict=True))
         print(
             f"  step {step}: loss {losses[-1]:.5f}, {time.perf_counter() - start:.1f} s, {read:.2f} GB read, "
@@ -62,13 +66,13 @@ def train(budget: str | None, steps: int, **sizes: int) -> tuple[Any, list[float
 
 def ten_times() -> None:
     print('GPT-2 XL with host_memory="2.5GB"')
-    model, _ = train("2.5GB", steps=3, **XL)
+    model, _ = train("2.5GB", 3, False, **XL)
     print(f"  {16 * model.num_parameters() / 1e9:.1f} GB of state in {peak_resident() / 1e9:.3f} GB")
 
 
 def plain_result() -> None:
-    print('GPT-2 124M with host_memory="1.4GB", and then in plain PyTorch')
-    model, losses = train("1.4GB", steps=3)
+    print('GPT-2 124M with host_memory="1.4GB", saved and loaded in step 1; and then in plain PyTorch')
+    model, losses = train("1.4GB", steps=3, checkpoint=True)
     reference, expected = train(None, steps=3)
     pairs = zip(model.parameters(), reference.parameters(), strict=True)
     weights = max((ours.detach() - theirs.detach()).abs().max().item() for ours, theirs in pairs)

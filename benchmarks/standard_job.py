@@ -45,7 +45,7 @@ JOBS = {
     "4-ranks": Job(ranks=4, steps=3),
     "stage-2": Job(stage=2, steps=3),
     "stage-1": Job(stage=1, steps=3),
-    "disk": Job(trainers="DeepSpeed-nvme zcore-nvme", steps=3),
+    "disk": Job(trainers="DeepSpeed-nvme DeepSpeed-nvme-piped zcore-nvme", steps=3),
 }
 
 
@@ -137,13 +137,13 @@ def run(name: str, job: Job, timeout: float = 1800) -> Run:
 
 def report(runs: dict[str, list[Run]]) -> None:
     medians = {name: statistics.median(each["seconds"] for each in own) for name, own in runs.items()}
-    print(f"{'trainer':15}{'s per step':>11}{'range':>15}{'/ zcore':>9}{'rank GB':>9}{'all GB':>8}{'last loss':>11}")
+    print(f"{'trainer':21}{'s per step':>11}{'range':>15}{'/ zcore':>9}{'rank GB':>9}{'all GB':>8}{'last loss':>11}")
     for name, own in runs.items():
         times, last, ours = [each["seconds"] for each in own], own[-1], list(medians.values())[-1]
         peak, share = (max(each[key] for each in own) / 1e9 for key in ("peak", "share"))
         traffic = f"  {last['read'] / 1e9:.2f} GB read, {last['written'] / 1e9:.2f} written" * ("nvme" in name)
         print(
-            f"{name:15}{medians[name]:11.3f}{f'{min(times):.3f}-{max(times):.3f}':>15}{medians[name] / ours:9.2f}"
+            f"{name:21}{medians[name]:11.3f}{f'{min(times):.3f}-{max(times):.3f}':>15}{medians[name] / ours:9.2f}"
             f"{peak:9.2f}{share:8.2f}{last['loss']:11.4f}{traffic}",
             flush=True,
         )

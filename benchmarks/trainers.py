@@ -5,7 +5,7 @@ import contextlib
 import functools
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -61,23 +61,18 @@ def fsdp2(model: Any, stage: int, device: torch.device, offload: bool = False) -
     return Trainer(model, adamw(model).step, micro_batch=micro_batch)
 
 
-def deepspeed(model: Any, stage: int, device: torch.device, on_disk: bool = False) -> Trainer:
+def deepspeed(model: Any, stage: int, device: torch.device, on_disk: Mapping[str, Any] | None = None) -> Trainer:
     import deepspeed
 
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 5_000_000)
     zero: dict[str, Any] = {"stage": stage, "sub_group_size": 10_000_000, **buckets}
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, "zero_optimization": zero}
-    if on_disk:
+    if on_disk is not None:
         atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
-        zero["offload_optimizer"] = {
-            "device": "nvme",
-            "nvme_path": folder,
-            "pipeline_read": True,
-            "pipeline_write": True,
-        }
+        zero["offload_optimizer"] = {"device": "nvme", "nvme_path": folder, **on_disk}
         config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}}
         config["aio"] = {"block_size": 1 << 20, "queue_depth": 16, "intra_op_parallelism": 2}
-    options = {"model_parameters": model.parameters()} if on_disk else {"optimizer": adamw(model)}
+    options = {"model_parameters": model.parameters()} if on_disk is not None else {"optimizer": adamw(model)}
     engine = deepspeed.initialize(model=model, config=config, **options)[0]
 
     def micro_batch(last: bool) -> Any:
@@ -101,7 +96,10 @@ TRAINERS: dict[str, Callable[[Any, int, torch.device], Trainer]] = {
     "FSDP2": fsdp2,
     "FSDP2-offload": functools.partial(fsdp2, offload=True),
     "DeepSpeed": deepspeed,
-    "DeepSpeed-nvme": functools.partial(deepspeed, on_disk=True),
+    "DeepSpeed-nvme": functools.partial(deepspeed, on_disk={}),
+    "DeepSpeed-nvme-piped": functools.partial(
+        deepspeed, on_disk={"pipeline_read": True, "pipeline_write": True, "buffer_count": 13}
+    ),
     "zcore": ours,
     "zcore-sockets": functools.partial(ours, sharding={"name": "bucket", "shared_memory": False}),
     "zcore-offload": functools.partial(ours, placement="host", offload="host"),
