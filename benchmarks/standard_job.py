@@ -182,6 +182,7 @@ def main() -> None:
         for round_ in range(options.rounds):
             for name in list(runs)[:: -1 if round_ % 2 else 1]:
                 runs[name].append(run(name, JOBS[title]))
+                print(f"round {round_ + 1}, {name}: {runs[name][-1]['seconds']:.3f} s", file=sys.stderr)
         report(runs)
         if options.plot and title == "standard":
             plot(runs, options.plot)
