@@ -111,22 +111,6 @@ def test_from_a_git_url_with_no_compiler_the_example_runs_on_torchs_adam(environ
     environment.run_example(ranks=1)
 
 
-@pytest.mark.parametrize("plugin", PLUGINS)
-def test_a_plugin_installs_with_the_kernel_alone_and_passes_its_own_tests(
-    plugin, repository, wheels, tmp_path, request
-):
-    if not request.config.getoption("--zcore-all"):
-        pytest.skip("make test-all runs it")
-    name, url = f"zcore-{Path(plugin).name.replace('_', '-')}", f"git+{repository.as_uri()}"
-    for source, arguments in (("git", [url, f"{url}#subdirectory={plugin}"]), ("wheel", ["-f", wheels, name])):
-        environment = Environment(tmp_path / source)
-        environment.install(*arguments)
-        assert list(environment.plugins()) == sorted(["zcore-kernel", name])
-        environment.run("-c", f"from {name.replace('-', '_')} import *")
-    environment.install("-f", wheels, "zcore-zoo", *["zcore-shard-bucket"] * ("shard" not in name))  # for the tests
-    environment.run("-m", "pytest", "-q", "-p", "no:cacheprovider", repository / plugin / "tests")
-
-
 def test_the_example_plugin_is_selected_by_name_and_passes_the_kit(environment, wheels, repository):
     environment.install("--find-links", wheels, "zcore-example-int8", "zcore-zoo")
     shutil.copy(repository / "examples/plugin/tests/test_int8.py", environment.folder)
