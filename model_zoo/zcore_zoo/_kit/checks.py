@@ -89,7 +89,7 @@ def checks(
 
 
 def _runs(entry: Entry, device: str, lossy: bool) -> Iterator[tuple[Entry, str, dict[str, Any]]]:
-    if device != "cpu" and "cpu_only" in entry.tags:
+    if (device != "cpu" and "cpu_only" in entry.tags) or (lossy and "moe" in entry.tags):  # a router takes an argmax
         return
     yield entry, "", {}
     if "model" in entry.tags and "checkpointed" not in entry.tags and not lossy:

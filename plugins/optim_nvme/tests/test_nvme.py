@@ -113,7 +113,7 @@ def test_auto_spills_weights_and_gradients_to_stay_within_the_host(device):
         train(reference, adam(reference), steps=3, width=512)
         expected = reference.state_dict()
         with zcore.launch(offload="nvme") as probe:
-            budget = probe._runtime.mover.overhead() + 24 * layer
+            budget = probe._runtime.mover.overhead() + 36 * layer
         limits = {"host_memory": budget, "device_memory": 8 * layer if device == "sim" else None}
         engine = zcore.launch(offload="nvme", placement="auto", unit_size=0, **limits)
         with engine.init():

@@ -76,11 +76,12 @@ class Queue:
     def write(self, buffer: torch.Tensor, offset: int, size: int) -> Future[None]:
         """The buffer is given back once it is written."""
         self.bytes_written += aligned(size)
+        held = [buffer]  # a future keeps its callbacks
 
         def finish(done: Future[None]) -> None:
             with self._changed:
                 self._writing.pop(done, None)
-                self.give_back(buffer)
+                self.give_back(held.pop())
 
         with self._changed:
             done = self._submit(buffer[: aligned(size)], offset, True)
