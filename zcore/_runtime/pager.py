@@ -46,9 +46,7 @@ class Pager:
         self._watched: dict[Store, int] = {}
 
     def read(self, store: Store) -> torch.Tensor:
-        if store.unfilled or self._links.inherited:  # what is resident may be memory that the parent goes on changing
-            store.require_filled()
-            raise ZcoreError(FORKED)
+        self._require_readable(store)
         if store.is_gradient:
             self._runtime.gradients.settle()
         whole = store.whole
@@ -76,9 +74,7 @@ class Pager:
     def exact_copy(self, store: Store, device: torch.device | None = None) -> torch.Tensor:
         """A store's values in fresh flat memory, never by way of a lossy strategy."""
         self._runtime.shelf.require_whole()
-        store.require_filled()
-        if self._links.inherited:
-            raise ZcoreError(FORKED)
+        self._require_readable(store)
         if store.is_gradient:
             self._runtime.gradients.settle()
         with private.unobserved():
@@ -153,6 +149,11 @@ class Pager:
             earlier = changed, gathered
         if earlier:
             self._keep_whole(*earlier)
+
+    def _require_readable(self, store: Store) -> None:
+        store.require_filled()
+        if self._links.inherited:  # what is resident may be memory that the parent goes on changing
+            raise ZcoreError(FORKED)
 
     def _keep_whole(self, stores: Sequence[Store], gathered: Gathered) -> None:
         for store, whole in zip(stores, gathered(), strict=True):

@@ -51,10 +51,8 @@ class ShardedTensor:
     def set_whole(self, shards: torch.Tensor) -> None:
         """Become whole, as a view of all ranks' shards laid end to end."""
         shape = self._origin_shape
-        self._payload, self._is_sharded = (
-            shards if shards.shape == shape else shards[: shape.numel()].view(shape),
-            False,
-        )
+        self._payload = shards if shards.shape == shape else shards[: shape.numel()].view(shape)
+        self._is_sharded = False
 
     def __repr__(self) -> str:
         return f"ShardedTensor(origin_shape={list(self._origin_shape)}, is_sharded={self._is_sharded})"
