@@ -15,6 +15,7 @@ from typing import Any
 import standard_job
 import torch
 import torch.distributed as dist
+from jobs import Job
 from torch.testing import assert_close
 
 import zcore
@@ -129,16 +130,14 @@ def main() -> int:
             failures += 1
             print(f"FAIL  {title}\n{error!r}\n{''.join(getattr(error, '__notes__', []))[-2000:]}", flush=True)
     shape, tokens = ("tiny", 8) if device == "sim" else ("gpt2", 1024)
-    job, runs = standard_job.Job(shape=shape, tokens=tokens, ranks=ranks, device=device), {}
     print(f"\n{shape}, fp32, {tokens} tokens per rank. A rank's GB is on the device, and that of all is on the host.")
-    for name in ("FSDP2-offload", "zcore-offload", "FSDP2", "zcore"):
+    for trainers in ("FSDP2 zcore", "FSDP2-offload zcore-offload"):
+        job = Job(trainers=trainers, shape=shape, tokens=tokens, ranks=ranks, device=device, rounds=5)
         try:
-            runs[name] = [standard_job.run(name, job, min(RUN_LIMIT, start + END - time.monotonic()))]
+            standard_job.report(job, min(RUN_LIMIT, (start + END - time.monotonic()) / 3))
         except ChildProcessError as error:
-            failures += "zcore" in name
-            print(f"FAIL  {name}: {str(error).strip().splitlines()[-1]}")
-    if "zcore" in runs:
-        standard_job.report(runs)
+            failures += 1
+            print(f"FAIL  {error}")
     print(f"\n{failures} failed, in {time.monotonic() - start:.0f} s")
     return int(failures > 0)
 

@@ -1,8 +1,5 @@
 """What Linux has counted of a process."""
 
-import threading
-import time
-from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -20,15 +17,9 @@ def disk_traffic() -> tuple[int, int]:
     return int(fields["read_bytes"]), int(fields["write_bytes"])
 
 
-class PeakShare(threading.Thread):
-    """Samples the sum of some processes' PSS, in which a shared page counts once. That takes time, so it can pause."""
-
-    def __init__(self, processes: Sequence[int]) -> None:
-        super().__init__(daemon=True)
-        self.peak, self.sampling, self._processes = 0, threading.Event(), processes
-
-    def run(self) -> None:
-        while self.sampling.wait():
-            sizes = (int(_fields("smaps_rollup", process)["Pss"].split()[0]) * 1024 for process in self._processes)
-            self.peak = max(self.peak, sum(sizes))
-            time.sleep(0.02)
+def proportional_share(process: int) -> int:
+    """Its PSS, in which a page that several processes share counts in part."""
+    try:
+        return int(_fields("smaps_rollup", process)["Pss"].split()[0]) * 1024
+    except (OSError, KeyError):  # it has ended
+        return 0

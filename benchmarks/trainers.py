@@ -1,9 +1,7 @@
 """The trainers that are compared, each with its best settings for a job."""
 
-import atexit
 import contextlib
 import functools
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -68,8 +66,7 @@ def deepspeed(model: Any, stage: int, device: torch.device, on_disk: Mapping[str
     zero: dict[str, Any] = {"stage": stage, "sub_group_size": 10_000_000, **buckets}
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, "zero_optimization": zero}
     if on_disk is not None:
-        atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
-        zero["offload_optimizer"] = {"device": "nvme", "nvme_path": folder, **on_disk}
+        zero["offload_optimizer"] = {"device": "nvme", "nvme_path": tempfile.mkdtemp(), **on_disk}
         config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}}
         config["aio"] = {"block_size": 1 << 20, "queue_depth": 16, "intra_op_parallelism": 2}
     options = {"model_parameters": model.parameters()} if on_disk is not None else {"optimizer": adamw(model)}

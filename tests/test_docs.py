@@ -19,7 +19,7 @@ def python_blocks(page):
 @functools.cache
 def guide():
     names = {}
-    for block in python_blocks("docs/writing-a-strategy.md"):
+    for block in python_blocks("docs/writing-a-plugin.md"):
         if "conformance(" not in block:
             exec(block, names)
     return names

@@ -56,6 +56,11 @@ class Environment:
         listing = run([self.folder / "bin" / "zcore", "plugins", "--json"], cwd=self.folder)
         return {plugin["distribution"]: plugin for plugin in json.loads(listing.stdout)["plugins"]}
 
+    def sources(self, package):
+        folder = next(self.folder.glob(f"lib/*/site-packages/{package}"))
+        files = [path for path in folder.rglob("*.*") if path.suffix != ".pyc"]
+        return {path.relative_to(folder): path.suffix == ".so" or path.read_bytes() for path in files}
+
     def run_example(self, ranks):
         for name in ("finetune.py", "zcore.toml"):
             shutil.copy(ROOT / "examples" / name, self.folder)
@@ -109,6 +114,23 @@ def test_from_a_git_url_with_no_compiler_the_example_runs_on_torchs_adam(environ
     environment.install(url, *(f"{url}#subdirectory={plugin}" for plugin in PLUGINS[1:3]), env={"CC": "/no/compiler"})
     assert environment.plugins()["zcore-optim-nvme"]["status"].startswith("torch's fused Adam, because no compiler")
     environment.run_example(ranks=1)
+
+
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_a_plugin_stands_on_the_kernel_alone(plugin, environment, wheels, repository, tmp_path, request):
+    """With `--zcore-all`, it also comes out the same from a git URL, and passes its own tests, which need the zoo."""
+    package = f"zcore_{Path(plugin).name}"
+    name = package.replace("_", "-")
+    environment.install("--find-links", wheels, name)
+    assert list(environment.plugins()) == sorted(["zcore-kernel", name])
+    environment.run("-c", f"from {package} import *")
+    if request.config.getoption("--zcore-all"):
+        other, url = Environment(tmp_path / "from-git"), f"git+{repository.as_uri()}"
+        other.install(url, f"{url}#subdirectory={plugin}")
+        assert other.plugins().keys() == environment.plugins().keys()
+        assert other.sources(package) == environment.sources(package)
+        environment.install("--find-links", wheels, "zcore-zoo")
+        print(environment.run("-m", "pytest", "-q", "-rs", repository / plugin).stdout)
 
 
 def test_the_example_plugin_is_selected_by_name_and_passes_the_kit(environment, wheels, repository):

@@ -1,21 +1,24 @@
-"""Every private name of torch's that the kernel depends on, so that a new torch is checked in one place."""
+"""The private names of torch's that the kernel depends on, so that a new torch is checked in one place."""
 
 import collections
 import contextlib
-import datetime
+import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=torch.Tensor)
+_F = TypeVar("_F", bound=Callable[..., Any])
 _AS_IT_IS = contextlib.nullcontext()
 
 Operator = torch._ops.OpOverload
@@ -43,12 +46,11 @@ def hollow_tensor(cls: type[torch.Tensor], numel: int, dtype: torch.dtype, devic
     return hollow
 
 
-def lend_memory(hollow: torch.Tensor, real: torch.Tensor) -> Callable[[], None]:
-    """Point a hollow tensor and all its views at real memory. Returns the way to undo it."""
-    storage: Any = hollow.untyped_storage()
+def lend_memory(storage: Any, real: torch.Tensor) -> Callable[[], None]:
+    """Point a hollow tensor's storage at real memory. Returns the way to undo it."""
     other = _C._construct_storage_from_data_pointer(real.data_ptr(), real.device, real.nbytes)
     storage._swap_data_ptr_(other)
-    return lambda: storage._swap_data_ptr_(other)
+    return functools.partial(storage._swap_data_ptr_, other)
 
 
 def become(parameter: torch.Tensor, new: torch.Tensor, stale: Callable[[Any], None]) -> None:
@@ -184,6 +186,13 @@ def operator_name(op: Operator) -> str:
     return op._opname
 
 
+def wait_for(result: Any) -> None:
+    """Wait for the work that a c10d operator returned."""
+    work = result[-1] if isinstance(result, tuple) else result
+    if work is not None and (work := dist.Work.unbox(work)) is not None:
+        work.wait()
+
+
 # Autograd
 
 current_node = _C._current_autograd_node
@@ -199,9 +208,9 @@ def autocast_is_on() -> bool:
     return _C._is_any_autocast_enabled()
 
 
-def is_custom(node: object) -> bool:
-    """Whether a node is a Function written in Python or C++, whose backward may read raw memory."""
-    return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
+def is_custom(kind: type) -> bool:
+    """Whether nodes of a class are Functions written in Python or C++, whose backward may read raw memory."""
+    return issubclass(kind, torch.autograd.function.BackwardCFunction) or kind.__name__ == "CppFunction"
 
 
 AccumulateGrad = _C._functions.AccumulateGrad
@@ -229,6 +238,16 @@ def has_accumulator_hooks(parameter: torch.Tensor) -> bool:
     for handle in handles:
         handle.remove()
     return found
+
+
+def looked_up_rows(node: Any) -> tuple[torch.Tensor, int] | None:
+    """The indices and the padding index of a plain embedding's node, if no hook minds their being unpacked."""
+    if node._saved_sparse or node._saved_scale_grad_by_freq or node._raw_saved_indices.unpack_hook is not None:
+        return None
+    return node._saved_indices, node._saved_padding_idx
+
+
+EmbeddingBackward = _C._functions.EmbeddingBackward0
 
 
 def node_number(node: Any) -> int:
@@ -282,6 +301,15 @@ def structure_of(module: torch.nn.Module) -> tuple[Any, ...]:
     return attributes.get("_compiled_call_impl"), attributes.get("forward"), *module._modules.values()
 
 
+def uncompiled(function: _F, reason: str | None = None) -> _F:
+    """`torch.compiler.disable` with no wrapper, which would cost more than many of the calls that it wraps."""
+    _C._dynamo.eval_frame.set_code_exec_strategy(
+        function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    )
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+    return function
+
+
 def compiled_entry(module: torch.nn.Module) -> str | None:
     """The attribute of a module that holds its compiled code, if it has any."""
     attributes = vars(module)
@@ -326,52 +354,12 @@ def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks)
 
 
+def only_clears(frame: FrameType) -> bool:
+    """Whether this is torch's own `zero_grad`, about to set to None every gradient that is not None."""
+    code = frame.f_code
+    return (code is _ZERO_GRADS[0] or code is _ZERO_GRADS[1]) and frame.f_locals["set_to_none"]
+
+
+_ZERO_GRADS = [inspect.unwrap(cls.zero_grad).__code__ for cls in (torch.nn.Module, torch.optim.Optimizer)]
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 register_step_pre_hook = optimizer_module.register_optimizer_step_pre_hook
-
-
-# Process groups
-
-
-def new_group(ranks: Sequence[int], name: str, backend: str, timeout: float) -> dist.ProcessGroup:
-    """Make a group that only its members take part in making.
-
-    `dist.new_group` either needs every rank of the job, or derives a name that repeats once a group is destroyed.
-    """
-    default = distributed_c10d._get_default_group()
-    bound, default.bound_device_id = default.bound_device_id, None  # else NCCL would split the default group
-    try:
-        group, _ = distributed_c10d._new_process_group_helper(
-            len(ranks),
-            ranks.index(dist.get_rank()),
-            list(ranks),
-            dist.Backend(backend),
-            distributed_c10d._get_default_store(),
-            distributed_c10d.GroupName(name),
-            timeout=datetime.timedelta(seconds=timeout),
-            group_desc="zcore",
-        )
-    finally:
-        default.bound_device_id = bound
-    distributed_c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
-    return group
-
-
-def group_exists(group: dist.ProcessGroup) -> bool:
-    return group in distributed_c10d._world.pg_map
-
-
-def collectives_issued(group: Any) -> int:
-    """How many operations this rank has started on a group, over all its backends."""
-    total = 0
-    for device in group._device_types if group_exists(group) else ():
-        with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts
-            total += group._get_backend(device)._get_sequence_number_for_group()
-    return total
-
-
-def wait_for(result: Any) -> None:
-    """Wait for the work that a c10d operator returned."""
-    work = result[-1] if isinstance(result, tuple) else result
-    if work is not None and (work := dist.Work.unbox(work)) is not None:
-        work.wait()

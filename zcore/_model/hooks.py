@@ -12,11 +12,14 @@ from zcore import _torch_private as private
 from zcore._errors import UNFILLED, ZcoreError
 from zcore._model import compiled, state_dict
 from zcore._model.native import NativeReads, ParameterTable
+from zcore._runtime.embeddings import is_large_table, take_rows
 from zcore._runtime.graph import nodes_behind, take_gradients_early
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Unit
 from zcore._settings import DTYPES
 from zcore._tensors.paged import PagedTensor
+
+_UNSEEN = "zcore compiles blocks that it has seen. Call engine.prepare(model) again."
 
 
 def _cast_inputs(dtype: torch.dtype | None, args: Any, kwargs: Any) -> Any:
@@ -46,7 +49,7 @@ class _Hook:
     def __init__(self, run: Callable[..., Any]) -> None:
         self._run = run
 
-    @torch.compiler.disable(reason="zcore compiles blocks that it has seen. Call engine.prepare(model) again.")
+    @functools.partial(private.uncompiled, reason=_UNSEEN)
     def __call__(self, *arguments: Any) -> Any:
         return self._run(*arguments)
 
@@ -77,6 +80,7 @@ class PreparedModel:
         self.name = f"model {len(runtime.models)}"
         self.dtype = None if runtime.settings.precision == "fp32" else DTYPES[runtime.settings.precision]
         self.native = NativeReads(runtime)
+        self.has_large_table = False
         self.outermost: ModuleCalls | None = None
         self._calls: dict[torch.nn.Module, ModuleCalls] = {}
         self._modules: list[torch.nn.Module] = []
@@ -111,6 +115,7 @@ class PreparedModel:
                 self._calls[module].unhook()
             else:
                 self._calls[module].hook()
+        self.has_large_table = any(map(is_large_table, self.model.parameters()))
         self._structure = self._read_structure()
         self.native.changed = False
 
@@ -202,11 +207,14 @@ class ModuleCalls:
             model.runtime.periods.leave(self, output)
         if model.outermost is self:
             model.outermost = None
-            passes = model.runtime.passes
+            runtime, passes = model.runtime, model.runtime.passes
             passes.end_forward(failed=output is None and isinstance(sys.exception(), torch.OutOfMemoryError))
-            model.native.end(nodes_behind(output, self._first_node))
-            if model.runtime.settings.stage > 1 and torch.is_grad_enabled() and passes.repeats(self._declared_units()):
-                take_gradients_early(nodes_behind(output, self._first_node))
+            nodes = functools.cache(functools.partial(nodes_behind, output, self._first_node))
+            model.native.end(nodes)
+            if runtime.settings.stage > 1 and torch.is_grad_enabled() and passes.repeats(self._declared_units()):
+                take_gradients_early(nodes())
+            elif model.has_large_table and torch.is_grad_enabled():
+                take_rows(nodes())
 
     def _own_unit(self) -> Unit | None:
         """The unit that entering this module starts to use: that of its own weights, or its only one."""

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,20 +26,26 @@ class NativeReads:
         self._lookups: list[tuple[int, Source]] | None = None
 
     def begin(self) -> None:
-        self._lookups = [] if torch.is_grad_enabled() and self._runtime.settings.stage == 3 else None
+        runtime = self._runtime
+        may_leave = runtime.placer.watcher is not None or not all(unit.always_whole for unit in runtime.units)
+        self._lookups = [] if torch.is_grad_enabled() and runtime.settings.stage == 3 and may_leave else None
 
-    @torch.compiler.disable
+    @private.uncompiled
     def look_up(self, parameter: PagedTensor) -> None:
-        if self._runtime.passes.running():
-            source = getattr(parameter._zcore_source, "part", parameter._zcore_source)
+        source = parameter._zcore_source
+        stays = self._lookups is None and source.whole is not None and getattr(source, "residence", source) is None
+        if not stays and self._runtime.passes.running():
+            source = getattr(source, "part", source)
             source.hand_out()
             if self._lookups is not None:
                 self._lookups.append((private.next_node_number(), source))
 
-    def end(self, nodes: Iterable[Any]) -> None:
+    def end(self, nodes: Callable[[], Sequence[Any]]) -> None:
         lookups, self._lookups = self._lookups, None
-        for node in () if lookups is None else filter(private.is_custom, nodes):
-            assert lookups is not None
+        if lookups is None:
+            return
+        custom = set(filter(private.is_custom, set(map(type, nodes()))))
+        for node in [node for node in nodes() if type(node) in custom] if custom else ():
             number = private.node_number(node)
             start, stop = (bisect.bisect(lookups, n, key=_when) for n in (number - _RECENT - 1, number))
             node.register_prehook(functools.partial(_hand_out, [source for _, source in lookups[start:stop]]))
@@ -69,7 +75,7 @@ class ParameterTable(dict[str, Any]):
         self._reads = reads
 
     def __getitem__(self, name: str) -> Any:
-        parameter = super().__getitem__(name)
+        parameter = dict.__getitem__(self, name)
         if isinstance(parameter, PagedTensor):
             self._reads.look_up(parameter)
         return parameter

@@ -76,7 +76,8 @@ class Binding:
             if len(runtime.tiers) > 2:  # a disk may fail on one rank alone
                 runtime.party.agree(f"the update of {self.name}")
             for member in members or ():
-                runtime.pager.forget(member.weight.data.exact)
+                if (master := member.weight.data.master) is not None:
+                    runtime.pager.forget(master)
             runtime.pager.refresh(member.weight.data for member in members or ())
         torch.autograd.graph.increment_version([member.weight.parameter for member in members or ()])
         return loss

@@ -9,7 +9,7 @@ import torch
 from zcore._errors import ZcoreError
 from zcore._optim.stand_ins import Member, PartialSteps, stand_in
 from zcore._runtime.runtime import Runtime
-from zcore._runtime.units import Weight
+from zcore._runtime.units import Unit, Weight
 from zcore._runtime.weights import state_store
 from zcore._strategies.offload import ShardUpdate
 from zcore._strategies.tiers import MemorySlot, Slot
@@ -25,11 +25,11 @@ def shard_state(runtime: Runtime, weight: Weight, state: dict[str, Any]) -> dict
     """Shard whatever is still whole in a parameter's state, and return the stores of all of it. Collective."""
     data, stores = weight.data, {}
     for key, value in state.items():
-        if not isinstance(value, torch.Tensor) or value.shape != data.layout.shape:
-            continue
         store = whole_store(value)
         if store is not None and (store.layout, store.holders, store.unit) == (data.layout, data.holders, None):
             stores[key] = store
+        elif not isinstance(value, torch.Tensor) or value.shape != data.layout.shape:
+            continue
         elif value.dim() or key not in _COUNTERS:
             if value.dtype == data.dtype != weight.exact_dtype and plain(value).unique().numel() > 1:
                 warnings.warn(
@@ -50,6 +50,7 @@ class ShardStep:
 
     def __init__(self, runtime: Runtime, steps: PartialSteps, members: Sequence[Member]) -> None:
         self._runtime, self._steps, self.optimizer = runtime, steps, steps.optimizer
+        self._tiers = {unit: self._tier_of(unit) for unit in {member.weight.unit for member in members}}
         self._members = {self._describe(member): member for member in members}
         self.shards = list(self._members)
         self._named = {shard.name: member for shard, member in self._members.items()}
@@ -75,10 +76,10 @@ class ShardStep:
                 del state[key]
             for key, value in shard.state.items():
                 store = getattr(state.get(key), "_zcore_source", None)
-                if not isinstance(value, Slot):
-                    state[key] = value
-                elif isinstance(store, Store) and store.cell is value:
+                if type(store) is Store and store.cell is value:
                     runtime.pager.forget(store)
+                elif not isinstance(value, Slot):
+                    state[key] = value
                 else:
                     cell = value if isinstance(value, Cell) else Cell(value)
                     name, dtype = f"{key} of {member.weight.name}", cell.dtype or cell.read().dtype
@@ -92,7 +93,6 @@ class ShardStep:
         assert weight.grad is not None
         state = self.optimizer.state.get(member.parameter, {})
         stores = shard_state(self._runtime, weight, state)
-        tier = self._runtime.tiers[weight.unit.placement.optimizer]
         return ShardUpdate(
             name=f"{weight.name} ({weight.index})",
             options=member.options,
@@ -102,8 +102,12 @@ class ShardStep:
             grad=weight.grad.cell,
             grad_scale=weight.grad.cell.factor,
             state=state | {key: store.cell for key, store in stores.items()},
-            tier=StateTier(self._runtime.mover, weight.unit, tier.device, tier.capacity),
+            tier=self._tiers[weight.unit],
         )
+
+    def _tier_of(self, unit: Unit) -> StateTier:
+        tier = self._runtime.tiers[unit.placement.optimizer]
+        return StateTier(self._runtime.mover, unit, tier.device, tier.capacity)
 
     def _stand_in(self, shard: ShardUpdate) -> Any:
         member, device = self._named[shard.name], shard.tier.device

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from zcore import _torch_private as private
 from zcore._errors import ZcoreError
+from zcore._ranks import torch_private as private
 from zcore._ranks.meetings import name_ranks
 
 

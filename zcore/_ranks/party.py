@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import attrs
 import torch.distributed as dist
 
-from zcore import _torch_private as private
 from zcore._errors import CLOSED, ZcoreError
+from zcore._ranks import torch_private as private
 from zcore._ranks.coordinator import Coordinator
 from zcore._ranks.exit import leave_at_exit
 from zcore._ranks.groups import reachable_address

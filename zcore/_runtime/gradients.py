@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 GRADIENT_ADVICE = "Every rank must clear and assign the same gradients, and use the same optimizer settings."
 
 
-@torch.compiler.disable
+@private.uncompiled
 def on_gradient(parameter: PagedTensor) -> None:
     weight = parameter._zcore_weight
     if weight is not None and (gradient := take_local_gradient(parameter)) is not None:
@@ -67,15 +68,23 @@ class Gradients:
         self._touched.add(weight.index)
         self._unsettled = True
         with private.unobserved():
-            if gradient.shape != data.part.layout.shape:
-                self._runtime.shelf.deliver(weight.index, data, data.layout.flatten(gradient.to_dense()))
+            gradient, layout = gradient if gradient.layout is torch.strided else gradient.to_dense(), data.part.layout
+            if data.part is not data and gradient.shape != layout.shape:
+                self._runtime.shelf.deliver(weight.index, data, data.layout.flatten(gradient))
                 return
-            flat = data.part.layout.flatten(gradient.to_dense())
+            flat = layout.flatten(gradient)
             if weight.unreduced is not None:  # autograd has not made sure that a part's gradient is its alone
                 flat = weight.unreduced.to(weight.exact_dtype, copy=data.part is not data).add_(flat)
         weight.unreduced = flat
         self._holding.add(weight)
         self._mark_written()
+
+    def hold_rows(self, weight: Weight, rows: torch.Tensor) -> None:
+        """Likewise for a sparse gradient, which is added when the rest is sent."""
+        self._touched.add(weight.index)
+        self._unsettled = True
+        weight.rows = rows if weight.rows is None else weight.rows + rows
+        self._holding.add(weight)
 
     def start_reduce(self, weights: Sequence[Weight]) -> Wait:
         """Reduce some of a unit's gradients, with zeros for any that this rank lacks. Collective."""
@@ -174,7 +183,8 @@ class Gradients:
 
     def new_store(self, weight: Weight, shard: torch.Tensor, factor: float = 1.0) -> Store:
         runtime, data = self._runtime, weight.data
-        cell = runtime.mover.put(weight.unit, "gradients", shard.to(weight.exact_dtype), factor)
+        shard = shard if shard.dtype is weight.exact_dtype else shard.to(weight.exact_dtype)
+        cell = runtime.mover.put(weight.unit, "gradients", shard, factor)
         store = Store(runtime, f"{weight.name}.grad", data.layout, weight.exact_dtype, data.device, data.holders, cell)
         store.is_gradient = True
         return store
@@ -195,8 +205,7 @@ class Gradients:
     def facts(self, weights: Sequence[Weight]) -> dict[str, str]:
         """Tells whether all ranks have kept, cleared and replaced the same gradients."""
         keys = [weight.grad.key for weight in weights if weight.grad is not None]
-        digest = hash(tuple(tuple(map(int, str(key).split("."))) for key in keys))
-        return {"which gradients there are": f"{len(keys)} of {len(weights)}, set {digest & 0xFFFFFFFF:x}"}
+        return {"which gradients there are": f"{len(keys)} of {len(weights)}, set {zlib.crc32(str(keys).encode()):x}"}
 
     def _norm(self, stores: Sequence[Store], order: float) -> torch.Tensor:
         runtime = self._runtime
@@ -241,14 +250,16 @@ class Gradients:
             self._written.record()
 
     def _take_unreduced(self, weight: Weight) -> torch.Tensor:
-        flat, weight.unreduced = weight.unreduced, None
+        flat, rows, weight.unreduced, weight.rows = weight.unreduced, weight.rows, None, None
         self._holding.discard(weight)
         data = weight.data.part
         dtype = self._travel_dtype if data.dtype in DTYPES.values() else data.dtype
-        if flat is not None and flat.dtype == dtype:
-            return flat
-        buffer = self._runtime.allocator(weight.unit)(data.numel, dtype, data.device)
-        return buffer.zero_() if flat is None else buffer.copy_(flat)
+        if flat is None or flat.dtype != dtype:
+            buffer = self._runtime.allocator(weight.unit)(data.numel, dtype, data.device)
+            flat = buffer.zero_() if flat is None else buffer.copy_(flat)
+        if rows is not None:
+            data.layout.view(flat).add_(rows.to(dtype))
+        return flat
 
     def _accumulate(self, weight: Weight, shard: torch.Tensor) -> None:
         runtime = self._runtime

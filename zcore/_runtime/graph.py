@@ -20,18 +20,20 @@ def tensors_of(value: object, depth: int, objects: bool = True) -> Iterator[torc
             yield from tensors_of(member, depth - 1, objects)
 
 
-def nodes_behind(output: object, first: int = 0) -> Iterator[Any]:
+def nodes_behind(output: object, first: int = 0) -> list[Any]:
     """The nodes that lead to an output's tensors, back to the one with that number. It includes the leaves."""
-    nodes: list[Any] = list({tensor.grad_fn for tensor in tensors_of(output, depth=4)} - {None})
-    seen = {None, *nodes}
-    while nodes:
-        node = nodes.pop()
-        if private.node_number(node) >= first:
-            yield node
+    queue: list[Any] = list({tensor.grad_fn for tensor in tensors_of(output, depth=4)} - {None})
+    seen, nodes = {None, *queue}, []
+    for node in queue:
+        if type(node) is private.AccumulateGrad:
+            nodes.append(node)
+        elif private.node_number(node) >= first:
+            nodes.append(node)
             for earlier, _ in node.next_functions:
                 if earlier not in seen:
                     seen.add(earlier)
-                    nodes.append(earlier)
+                    queue.append(earlier)
+    return nodes
 
 
 def weight_at(node: Any) -> Any:
@@ -47,7 +49,7 @@ def take_gradients_early(nodes: Iterable[Any]) -> None:
             node.register_hook(functools.partial(_take, leaves))
 
 
-@torch.compiler.disable
+@private.uncompiled
 def _take(leaves: list[tuple[int, Any]], gradients: tuple[Any, ...], incoming: object) -> tuple[Any, ...]:
     left = list(gradients)
     for slot, leaf in leaves:

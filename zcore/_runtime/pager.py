@@ -38,6 +38,11 @@ def _moment() -> tuple[int, int]:
     return private.next_node_number(), -1 if node is None else private.node_number(node)
 
 
+def _is_its_own_whole(store: Store) -> bool:
+    slot = store.cell.slot
+    return len(store.holders.row) == 1 and type(slot) is MemorySlot and slot.tensor is store.whole and not store.copies
+
+
 class Pager:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime, self._links = runtime, runtime.party.links
@@ -46,7 +51,8 @@ class Pager:
         self._watched: dict[Store, int] = {}
 
     def read(self, store: Store) -> torch.Tensor:
-        self._require_readable(store)
+        if store.unfilled or self._links.inherited:
+            self._require_readable(store)
         if store.is_gradient:
             self._runtime.gradients.settle()
         whole = store.whole
@@ -94,9 +100,10 @@ class Pager:
         """Let a store go."""
         if store in self._watched:
             self._check_unwritten(store)
-        store.hide()
-        residence, store.residence = store.residence, None
-        if residence is not None:
+        if store.whole is not None or store.copies:
+            store.hide()
+        if (residence := store.residence) is not None:
+            store.residence = None
             del residence.stores[store]
             if not residence.stores:
                 del self._window[residence]
@@ -137,10 +144,10 @@ class Pager:
         for changed_store in dict.fromkeys(stores):
             if (store := changed_store.part) is not changed_store:
                 self.forget(changed_store)
-            if store.unit is not None and store.unit.always_whole:
-                by_unit.setdefault(store.unit, []).append(store)
-            else:
+            if store.unit is None or not store.unit.always_whole:
                 self.forget(store)
+            elif not _is_its_own_whole(store):
+                by_unit.setdefault(store.unit, []).append(store)
         runtime, earlier = self._runtime, None
         for unit, changed in by_unit.items():
             gathered = runtime.transfers.start_gather(changed, runtime.allocator(unit))
@@ -171,8 +178,9 @@ class Pager:
     def _page_in(self, store: Store) -> torch.Tensor:
         runtime, unit = self._runtime, store.unit
         store.cell.open()
-        current = runtime.passes.current() if unit is not None and store in unit.stores else None
-        stores = unit.stores if unit is not None and current is not None else [store]
+        stores = [] if unit is None else unit.stores
+        current = runtime.passes.current() if store in stores else None
+        stores = [store] if current is None else stores
         self._make_room()
         with private.unobserved():
             wholes = current.take(unit) if unit is not None and current is not None else None

@@ -127,7 +127,7 @@ class Runtime:
             weight.data.hide()
             weight.data.part.hide()
             weight.data.exact.unedited = None
-            weight.unreduced = weight.pending = weight.grad = weight.grad_tensor = None
+            weight.unreduced = weight.rows = weight.pending = weight.grad = weight.grad_tensor = None
         for optimizer in self.owned_state:
             optimizer.state.clear()
 

@@ -98,7 +98,7 @@ class Pass:
             place = places[0] if places and self._order[places[0]][2] & weight.bit else None
             if place is not None:
                 self._arrivals[place] = self._arrivals.get(place, 0) + 1
-                behind = [earlier for earlier in self._arrivals if earlier < place]
+                behind = [earlier for earlier in self._arrivals if earlier < place] if len(self._arrivals) > 1 else []
                 due = len(behind) > _HELD_BACK or self._is_ready()
         if place is None:
             self._runtime.gradients.deliver(weight)

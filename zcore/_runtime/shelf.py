@@ -42,9 +42,10 @@ class Shelf:
 
     def add(self, store: Store) -> Store:
         """Give a store its key. All ranks add the same stores, in the same order, after a meeting."""
-        meeting, count = self._serial
-        self._serial = (meeting, count + 1) if meeting == self._party.number else (self._party.number, 0)
-        store.key = "{}.{}".format(*self._serial)
+        (before, count), meeting = self._serial, self._party.number
+        count = count + 1 if meeting == before else 0
+        self._serial = meeting, count
+        store.key = f"{meeting}.{count}"
         self._cells[store.key] = store.cell
         return store
 

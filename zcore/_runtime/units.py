@@ -29,6 +29,7 @@ class Weight(ShardedParam):
         self.exact_dtype = exact  # of its master, its gradient and its optimizer state
         self.states = 0  # the tensors of its size that its optimizer is known to keep
         self.unreduced: torch.Tensor | None = None
+        self.rows: torch.Tensor | None = None  # a sparse term of `unreduced` that has yet to be added to it
         self.pending: Store | None = None
         self.grad_tensor: torch.Tensor | None = None  # what the user sees of `grad`
         self.finite: torch.Tensor | None = None  # under fp16: whether this rank's shard of `grad` has not overflowed

@@ -6,6 +6,11 @@ import attrs
 import torch
 
 
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`to` takes several times as long to find that it has nothing to do."""
+    return tensor if tensor.device == device else tensor.to(device)
+
+
 class Slot(abc.ABC):
     """One flat tensor in a tier. Its room is given back when the slot is dropped."""
 
@@ -69,4 +74,4 @@ class MemoryTier(Tier):
         self.device, self.capacity = device, capacity
 
     def put(self, values: torch.Tensor) -> Slot:
-        return MemorySlot(values.to(self.device))
+        return MemorySlot(moved(values, self.device))

@@ -12,10 +12,10 @@ from zcore._strategies.topology import Mesh, TopologyStrategy, World
 
 
 class DevicePlacement(PlacementStrategy):
-    """Everything stays on the device."""
+    """Everything stays on the device. A unit that no other rank shares stays whole, which takes no more room."""
 
     def place(self, units: Sequence[UnitInfo], budget: Budget) -> list[UnitPlacement]:
-        return [UnitPlacement()] * len(units)
+        return [UnitPlacement(keep_gathered=unit.gathered == unit.weights) for unit in units]
 
 
 class NoOffload(OffloadStrategy):

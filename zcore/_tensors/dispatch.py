@@ -27,10 +27,11 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _CHANGE_GEOMETRY = {"resize_", "resize_as_", "set_"}
 _UPDATE_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # their schemas omit the write
 
+_NESTED = (list, tuple)
+
 _handlers: dict[Operator, _Handler] = {}
 
 
-@torch.compiler.disable
 def run_operator(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     handler = _handlers.get(op)
     if handler is None:
@@ -50,8 +51,7 @@ def substitute(function: Callable[[Any], Any], args: Arguments, kwargs: Keywords
 def _each(function: Callable[[Any], Any], values: Any, cls: type) -> list[Any]:
     # Not a closure: one that calls itself is a cycle, which would keep whole tensors alive until a collection.
     return [
-        function(v) if isinstance(v, cls) else _each(function, v, cls) if isinstance(v, list | tuple) else v
-        for v in values
+        function(v) if isinstance(v, cls) else _each(function, v, cls) if isinstance(v, _NESTED) else v for v in values
     ]
 
 
@@ -188,5 +188,6 @@ def _change_geometry(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         if shape is None or list(shape) != list(tensor.shape):
             raise ZcoreError(f"{name}() cannot change a sharded tensor in place. Assign the new tensor to .data.")
     else:
+        tensor._zcore_whole = False
         _without_values(op, args, kwargs)
     return tensor

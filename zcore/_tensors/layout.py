@@ -60,9 +60,11 @@ class Layout:
 
     def flatten(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor of this shape in this order of memory: a view where it already is."""
-        tensor = tensor.resolve_conj().resolve_neg()
-        if self.matches(tensor):
-            return tensor.as_strided((tensor.numel(),), (1,))
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        strides = tensor.stride()
+        if self._is(tensor.shape, strides):
+            return tensor if strides == (1,) else tensor.as_strided((tensor.numel(),), (1,))
         flat = tensor.new_empty(tensor.numel())
         self.view(flat).copy_(tensor)
         return flat

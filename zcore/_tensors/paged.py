@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from zcore._runtime.units import Weight
 
 _tensor: Any = torch.Tensor
+_get_grad, _set_grad = _tensor.grad.__get__, _tensor.grad.__set__
 _TIDYING = ("zero_grad", "_apply")
-ENGINE_ATTRIBUTES = ("_zcore_source", "_zcore_weight", private.PARAMETER_MARK)
+_SOME_GRADIENT = torch.empty(0, device="cpu")
+ENGINE_ATTRIBUTES = ("_zcore_source", "_zcore_whole", "_zcore_weight", private.PARAMETER_MARK)
 
 
 class PagedTensor(torch.Tensor):
@@ -25,11 +27,13 @@ class PagedTensor(torch.Tensor):
 
     _zcore_source: Source
     _zcore_weight: "Weight | None" = None
+    _zcore_whole = False  # it is known to show all of its source, in the source's own layout
     _run_operator: Callable[..., Any]  # set by the dispatch module, which needs this class
 
     __torch_function__ = private.no_torch_function
 
     @classmethod
+    @private.uncompiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return PagedTensor._run_operator(op, args, kwargs or {})
 
@@ -46,16 +50,19 @@ class PagedTensor(torch.Tensor):
         """A weight's is the engine's: autograd's own field holds one only until the engine's hook takes it."""
         weight = self._zcore_weight
         if weight is None:
-            return _tensor.grad.__get__(self)
+            return _get_grad(self)
         # Clearing or moving a gradient that is not there must not wait for the next one.
-        gradients = weight.data.runtime.gradients
-        return gradients.get(weight) if sys._getframe(1).f_code.co_name in _TIDYING else gradients.look(weight)
+        gradients, caller = weight.data.runtime.gradients, sys._getframe(1)
+        if private.only_clears(caller):  # making a paged tensor of each would be most of its time
+            gradients.settle()
+            return None if weight.grad is None else _SOME_GRADIENT
+        return gradients.get(weight) if caller.f_code.co_name in _TIDYING else gradients.look(weight)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         weight = self._zcore_weight
         if weight is None:
-            _tensor.grad.__set__(self, value)
+            _set_grad(self, value)
         else:
             weight.data.runtime.writer.assign_gradient(weight, value)
 
@@ -145,14 +152,14 @@ def paged(source: Source, cls: type[PagedTensor] = PagedTensor) -> Any:
     """A new tensor over all of a source."""
     with private.unobserved():
         tensor = private.as_subclass(cls, source.hollow(PagedTensor))
-    tensor._zcore_source = source
+    tensor._zcore_source, tensor._zcore_whole = source, True
     return tensor
 
 
 def page(parameter: torch.Tensor, store: Store) -> None:
     """Put a store behind a parameter, in place."""
     private.become(parameter, paged(store, _paged_class(type(parameter))), _refuse_stale_graph)
-    vars(parameter).update({"_zcore_source": store, private.PARAMETER_MARK: True})
+    vars(parameter).update({"_zcore_source": store, "_zcore_whole": True, private.PARAMETER_MARK: True})
 
 
 def _refuse_stale_graph(gradient: torch.Tensor) -> None:
@@ -174,14 +181,16 @@ def repoint(tensor: PagedTensor, store: Store) -> None:
 
 
 def take_local_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    gradient = _tensor.grad.__get__(parameter)
-    _tensor.grad.__set__(parameter, None)
+    gradient = _get_grad(parameter)
+    _set_grad(parameter, None)
     return gradient
 
 
 def whole_store(tensor: object) -> Store | None:
     """The store that a tensor shows all of, in the store's own layout."""
     if isinstance(tensor, PagedTensor) and isinstance(store := tensor._zcore_source, Store):
+        if tensor._zcore_whole:
+            return store
         same = tensor.dtype == store.dtype and store.layout.matches(tensor) and not tensor.storage_offset()
         return store if same and not (tensor.is_conj() or tensor.is_neg()) else None
     return None
@@ -189,6 +198,8 @@ def whole_store(tensor: object) -> Store | None:
 
 def over(tensor: PagedTensor, flat: torch.Tensor) -> torch.Tensor:
     """The view that a paged tensor is of its source, taken of real memory instead."""
+    if tensor._zcore_whole:
+        return tensor._zcore_source.layout.view(flat)
     dtype = tensor.dtype
     if dtype is tensor._zcore_source.dtype:
         view = flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + tensor.storage_offset())

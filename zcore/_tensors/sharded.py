@@ -16,9 +16,9 @@ class ShardedTensor:
 
     @staticmethod
     def from_shard(shard: torch.Tensor, origin_shape: torch.Size) -> "ShardedTensor":
-        tensor = ShardedTensor(shard)
-        tensor._origin_shape = origin_shape
-        tensor._is_sharded = True
+        tensor = object.__new__(ShardedTensor)
+        tensor._payload = shard.detach() if shard.requires_grad else shard
+        tensor._origin_shape, tensor._is_sharded = origin_shape, True
         return tensor
 
     @property

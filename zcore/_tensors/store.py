@@ -80,13 +80,13 @@ class Cell(Slot):
 
     def read(self) -> torch.Tensor:
         """Without the factor."""
-        return self.open().read()
+        return (self.slot or self.open()).read()
 
     def resolve(self) -> Slot:
         return self.open().resolve()
 
     def is_scaled(self) -> bool:
-        return isinstance(self.factor, torch.Tensor) or self.factor != 1
+        return type(self.factor) is not float or self.factor != 1
 
     def values(self) -> torch.Tensor:
         shard = self.read()
@@ -122,13 +122,15 @@ class Cell(Slot):
 class Source(abc.ABC):
     """The flat memory that a paged tensor and its views share. It is real only while it is resident."""
 
+    copies: "weakref.WeakSet[Copy] | None" = None
+    _hollow: torch.Tensor | None = None
+    _storage: torch.UntypedStorage | None = None  # the hollow tensor's
+    _take_back: Callable[[], None] | None = None
+
     def __init__(self, runtime: "Runtime", layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
         self.runtime, self.layout, self.dtype, self.device = runtime, layout, dtype, device
         self.numel = layout.shape.numel()
         self.whole: torch.Tensor | None = None
-        self.copies: weakref.WeakSet[Copy] | None = None
-        self._hollow: torch.Tensor | None = None
-        self._take_back: Callable[[], None] | None = None
 
     @abc.abstractmethod
     def read(self) -> torch.Tensor:
@@ -142,12 +144,14 @@ class Source(abc.ABC):
         """A tensor with this layout over the storage that all of the source's tensors share."""
         if self._hollow is None:
             self._hollow = private.hollow_tensor(cls, self.numel, self.dtype, self.device)
+            self._storage = self._hollow.untyped_storage() if self.numel else None
             self._lend()
         with private.no_torch_dispatch():
             return self.layout.view(self._hollow)
 
     def show(self, whole: torch.Tensor) -> None:
-        self.hide()
+        if self.whole is not None:
+            self.hide()
         self.whole = whole
         self._lend()
 
@@ -164,12 +168,25 @@ class Source(abc.ABC):
             copy.make_real()
 
     def _lend(self) -> None:
-        if self._hollow is not None and self.whole is not None and self.numel:
-            self._take_back = private.lend_memory(self._hollow, self.whole)
+        if self._storage is not None and self.whole is not None:
+            self._take_back = private.lend_memory(self._storage, self.whole)
 
 
 class Store(Source, ShardedTensor):
     """A tensor that is sharded over ranks for as long as it lives."""
+
+    key: str | None = None  # its name on all ranks, once it is on the shelf
+    unit: "Unit | None" = None
+    residence: "Residence | None" = None
+    master: "Store | None" = None
+    working: "Callable[[], Store | None]" = staticmethod(lambda: None)  # for a master: the store that follows it
+    unedited: Cell | None = None  # for a master: its shard as the last step left it, once it is edited
+    is_gradient = False
+    zeroed = False  # for a gradient: cleared in place, with nothing added since
+    prepared = True  # until then, rank 0's writes win
+    unfilled = False  # built on the meta device, and not loaded or overwritten since
+    _part: "Part | None" = None
+    _is_sharded = True
 
     def __init__(
         self,
@@ -181,20 +198,8 @@ class Store(Source, ShardedTensor):
         holders: Holders,
         cell: Cell,
     ) -> None:
-        self.key: str | None = None  # its name on all ranks, once it is on the shelf
         super().__init__(runtime, layout, dtype, device)
-        self.name, self.holders, self.cell = name, holders, cell
-        self._origin_shape, self._is_sharded = layout.shape, True
-        self.unit: Unit | None = None
-        self.residence: Residence | None = None
-        self.master: Store | None = None
-        self.working: Callable[[], Store | None] = lambda: None  # for a master: the store that follows it
-        self.unedited: Cell | None = None  # for a master: its shard as the last step left it, once it is edited
-        self.is_gradient = False
-        self.zeroed = False  # for a gradient: cleared in place, with nothing added since
-        self.prepared = True  # until then, rank 0's writes win
-        self.unfilled = False  # built on the meta device, and not loaded or overwritten since
-        self._part: Part | None = None
+        self.name, self.holders, self.cell, self._origin_shape = name, holders, cell, layout.shape
 
     def __del__(self) -> None:
         if self.key is not None:
@@ -234,7 +239,8 @@ class Store(Source, ShardedTensor):
         self.unit = self.part.unit = unit
 
     def keep_copies(self) -> None:
-        super().keep_copies()
+        if self.copies:
+            super().keep_copies()
         if self._part is not None:
             self._part.keep_copies()
 

@@ -32,7 +32,7 @@ class Mover:
         runtime.party.on_close += [lift] if lift else []
 
     def put(self, unit: Unit, part: str, values: torch.Tensor, factor: float = 1.0) -> Cell:
-        cell = self._add(unit, part, lambda tier: self._slot(tier, part, values), len(values), values.dtype)
+        cell = self._add(unit, part, lambda tier: self._slot(tier, part, values), values.numel(), values.dtype)
         cell.factor = factor
         return cell
 
@@ -159,7 +159,8 @@ class Mover:
                 raise
             return self._add(unit, part, make, numel, dtype)
         unit.cells[part].add(cell)
-        self._move_cell(cell, part, unit.tiers[part])  # making room for it may have evicted its own part
+        if unit.tiers[part] != tier:  # making room for it has evicted its own part
+            self._move_cell(cell, part, unit.tiers[part])
         return cell
 
     def _let_go(self, unit: Unit) -> None:

@@ -14,7 +14,7 @@ import torch
 from zcore._errors import ZcoreError
 from zcore._runtime.pool import Pool
 from zcore._strategies.sharding import Allocator, ShardingStrategy
-from zcore._strategies.tiers import MemorySlot
+from zcore._strategies.tiers import MemorySlot, moved
 from zcore._tensors.sharded import ShardedTensor
 from zcore._tensors.store import Store
 
@@ -97,7 +97,7 @@ class Transfers:
         """Gather stores that have the same holders. Collective."""
         up, group = self._up, stores[0].holders.group
         pinned = {store: slot for store in stores if isinstance(slot := store.cell.slot, PinnedSlot)}
-        shards = {store: store.payload.to(self._device) for store in stores if store not in pinned}
+        shards = {store: moved(store.cell.values(), self._device) for store in stores if store not in pinned}
         if up is None or not pinned:
             tensors = [_in_transit(store, shard) for store, shard in shards.items()]
             return functools.partial(_finish, tensors, self._sharding.start_gather(tensors, group, empty))

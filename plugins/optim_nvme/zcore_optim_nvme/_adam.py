@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,18 +17,15 @@ from zcore_optim_nvme import _layout, _library
 # At this step both bias corrections are exactly 1: the way to turn them off in torch's code.
 UNBIASED_STEP = 2.0**100
 
-_FORMATS = {
-    torch.float32: _library.Format.FP32,
-    torch.bfloat16: _library.Format.BF16,
-    torch.float16: _library.Format.FP16,
-}
+_NARROW = {torch.bfloat16: _library.Format.BF16, torch.float16: _library.Format.FP16}
+_FORMATS = {torch.float32: _library.Format.FP32, **_NARROW}
 # Below this many elements, waking threads costs more than it saves.
 _THREADED_SIZE = 1 << 15
 # torch's code needs temporaries. Working in pieces keeps them small, whatever the size of the tensor.
 _PIECE_SIZE = 1 << 21
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     step: float
     lr: float
     beta1: float
@@ -36,6 +34,27 @@ class _Rule(NamedTuple):
     weight_decay: float
     decoupled: bool
     grad_scale: float
+
+    @staticmethod
+    def of(
+        step: int,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        decoupled: bool,
+        bias_correction: bool,
+        maximize: bool,
+        grad_scale: float,
+    ) -> "Rule":
+        beta1, beta2 = map(float, betas)
+        if not step >= 1:
+            raise ZcoreError(f"Adam: step={step}, but steps count from 1. Increment the count before the update.")
+        if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+            raise ZcoreError(f"Adam: betas={betas} is out of range. Each must be at least 0 and below 1.")
+        count = float(step) if bias_correction else UNBIASED_STEP
+        scale = -float(grad_scale) if maximize else float(grad_scale)
+        return Rule(count, float(lr), beta1, beta2, float(eps), float(weight_decay), decoupled, scale)
 
 
 def adam_update(
@@ -61,52 +80,28 @@ def adam_update(
     `step` counts from 1. All tensors have one shape and share no memory. The moments have the weight's dtype and
     device; `grad`, which is only read, and `low` may have others.
     """
-    beta1, beta2 = map(float, betas)
-    if not step >= 1:
-        raise ZcoreError(f"Adam: step={step}, but steps count from 1. Increment the count before the update.")
-    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
-        raise ZcoreError(f"Adam: betas={betas} is out of range. Each must be at least 0 and below 1.")
+    rule = Rule.of(step, lr, betas, eps, weight_decay, decoupled, bias_correction, maximize, grad_scale)
     named = {"weight": weight, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     if low is not None:
         named["low"] = low
     _check_tensors(named)
     tensors = list(named.values())
-    flat = _layout.are_flat(tensors)
-    if flat:
+    if _layout.are_flat(tensors):
         _check_disjoint(named)
-
-    rule = _Rule(
-        step=float(step) if bias_correction else UNBIASED_STEP,
-        lr=float(lr),
-        beta1=beta1,
-        beta2=beta2,
-        eps=float(eps),
-        weight_decay=float(weight_decay),
-        decoupled=decoupled,
-        grad_scale=-float(grad_scale) if maximize else float(grad_scale),
-    )
-    library = _library.load()
-    threads = torch.get_num_threads() if threaded and weight.numel() >= _THREADED_SIZE else 1
-    if (
-        library is not None
-        and flat
-        # A tensor made from a byte buffer may be misaligned.
-        and all(tensor.is_cpu and tensor.data_ptr() % tensor.element_size() == 0 for tensor in tensors)
-        and weight.dtype == torch.float32
-        and grad.dtype in _FORMATS
-        and (low is None or low.dtype in (torch.bfloat16, torch.float16))
-        # On one thread the kernel would lose to torch's code on many.
-        and (threads == 1 or _torch_parallel() is not None)
-    ):
-        _update_natively(library, threads, rule, *tensors)
-    elif flat:
-        runs = (tensor.detach().as_strided((weight.numel(),), (1,)) for tensor in tensors)
-        for pieces in zip(*(run.split(_PIECE_SIZE) for run in runs), strict=True):
-            _update_with_torch(rule, weight.is_cpu or weight.is_cuda, *pieces)
+        update_flat(rule, threaded, tensors)
     else:
         _update_with_torch(rule, False, *tensors)
     # Writes through a pointer are invisible to autograd, which must refuse a graph that saved the old weight.
     torch.autograd.graph.increment_version([tensor for name, tensor in named.items() if name != "grad"])
+
+
+def update_flat(rule: Rule, threaded: bool, tensors: Sequence[Tensor]) -> None:
+    """`adam_update` without its checks, for plain tensors that each fill a run of memory, in the same order."""
+    if not _update_natively(rule, threaded, tensors):
+        weight = tensors[0]
+        runs = (tensor.detach().as_strided((weight.numel(),), (1,)) for tensor in tensors)
+        for pieces in zip(*(run.split(_PIECE_SIZE) for run in runs), strict=True):
+            _update_with_torch(rule, weight.is_cpu or weight.is_cuda, *pieces)
 
 
 def _check_tensors(named: dict[str, Tensor]) -> None:
@@ -146,32 +141,44 @@ def _torch_parallel() -> int | None:
         return None
 
 
-def _update_natively(library: ctypes.CDLL, threads: int, rule: _Rule, *tensors: Tensor) -> None:
+def _update_natively(rule: Rule, threaded: bool, tensors: Sequence[Tensor]) -> bool:
+    """For tensors that are flat in one order. Returns whether the kernel could take them."""
     weight, grad, exp_avg, exp_avg_sq, *low = tensors
-    update = _library.Update(
-        weight=weight.data_ptr(),
-        grad=grad.data_ptr(),
-        exp_avg=exp_avg.data_ptr(),
-        exp_avg_sq=exp_avg_sq.data_ptr(),
-        low=low[0].data_ptr() if low else None,
-        size=weight.numel(),
-        grad_format=_FORMATS[grad.dtype],
-        low_format=_FORMATS[low[0].dtype] if low else 0,
-        grad_scale=rule.grad_scale,
-        l2_penalty=0.0 if rule.decoupled else rule.weight_decay,
-        weight_factor=1 - rule.lr * rule.weight_decay if rule.decoupled else 1.0,
-        one_minus_beta1=1 - rule.beta1,
-        beta2=rule.beta2,
-        one_minus_beta2=1 - rule.beta2,
-        sqrt_factor=1 / math.sqrt(1 - rule.beta2**rule.step),
-        eps=rule.eps,
-        step_size=rule.lr / (1 - rule.beta1**rule.step),
-    )
+    library, size, addresses = _library.load(), weight.numel(), []
+    threads = torch.get_num_threads() if threaded and size >= _THREADED_SIZE else 1
+    for tensor in tensors:
+        # A tensor made from a byte buffer may be misaligned.
+        if not tensor.is_cpu or tensor.numel() != size or (address := tensor.data_ptr()) % tensor.itemsize:
+            return False
+        addresses.append(address)
+    formats = _FORMATS.get(grad.dtype), _NARROW.get(low[0].dtype) if low else 0
+    if library is None or None in formats or not weight.dtype is exp_avg.dtype is exp_avg_sq.dtype is torch.float32:
+        return False
+    if threads > 1 and _torch_parallel() is None:  # on one thread the kernel would lose to torch's code on many
+        return False
+    update = _library.Update(*addresses, *[None] * (not low), size, *formats, *_constants(rule))
     library.zcore_adam(update, _torch_parallel(), threads)
+    return True
+
+
+@functools.lru_cache(maxsize=16)
+def _constants(rule: Rule) -> tuple[float, ...]:
+    """The last fields of `_library.Update`, in their order."""
+    return (
+        rule.grad_scale,
+        0.0 if rule.decoupled else rule.weight_decay,
+        1 - rule.lr * rule.weight_decay if rule.decoupled else 1.0,
+        1 - rule.beta1,
+        rule.beta2,
+        1 - rule.beta2,
+        1 / math.sqrt(1 - rule.beta2**rule.step),
+        rule.eps,
+        rule.lr / (1 - rule.beta1**rule.step),
+    )
 
 
 @torch.no_grad()
-def _update_with_torch(rule: _Rule, may_fuse: bool, *tensors: Tensor) -> None:
+def _update_with_torch(rule: Rule, may_fuse: bool, *tensors: Tensor) -> None:
     weight, grad, exp_avg, exp_avg_sq, *low = tensors
     # The gradient crosses devices in its own, narrower dtype, and is scaled in the wider one.
     grad = grad.to(weight.device)

@@ -1,15 +1,17 @@
 """`offload="host"`: optimizer state lives in host memory, and Adam runs there on the native kernel."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from zcore import OffloadStrategy, ShardUpdate, Slot, Step
-from zcore_optim_nvme._adam import adam_update
+from zcore import OffloadStrategy, ShardUpdate, Step
+from zcore_optim_nvme._adam import Rule, update_flat
 from zcore_optim_nvme._optimizers import CPUAdam, HybridAdam
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, CPUAdam, HybridAdam)
 _BEYOND_THE_KERNEL = ("amsgrad", "capturable", "differentiable")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # adding a Python number takes three times as long
 
 
 class HostOffload(OffloadStrategy):
@@ -23,44 +25,46 @@ class HostOffload(OffloadStrategy):
 
 def update_in_memory(step: Step, shards: Sequence[ShardUpdate], threaded: bool = True) -> None:
     is_adam = type(step.optimizer) in _ADAMS
+    rules: dict[tuple[int, int, float], Rule] = {}
     others = []
     for shard in shards:
         weight = shard.weight.read() if is_adam else None
         if weight is None or weight.dtype != torch.float32 or any(map(shard.options.get, _BEYOND_THE_KERNEL)):
             others.append(shard)
-        else:
-            _adam(shard, weight.cpu(), threaded)
+            continue
+        key = id(shard.options), _count_step(shard), float(shard.grad_scale)
+        if key not in rules:
+            rules[key] = _rule(shard.options, *key[1:])
+        _adam(shard, weight, rules[key], threaded)
     step.run(others)
 
 
-def _adam(shard: ShardUpdate, weight: torch.Tensor, threaded: bool) -> None:
-    options, state = shard.options, shard.state
+def _count_step(shard: ShardUpdate) -> int:
+    state = shard.state
     if not state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        state["exp_avg"], state["exp_avg_sq"] = (shard.tier.zeros(shard.numel, weight.dtype) for _ in range(2))
-    state["step"] = state["step"] + 1
-    moments: list[Slot] = [state["exp_avg"], state["exp_avg_sq"]]
-    exp_avg, exp_avg_sq = (slot.read() for slot in moments)
-    low = None if shard.working is None else shard.working.read()
-    if low is not None and not low.is_cpu:  # cast in the same pass, and send half the bytes
-        low = torch.empty_like(low, device="cpu")
-    adam_update(
-        weight,
-        shard.grad.read().cpu(),
-        exp_avg,
-        exp_avg_sq,
-        step=int(state["step"]),
-        lr=options["lr"],
-        betas=options["betas"],
-        eps=options["eps"],
-        weight_decay=options["weight_decay"],
-        decoupled=options["decoupled_weight_decay"],
-        bias_correction=options.get("bias_correction", True),
-        maximize=options["maximize"],
-        grad_scale=float(shard.grad_scale),
-        low=low,
-        threaded=threaded,
-    )
-    for slot, values in zip([shard.weight, *moments, shard.working], [weight, exp_avg, exp_avg_sq, low], strict=True):
-        if slot is not None and values is not None:
-            slot.write(values)
+        state["exp_avg"], state["exp_avg_sq"] = (shard.tier.zeros(shard.numel, torch.float32) for _ in range(2))
+    state["step"] = state["step"] + _ONE
+    return int(state["step"].item())
+
+
+def _rule(options: dict[str, Any], step: int, grad_scale: float) -> Rule:
+    numbers = (options[key] for key in ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"))
+    lr, betas, eps, decay, decoupled = numbers
+    corrected = options.get("bias_correction", True)
+    return Rule.of(step, lr, betas, eps, decay, decoupled, corrected, options["maximize"], grad_scale)
+
+
+def _adam(shard: ShardUpdate, weight: torch.Tensor, rule: Rule, threaded: bool) -> None:
+    first, second, working = shard.state["exp_avg"], shard.state["exp_avg_sq"], shard.working
+    tensors = [weight, shard.grad.read(), first.read(), second.read()]
+    if working is not None:  # it is cast in the same pass, so half the bytes go to a device
+        low = working.read()
+        tensors.append(low if low.is_cpu else torch.empty_like(low, device="cpu"))
+    tensors = [each if each.is_cpu and each.is_contiguous() else each.cpu().contiguous() for each in tensors]
+    update_flat(rule, threaded, tensors)
+    shard.weight.write(tensors[0])
+    first.write(tensors[2])
+    second.write(tensors[3])
+    if working is not None:
+        working.write(tensors[4])

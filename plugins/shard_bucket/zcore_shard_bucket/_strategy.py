@@ -89,7 +89,7 @@ def _gather(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Alloca
         if len(bucket) == 1:
             bucket[0].set_whole(rows)
             return
-        columns = rows.view(world, len(mine)).split_with_sizes([len(shard) for shard in shards], dim=1)
+        columns = rows.view(world, len(mine)).split_with_sizes([shard.numel() for shard in shards], dim=1)
         for tensor, column in zip(bucket, columns, strict=True):
             tensor.set_whole(column.clone(memory_format=torch.contiguous_format).view(-1))
 
@@ -99,12 +99,14 @@ def _gather(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Alloca
 def _reduce(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
     world = group.size()
     sizes = [tensor.shard_size(world) for tensor in bucket]
-    columns = [
-        _padded(tensor, size * world, empty).view(world, size) for tensor, size in zip(bucket, sizes, strict=True)
-    ]
-    rows = columns[0] if len(bucket) == 1 else torch.cat(columns, dim=1)
-    total = empty(sum(sizes), rows.dtype, rows.device)
-    summed = reduce_scatter(total, rows, group, empty)
+    wholes = [tensor.payload for tensor in bucket]
+    total = empty(sum(sizes), wholes[0].dtype, wholes[0].device)
+    if world == 1:
+        torch.cat([whole if whole.dim() == 1 else whole.reshape(-1) for whole in wholes], out=total)
+        summed = in_turn([])
+    else:
+        columns = [_as_rows(whole, world, size, empty) for whole, size in zip(wholes, sizes, strict=True)]
+        summed = reduce_scatter(total, columns[0] if len(bucket) == 1 else torch.cat(columns, dim=1), group, empty)
 
     def wait() -> None:
         summed()
@@ -114,11 +116,12 @@ def _reduce(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Alloca
     return wait
 
 
-def _padded(tensor: ShardedTensor, size: int, empty: Allocator) -> torch.Tensor:
-    flat = tensor.payload.reshape(-1)
-    if len(flat) == size:
-        return flat
-    padded = empty(size, flat.dtype, flat.device)
-    padded[: len(flat)] = flat
-    padded[len(flat) :] = 0
-    return padded
+def _as_rows(whole: torch.Tensor, world: int, size: int, empty: Allocator) -> torch.Tensor:
+    """One row for each rank, padded with zeros."""
+    numel = whole.numel()
+    if numel == world * size:
+        return whole.contiguous().view(world, size)
+    padded = empty(world * size, whole.dtype, whole.device)
+    padded[:numel] = whole.reshape(-1)
+    padded[numel:] = 0
+    return padded.view(world, size)

@@ -28,8 +28,7 @@ def all_gather(rows: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup)
 
 def reduce_scatter(total: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup, empty: Allocator) -> Wait:
     """Fill `total` with the sum over all ranks of the row that belongs to this one."""
-    if not len(total) or group.size() == 1:
-        total.copy_(rows[0])
+    if not len(total):
         return lambda: None
     total, rows = total.view(total.dtype.to_real()), rows.view(rows.dtype.to_real())
     if not is_gloo(total, group):
