@@ -2,14 +2,20 @@
 
 import functools
 import importlib
+import inspect
 import re
+import sys
+import tomllib
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import zcore
 from support import ROOT, run, spawn_on_sim, stack, torchrun
 from zcore_zoo import compare, model_zoo, simdevice, spawn
+
+PLUGINS = [f"zcore_{path.name}" for path in sorted(ROOT.glob("plugins/*"))]
 
 
 def python_blocks(page):
@@ -20,8 +26,7 @@ def python_blocks(page):
 def guide():
     names = {}
     for block in python_blocks("docs/writing-a-plugin.md"):
-        if "conformance(" not in block:
-            exec(block, names)
+        exec(block, names)
     return names
 
 
@@ -30,7 +35,7 @@ def test_the_readmes_loop_runs(tmp_path):
     assert "loss" in run(torchrun("train.py"), cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize("page", ["checkpoints", "nvme", "planning", "transformers"])
+@pytest.mark.parametrize("page", ["api", "nvme", "planning", "transformers"])
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     def rank():
         model_zoo["gpt2"].model_fn().save_pretrained("base")
@@ -43,6 +48,29 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     model_zoo["gpt2"].preload()
     assert python_blocks(f"docs/{page}.md")
     spawn(rank, 1)
+
+
+def test_the_checkpoint_pages_code_and_command_run(tmp_path):
+    run([sys.executable, "-c", python_blocks("docs/checkpoints.md")[0]], cwd=tmp_path)
+    command = re.search(r"(?m)^zcore export .*", (ROOT / "docs/checkpoints.md").read_text())[0]
+    run([sys.executable, "-m", *command.split()], cwd=tmp_path)
+    assert load_file(tmp_path / "out/model.safetensors")["weight"].dtype == torch.bfloat16
+
+
+def test_the_guides_package_gives_its_strategy_a_name(tmp_path):
+    page, blocks = (ROOT / "docs/writing-a-plugin.md").read_text(), python_blocks("docs/writing-a-plugin.md")
+    entries = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])["project"]["entry-points"]["zcore"]
+    files = {
+        "my_package/plugin.py": f"import zcore\n{blocks[-1]}",
+        "my_package/strategy.py": "".join(blocks[:2]),
+        "mine-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: mine\nVersion: 1",
+        "mine-1.dist-info/entry_points.txt": "[zcore]\n" + "\n".join(map(" = ".join, entries.items())),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    code = "import zcore; print(zcore.launch(placement={'name': 'host_tail', 'fraction': 0.25}).placement.fraction)"
+    assert run([sys.executable, "-c", code], cwd=tmp_path).stdout == "0.25\n"
 
 
 def test_the_settings_files_in_the_docs_launch(tmp_path):
@@ -67,12 +95,16 @@ def test_every_link_leads_somewhere():
             )
 
 
-@pytest.mark.parametrize(
-    "package", ["zcore", "zcore_zoo", *(f"zcore_{path.name}" for path in sorted(ROOT.glob("plugins/*")))]
-)
+@pytest.mark.parametrize("package", ["zcore", "zcore_zoo", "zcore_zoo.simdevice", *PLUGINS])
 def test_every_public_name_is_documented(package):
     text = "".join(page.read_text() for page in [*ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")])
-    assert [name for name in importlib.import_module(package).__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+    module = importlib.import_module(package)
+    names = set(module.__all__)
+    for cls in filter(inspect.isclass, [getattr(module, name) for name in names]):
+        foreign = [base for base in cls.__mro__ if not base.__module__.startswith("zcore")]
+        own = {name for name in [*vars(cls), *inspect.get_annotations(cls)] if not name.startswith("_")}
+        names |= {name for name in own if not any(hasattr(base, name) for base in foreign)}
+    assert [name for name in sorted(names) if not re.search(rf"[`.(]{name}\b", text)] == []
 
 
 def test_the_guides_sharding():

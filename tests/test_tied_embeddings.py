@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -16,14 +15,16 @@ WORDS, WIDTH = 4099, 257
 
 
 class Tied(nn.Module):
-    def __init__(self, lookup=lambda table, tokens: table(tokens), **options):
+    def __init__(self, lookup=lambda table, tokens: table(tokens), adapted=False, **options):
         super().__init__()
         torch.manual_seed(0)
         self.table, self.body, self.lookup = nn.Embedding(WORDS, WIDTH, **options), nn.Linear(WIDTH, WIDTH), lookup
+        self.adapter = nn.Parameter(torch.zeros(WORDS, WIDTH)) if adapted else None
 
     def forward(self, tokens):
         hidden = self.body(self.lookup(self.table, tokens))
-        return hidden, F.linear(hidden, self.table.weight)
+        head = self.table.weight.T
+        return hidden, hidden @ (head if self.adapter is None else head + self.adapter.T)
 
 
 def batch():
@@ -54,6 +55,14 @@ def doubled_by_a_hook(model):
     once(model)
 
 
+def halved_by_a_hook_on_the_node(model):
+    def hook(module, tokens, rows):
+        rows.grad_fn.register_hook(lambda gradients, _: (gradients[0] / 2,))
+
+    model.table.register_forward_hook(hook)
+    once(model)
+
+
 def after_autograd_grad(model):
     (gradient,) = torch.autograd.grad(model(batch())[1].square().mean(), model.table.weight)
     (model(batch())[1].square().mean() * gradient[5].norm()).backward()
@@ -74,6 +83,8 @@ CASES = {  # the model's options, its passes, and how many lookups' rows are add
     "scaled by frequency": ({"scale_grad_by_freq": True}, once, 0),
     "checkpointed": ({"lookup": lambda table, tokens: checkpoint(table, tokens, use_reentrant=False)}, once, 0),
     "hooked": ({}, doubled_by_a_hook, 0),
+    "hooked on the node": ({}, halved_by_a_hook_on_the_node, 0),
+    "sharing its gradient's memory": ({"adapted": True}, once, 1),
     "autograd.grad": ({}, after_autograd_grad, None),
     "second order": ({}, with_a_penalty, None),
 }

@@ -52,7 +52,7 @@ class Hooks(Protocol):
 
     @_hookspec
     def zcore_models(self) -> Mapping[str, Factory]:
-        """Functions that are given the model zoo and register entries in it."""
+        """Functions that are given an object with the zoo's `register` and `register_case`, and add entries."""
 
     @_hookspec
     def zcore_status(self) -> str:

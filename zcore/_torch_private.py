@@ -233,11 +233,15 @@ def has_accumulator_hooks(parameter: torch.Tensor) -> bool:
         return False
     with unobserved(), torch.enable_grad():
         node: Any = torch.autograd.graph.get_gradient_edge(parameter).node
-    handles = [register(lambda *_: None) for register in (node.register_hook, node.register_prehook)]
-    found = any(len(handle.hooks_dict_ref()) > 1 for handle in handles)
+    return hook_counter(node.register_hook, node.register_prehook)() > 0
+
+
+def hook_counter(*registers: Callable[..., Any]) -> Callable[[], int]:
+    """Counts the hooks that these methods of nodes have registered by the time it is called."""
+    handles = [register(lambda *_: None) for register in registers]
     for handle in handles:
         handle.remove()
-    return found
+    return lambda: sum(len(handle.hooks_dict_ref() or ()) for handle in handles)
 
 
 def looked_up_rows(node: Any) -> tuple[torch.Tensor, int] | None:
@@ -280,6 +284,7 @@ def hook_first_after_accumulation(parameter: torch.Tensor, hook: Callable[[Any],
 
 # Modules and optimizers
 
+COMPILED_MODULE = "_orig_mod"  # the attribute, and so the part of a key, under which torch.compile keeps a module
 NormWithStatistics = torch.nn.modules.batchnorm._NormBase
 
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from zcore_zoo import simdevice
     from zcore_zoo._case import Case
     from zcore_zoo._compare import compare
     from zcore_zoo._kit.pytest_plugin import conformance
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from zcore_zoo._spawn import spawn
     from zcore_zoo._trainers import Trainer
 
-__all__ = ["Case", "Entry", "Trainer", "compare", "conformance", "live_bytes", "model_zoo", "spawn"]
+__all__ = ["Case", "Entry", "Trainer", "compare", "conformance", "live_bytes", "model_zoo", "simdevice", "spawn"]
 
 # pytest and zcore import this package's entry modules at start-up, so it must not import torch.
 _HOMES = {
@@ -29,6 +30,11 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "simdevice":
+            return importlib.import_module(f"{__name__}.simdevice")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

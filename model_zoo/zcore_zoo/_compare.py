@@ -100,7 +100,7 @@ def _train(
                 note("value", lambda: {"value": value})  # noqa: B023
         note("final", trainer.weights, "after training")
     finally:
-        trainer.close()
+        trainer._close()
     return seen, start
 
 

@@ -22,7 +22,7 @@ class Trainer(abc.ABC):
     optimizer: Any
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.models: list[Any] = []
+        self._models: list[Any] = []
         self.dtype = _LOW.get(settings.get("precision", "fp32"), torch.float32)
         """The dtype that the weights compute in."""
         self._observe: Callable[[str, Callable[[], Mapping[str, torch.Tensor]]], None] = lambda kind, read: None
@@ -51,10 +51,10 @@ class Trainer(abc.ABC):
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Every model's weights and buffers. Trained weights are in fp32."""
-        states = [self._state(model) for model in self.models]
+        states = [self._state(model) for model in self._models]
         return states[0] | {f"{k} of model {n}": v for n, state in enumerate(states) if n for k, v in state.items()}
 
-    def close(self) -> None:  # noqa: B027
+    def _close(self) -> None:  # noqa: B027
         pass
 
     def _state(self, model: Any) -> dict[str, torch.Tensor]:
@@ -74,13 +74,13 @@ class Zcore(Trainer):
 
     def add(self, make_model: Callable[[], Any], make_optimizer: _MakeOptimizer) -> tuple[Any, Any]:
         with self.engine.init() if self._init else contextlib.nullcontext():
-            self.models.append(make_model())
-        return self.engine.prepare(self.models[-1], make_optimizer(self.models[-1]))
+            self._models.append(make_model())
+        return self.engine.prepare(self._models[-1], make_optimizer(self._models[-1]))
 
     def clip(self, max_norm: float) -> torch.Tensor:
         return self.engine.clip_grad_norm_(self.model, max_norm)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self.engine.close()
 
     def _backward(self, loss: torch.Tensor, alone: bool, options: dict[str, Any]) -> None:
@@ -100,14 +100,14 @@ class Plain(Trainer):
             first = [tensor.detach()]
             dist.broadcast_object_list(first, device=torch.device("cpu"))
             tensor.data.copy_(first[0].clone())
-        self.models.append(model.to(self._device))
+        self._models.append(model.to(self._device))
         return model, make_optimizer(model)
 
     def clip(self, max_norm: float) -> torch.Tensor:
         return torch.nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
 
     def _parameters(self) -> list[torch.nn.Parameter]:
-        return [parameter for model in self.models for parameter in model.parameters()]
+        return [parameter for model in self._models for parameter in model.parameters()]
 
     def _backward(self, loss: torch.Tensor, alone: bool, options: dict[str, Any]) -> None:
         loss.backward(**options)

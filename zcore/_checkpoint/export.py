@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from zcore import _torch_private as private
 from zcore._checkpoint import folder, manifest, tensorfile
 from zcore._checkpoint.reader import Checkpoint, Saved
 from zcore._checkpoint.tensorfile import Item, name_of
@@ -27,7 +28,7 @@ _CONFIGS = ("config", "generation_config")
 
 def export_notes(model: Any) -> dict[str, Any]:
     """What a transformers model needs besides its tensors, to be opened where its training script is not."""
-    model = getattr(model, "_orig_mod", model)
+    model = getattr(model, private.COMPILED_MODULE, model)
     if any(getattr(module, "peft_config", None) for module in model.modules()):
         return {"transformers": {"adapter": True}}
     if getattr(type(model), "config_class", None) is None:

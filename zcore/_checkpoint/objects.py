@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._optim.binding import Binding, bind
 from zcore._optim.kinds import Update
@@ -75,7 +76,7 @@ def describe_groups(optimizer: torch.optim.Optimizer) -> list[list[list[Any]]]:
 
 def plain_name(key: str) -> str:
     """Without what torch.compile adds."""
-    return key.replace("_orig_mod.", "")
+    return key.replace(f"{private.COMPILED_MODULE}.", "")
 
 
 def other_buffers(model: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -33,8 +33,7 @@ class NativeReads:
     @private.uncompiled
     def look_up(self, parameter: PagedTensor) -> None:
         source = parameter._zcore_source
-        stays = self._lookups is None and source.whole is not None and getattr(source, "residence", source) is None
-        if not stays and self._runtime.passes.running():
+        if self._runtime.passes.running():
             source = getattr(source, "part", source)
             source.hand_out()
             if self._lookups is not None:

@@ -13,10 +13,9 @@ from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._runtime.runtime import Runtime
 from zcore._sizes import format_size
+from zcore._strategies.tiers import HOST
 from zcore._tensors.paged import PagedTensor, plain, whole_store
 from zcore._tensors.store import Store
-
-_HOST = torch.device("cpu")
 
 
 def hook(module: torch.nn.Module, is_root: bool) -> None:
@@ -42,8 +41,8 @@ def require_room(tensors: Iterable[object]) -> None:
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     store = whole_store(tensor)
     if store is None:
-        return (plain(tensor) if isinstance(tensor, PagedTensor) else tensor).to(_HOST)
-    return store.layout.view(store.runtime.pager.exact_copy(store.exact, _HOST)).detach()
+        return (plain(tensor) if isinstance(tensor, PagedTensor) else tensor).to(HOST)
+    return store.layout.view(store.runtime.pager.exact_copy(store.exact, HOST)).detach()
 
 
 @attrs.frozen

@@ -35,7 +35,10 @@ def ensure_process_group(device: torch.device, timeout: float) -> None:
         else:
             dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
     except (RuntimeError, ValueError) as error:
-        raise ZcoreError(f"The ranks could not find each other: {error} Start every rank with torchrun.") from error
+        raise ZcoreError(
+            f"The ranks could not find each other: {error} Check that every rank has started and can reach "
+            "MASTER_ADDR:MASTER_PORT. With several interfaces, set GLOO_SOCKET_IFNAME."
+        ) from error
     atexit.register(_destroy_process_group, os.getpid())
 
 

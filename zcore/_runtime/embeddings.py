@@ -5,7 +5,7 @@ faults, that is a tenth of GPT-2's step. On a device it is cheap, and finding th
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,8 @@ def take_rows(nodes: Sequence[Any]) -> None:
         running: list[int] = []
         others[0].register_prehook(functools.partial(_note, running))
         for node in lookups[leaf]:
-            node.register_prehook(functools.partial(_take, leaf, running))
+            hooks = private.hook_counter(node.register_prehook, node.register_hook, leaf.register_prehook)
+            node.register_prehook(functools.partial(_take, leaf, running, hooks))
 
 
 @private.uncompiled
@@ -45,12 +46,14 @@ def _note(running: list[int], gradients: tuple[torch.Tensor | None, ...]) -> Non
 
 
 @private.uncompiled
-def _take(leaf: Any, running: list[int], gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
+def _take(
+    leaf: Any, running: list[int], hooks: Callable[[], int], gradients: tuple[torch.Tensor | None]
+) -> tuple[None] | None:
     """Only where the other use has run in this backward, so that a dense gradient is on its way."""
     weight, (gradient,) = weight_at(leaf), gradients
     if running != [private.backward_number()] or gradient is None or torch.is_grad_enabled():
         return None
-    if type(gradient) is not torch.Tensor or not private.only_accumulates(leaf):
+    if type(gradient) is not torch.Tensor or hooks() > 1 or not private.only_accumulates(leaf):
         return None
     if (found := private.looked_up_rows(private.current_node())) is None:
         return None

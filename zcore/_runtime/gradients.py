@@ -57,7 +57,8 @@ class Gradients:
         current = runtime.passes.current() if runtime.settings.stage > 1 else None
         self.hold(weight, gradient)
         if current is not None and gradient.shape == weight.data.part.layout.shape:
-            current.gradient_arrived(weight)
+            # Rows are added in place only once autograd has let go of the gradient.
+            current.gradient_arrived(weight, may_wait=weight.rows is not None)
         if runtime.shelf.is_crowded():  # deliveries wait on the host, whatever tier their gradients belong in
             with runtime.party.lock, runtime.joint_work("the gradients"):
                 self._take_deliveries()
@@ -69,7 +70,7 @@ class Gradients:
         self._unsettled = True
         with private.unobserved():
             gradient, layout = gradient if gradient.layout is torch.strided else gradient.to_dense(), data.part.layout
-            if data.part is not data and gradient.shape != layout.shape:
+            if gradient.shape != layout.shape:
                 self._runtime.shelf.deliver(weight.index, data, data.layout.flatten(gradient))
                 return
             flat = layout.flatten(gradient)
@@ -254,7 +255,9 @@ class Gradients:
         self._holding.discard(weight)
         data = weight.data.part
         dtype = self._travel_dtype if data.dtype in DTYPES.values() else data.dtype
-        if flat is None or flat.dtype != dtype:
+        if flat is not None and rows is not None:
+            flat = flat.detach()  # without the base that a view keeps, so that any other user of its memory shows
+        if flat is None or flat.dtype != dtype or (rows is not None and private.memory_is_shared(flat)):
             buffer = self._runtime.allocator(weight.unit)(data.numel, dtype, data.device)
             flat = buffer.zero_() if flat is None else buffer.copy_(flat)
         if rows is not None:

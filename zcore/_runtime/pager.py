@@ -10,7 +10,7 @@ from zcore import _torch_private as private
 from zcore._errors import FORKED, ZcoreError
 from zcore._runtime.units import Unit
 from zcore._strategies.sharding import fresh
-from zcore._strategies.tiers import MemorySlot
+from zcore._strategies.tiers import HOST, MemorySlot
 from zcore._tensors.layout import checksum
 from zcore._tensors.store import Source, Store
 from zcore._tiers.transfers import Gathered
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _WINDOW = 2  # residences that stay after their use
 _WIDEST = 8  # and when one native call may be reading them all
-_HOST = torch.device("cpu")
 
 
 @attrs.define(eq=False)
@@ -86,7 +85,7 @@ class Pager:
         with private.unobserved():
             if store.whole is not None and not (self._runtime.sharding.tolerance and store.prepared):
                 return store.whole.to(device or store.device, copy=True)
-            flat = torch.empty(store.numel, dtype=store.dtype, device=_HOST)
+            flat = torch.empty(store.numel, dtype=store.dtype, device=HOST)
             self._runtime.shelf.fetch([store], [flat])
             return flat.to(device or store.device)
 
@@ -186,7 +185,7 @@ class Pager:
             wholes = current.take(unit) if unit is not None and current is not None else None
             if wholes is None:
                 empty = fresh if unit is None else runtime.allocator(unit)
-                wholes = [empty(each.numel, each.dtype, _HOST) for each in stores]
+                wholes = [empty(each.numel, each.dtype, HOST) for each in stores]
                 runtime.shelf.fetch(stores, wholes)
                 wholes = [whole.to(store.device) for whole in wholes]
         residence = None if unit is not None and unit.pins and store.part is store else Residence({})

@@ -90,7 +90,7 @@ class Pass:
             self._issue_ready()
             return self._gathering.pop(place)() if place in self._gathering else None
 
-    def gradient_arrived(self, weight: Weight) -> None:
+    def gradient_arrived(self, weight: Weight, may_wait: bool) -> None:
         unit = weight.unit
         self._trace_gradient(weight)
         with self._lock:
@@ -102,7 +102,7 @@ class Pass:
                 due = len(behind) > _HELD_BACK or self._is_ready()
         if place is None:
             self._runtime.gradients.deliver(weight)
-        elif due:
+        elif due and not may_wait:
             with self._working(f"the gradients of {unit.name}"):
                 if len(behind) > _HELD_BACK:
                     self._issue_through(min(behind))

@@ -15,10 +15,10 @@ import torch
 from zcore._errors import ZcoreError
 from zcore._ranks.links import Buffers, Message
 from zcore._ranks.party import Party
+from zcore._strategies.tiers import HOST
 from zcore._tensors.layout import bytes_of
 from zcore._tensors.store import Cell, Holders, Store
 
-_HOST = torch.device("cpu")
 _APART = 1 << 26  # bytes of delivered gradients that are kept apart by sender, to be summed in a repeatable order
 
 
@@ -131,7 +131,7 @@ class Shelf:
 
     def fetch_parcel(self, holders: Holders, owner: int, key: str) -> Any:
         data = self._call(holders.row[owner], "parcel", {"key": key}, "optimizer state")
-        return torch.load(io.BytesIO(data), map_location=_HOST, weights_only=True)
+        return torch.load(io.BytesIO(data), map_location=HOST, weights_only=True)
 
     def _call(self, rank: int, verb: str, request: Message, subject: str, **options: Any) -> bytearray:
         return self._party.call(rank, verb, request | {"after": self._published}, subject, **options)

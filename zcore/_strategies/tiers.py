@@ -5,6 +5,8 @@ import abc
 import attrs
 import torch
 
+HOST = torch.device("cpu")
+
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`to` takes several times as long to find that it has nothing to do."""
@@ -33,7 +35,7 @@ class Slot(abc.ABC):
 class Tier(abc.ABC):
     """The kernel provides "device" and "host". An offload strategy may add others, such as a disk."""
 
-    device: torch.device = torch.device("cpu")
+    device: torch.device = HOST
     """Where its slots are read to, and so where an optimizer that keeps its state here runs."""
 
     capacity: int

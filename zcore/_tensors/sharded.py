@@ -14,13 +14,6 @@ class ShardedTensor:
         self._origin_shape = tensor.shape
         self._is_sharded = False
 
-    @staticmethod
-    def from_shard(shard: torch.Tensor, origin_shape: torch.Size) -> "ShardedTensor":
-        tensor = object.__new__(ShardedTensor)
-        tensor._payload = shard.detach() if shard.requires_grad else shard
-        tensor._origin_shape, tensor._is_sharded = origin_shape, True
-        return tensor
-
     @property
     def payload(self) -> torch.Tensor:
         """The flat shard while sharded, else the whole tensor."""
@@ -56,6 +49,13 @@ class ShardedTensor:
 
     def __repr__(self) -> str:
         return f"ShardedTensor(origin_shape={list(self._origin_shape)}, is_sharded={self._is_sharded})"
+
+
+def from_shard(shard: torch.Tensor, origin_shape: torch.Size) -> ShardedTensor:
+    tensor = object.__new__(ShardedTensor)
+    tensor._payload = shard.detach() if shard.requires_grad else shard
+    tensor._origin_shape, tensor._is_sharded = origin_shape, True
+    return tensor
 
 
 class ShardedParam:

@@ -14,11 +14,9 @@ import torch
 from zcore._errors import ZcoreError
 from zcore._runtime.pool import Pool
 from zcore._strategies.sharding import Allocator, ShardingStrategy
-from zcore._strategies.tiers import MemorySlot, moved
-from zcore._tensors.sharded import ShardedTensor
+from zcore._strategies.tiers import HOST, MemorySlot, moved
+from zcore._tensors.sharded import ShardedTensor, from_shard
 from zcore._tensors.store import Store
-
-_HOST = torch.device("cpu")
 
 Gathered = Callable[[], list[torch.Tensor]]
 """Finishes a gather, and gives the whole tensors, flat."""
@@ -84,8 +82,8 @@ class Transfers:
     def pin(self, values: torch.Tensor) -> MemorySlot:
         """Put values in host memory that the device can read and write by itself."""
         if self._down is None:
-            return MemorySlot(values.to(_HOST))
-        slot = PinnedSlot(self.pinned.empty(len(values), values.dtype, _HOST), self._down)
+            return MemorySlot(values.to(HOST))
+        slot = PinnedSlot(self.pinned.empty(len(values), values.dtype, HOST), self._down)
         if values.is_cpu:
             slot.tensor.copy_(values)
             return slot
@@ -138,7 +136,7 @@ class Transfers:
 
 
 def _in_transit(store: Store, shard: torch.Tensor) -> ShardedTensor:
-    return ShardedTensor.from_shard(shard, torch.Size([store.numel]))
+    return from_shard(shard, torch.Size([store.numel]))
 
 
 def _finish(tensors: Sequence[ShardedTensor], wait: Callable[[], None]) -> list[torch.Tensor]:
@@ -149,7 +147,7 @@ def _finish(tensors: Sequence[ShardedTensor], wait: Callable[[], None]) -> list[
 def _pinned(device: torch.device, size: int) -> torch.Tensor:
     """torch's allocator for CUDA rounds up to a power of two, so there pages of our own are registered."""
     if device.type != "cuda" or size < mmap.PAGESIZE:
-        return torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device=HOST, pin_memory=True)
     pages, runtime = mmap.mmap(-1, size), torch.cuda.cudart()
     address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     portable = 1

@@ -11,11 +11,9 @@ import torch
 import zcore
 from zcore_zoo import simdevice
 from zcore_zoo._compare import compare
-from zcore_zoo._kit import contract, memory
+from zcore_zoo._kit import KINDS, contract, memory
 from zcore_zoo._registry import Entry, model_zoo
 from zcore_zoo._spawn import spawn
-
-KINDS = ("sharding", "placement", "offload", "topology")
 
 
 @attrs.frozen
@@ -63,7 +61,7 @@ def checks(
     if table["name"] not in (known := zcore.installed(kind)):
         raise zcore.ZcoreError(f'{kind} "{table["name"]}" is not installed (installed: {", ".join(known) or "none"}).')
     make = functools.partial(known[table["name"]], **options)
-    settings: dict[str, Any] = {"sharding": _some_sharding(), kind: table, "device": device}
+    settings: dict[str, Any] = {**_some_sharding(), kind: table, "device": device}
     prefix, found = f"{kind}-{table['name']}", []
     if kind == "sharding":
         for rule, size in itertools.product(contract.RULES, sorted({1, 2, 3, *ranks})):
@@ -98,6 +96,7 @@ def _runs(entry: Entry, device: str, lossy: bool) -> Iterator[tuple[Entry, str, 
             yield entry, "bf16-", {"precision": "bf16"}
 
 
-def _some_sharding() -> str:
+def _some_sharding() -> dict[str, str]:
+    """Another than the default, if that is not installed."""
     known = zcore.installed("sharding")
-    return next((name for name in ("bucket", "tensor", *known) if name in known), "bucket")
+    return next(({"sharding": name} for name in ("tensor", *known) if name in known and "bucket" not in known), {})

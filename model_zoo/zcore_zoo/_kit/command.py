@@ -6,13 +6,14 @@ import tomllib
 from typing import Any
 
 import zcore
+from zcore_zoo._kit import KINDS
 
 
 class Check:
     """Run a strategy against the model zoo, and compare it with plain PyTorch."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("kind", choices=["sharding", "placement", "offload", "topology"])
+        parser.add_argument("kind", choices=KINDS)
         parser.add_argument("name")
         parser.add_argument("--option", action="append", default=[], metavar="KEY=VALUE", help="a value is TOML")
         parser.add_argument("--models", metavar="NAME_OR_TAG", help="only these zoo entries")

@@ -152,7 +152,7 @@ def test_transfers_run_ahead_on_their_own_stream_from_pinned_buffers_of_exact_si
 def test_a_larger_batch_on_one_rank_makes_room_and_changes_nothing(told):
     def rank():
         reference, limit = stack(LAYERS, WIDTH), 3 * MODEL
-        _, model, optimizer = job(device_memory=limit if told else None)
+        _, model, optimizer = job(device_memory=limit if told else None, sharding="bucket")
         simdevice.set_capacity(None if told else limit)
         own, moved = adam(reference), []
         for rows in ([2, 2], [2, 2], [2, 100], [2, 100], [2, 100]):

@@ -48,7 +48,7 @@ def test_non_model_data_is_exact(device):
     """One rank gathers in place, so a forward period adds only its two outputs to the earlier activations."""
 
     def rank():
-        engine, model, _ = prepared(stack(3, 16), unit_size=0, placement="auto")
+        engine, model, _ = prepared(stack(3, 16), unit_size=0, placement="auto", sharding="bucket")
         model(torch.ones(100, 16, device=device))
         activation = 100 * 16 * 4
         assert engine.placement.stats.non_model_data_list("device") == [n * activation for n in (3, 4, 5)]

@@ -87,14 +87,19 @@ class _Zoo:
     def register(
         self, name: str, model_fn: Any, data_fn: Any, loss_fn: Any, *, requires: Iterable[str] = (), **_: Any
     ) -> None:
-        if all(importlib.util.find_spec(module.partition(".")[0]) for module in requires):
+        if _are_installed(requires):
             self.entries[name] = lambda: Workload(model_fn(), data_fn(), loss_fn)
             self.models.append(name)
 
     def register_case(self, case: Any) -> Any:
         name, alone = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", case.__name__).lower(), case()
-        self.entries[name] = lambda: Workload(alone.model(), alone.data(), alone.criterion)
+        if _are_installed(case.requires):
+            self.entries[name] = lambda: Workload(alone.model(), alone.data(), alone.criterion)
         return case
+
+
+def _are_installed(modules: Iterable[str]) -> bool:
+    return all(importlib.util.find_spec(module.partition(".")[0]) for module in modules)
 
 
 def _function_in(path: Path, name: str) -> Callable[[], Any]:

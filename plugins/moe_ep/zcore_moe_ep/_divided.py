@@ -63,7 +63,7 @@ class DividedForward:
         plan = self._team.plan(self._name, _tokens.count(choices, module.num_experts), needs_gradient)
         rows, order = _tokens.sort(tokens, choices, sum(plan.sent))
         rows, arrival = plan.out(rows)
-        rows = own.compute(rows, plan.runs) if isinstance(own, Experts) else _by_its_own_code(own, rows, plan.runs)
+        rows = own._compute(rows, plan.runs) if isinstance(own, Experts) else _by_its_own_code(own, rows, plan.runs)
         return _tokens.combine(plan.back(rows, arrival), order, weights)
 
 

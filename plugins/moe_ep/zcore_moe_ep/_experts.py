@@ -39,9 +39,9 @@ class Experts(nn.Module):
         counts = _tokens.count(choices, self.num_experts)
         runs = Runs(counts.tolist(), counts)
         rows, order = _tokens.sort(tokens, choices, sum(runs.lengths))
-        return _tokens.combine(self.compute(rows, runs), order, weights)
+        return _tokens.combine(self._compute(rows, runs), order, weights)
 
-    def compute(self, rows: torch.Tensor, runs: Runs) -> torch.Tensor:
+    def _compute(self, rows: torch.Tensor, runs: Runs) -> torch.Tensor:
         first, second = (getattr(self, name) for name in ("gate_up_proj" if self.gated else "up_proj", "down_proj"))
         inner = grouped_linear(rows, first, runs)
         if self.gated:

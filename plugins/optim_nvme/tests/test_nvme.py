@@ -78,7 +78,7 @@ def test_that_share_is_on_disk_and_each_byte_of_it_moves_once_each_way(fraction,
         model = stack(5, WIDTH)
         model[0].requires_grad_(False)
         before, offload = live_bytes() - 5 * LAYER, {"name": "nvme", "fraction": fraction}
-        engine, model, optimizer = prepared(model, adam, offload=offload, stage=stage, unit_size=0)
+        engine, model, optimizer = prepared(model, adam, offload=offload, stage=stage, unit_size=0, sharding="bucket")
         buffers, state = 16 * BLOCK, 2 * 4 * LAYER
         train(model, optimizer, width=WIDTH)
         assert (engine.offload.bytes_read, engine.offload.bytes_written) == (0, fraction * state)

@@ -1,5 +1,6 @@
 """Native Adam and optimizer offload for zcore."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -7,15 +8,13 @@ if TYPE_CHECKING:
 
 __all__ = ["CPUAdam", "HybridAdam"]
 
+# The entry module is in this package, and listing plugins must not import torch.
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> object:
-    # Listing the plugins imports this package, and must not wait for torch.
-    if name in __all__:
-        from zcore_optim_nvme import _optimizers
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}._optimizers"), name)
 
-        return getattr(_optimizers, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    def __dir__() -> list[str]:
+        return __all__

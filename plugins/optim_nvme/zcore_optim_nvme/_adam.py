@@ -99,6 +99,8 @@ def update_flat(rule: Rule, threaded: bool, tensors: Sequence[Tensor]) -> None:
     """`adam_update` without its checks, for plain tensors that each fill a run of memory, in the same order."""
     if not _update_natively(rule, threaded, tensors):
         weight = tensors[0]
+        if len(sizes := {tensor.numel() for tensor in tensors}) > 1:
+            raise ZcoreError(f"Adam: a weight, its gradient and its state have the lengths {sorted(sizes)}.")
         runs = (tensor.detach().as_strided((weight.numel(),), (1,)) for tensor in tensors)
         for pieces in zip(*(run.split(_PIECE_SIZE) for run in runs), strict=True):
             _update_with_torch(rule, weight.is_cpu or weight.is_cuda, *pieces)

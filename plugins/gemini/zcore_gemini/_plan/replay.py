@@ -1,11 +1,11 @@
 """Plays a recording against a model of the engine with bucket sharding, for a step after the first."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
-from zcore import UnitInfo, UnitPlacement
+from zcore import UnitInfo, UnitPlacement, Wait
 from zcore_gemini._plan.job import DISK_BUFFERS, KERNELS, OPTIMIZERS, PROCESS, Job
 from zcore_gemini._plan.ledger import Ledger
 from zcore_gemini._plan.recording import Event, Recording
@@ -17,8 +17,6 @@ _REDUCES_IN_FLIGHT = 2
 _ALONE = 1 << 18
 _LARGEST_UPDATE = 1 << 25
 _EXACT = 4  # bytes of an element of a gradient's shard, a master or optimizer state
-
-_Wait = Callable[[], None]
 
 
 @attrs.define(eq=False)
@@ -89,9 +87,9 @@ class _Replay:
     def _pass(self, events: Sequence[Event]) -> None:
         ledger, ahead = self._ledger, deque(self._misses(events))
         awaited = {unit: sum(self._arrivals[name] for name in unit.trained) for unit in self._units}
-        reducing: deque[_Wait] = deque()
+        reducing: deque[Wait] = deque()
 
-        def prefetch() -> _Wait | None:
+        def prefetch() -> Wait | None:
             return self._start_gather(ahead[0]) if ahead and ahead[0].place.prefetch else None
 
         gathering = prefetch()
@@ -136,7 +134,7 @@ class _Replay:
                 self._ledger.add("device", "gathered weights", -self._gathered(unit))
         self._window = window
 
-    def _start_gather(self, unit: _Unit) -> _Wait:
+    def _start_gather(self, unit: _Unit) -> Wait:
         ledger, info, ranks = self._ledger, unit.info, self._job.ranks
         packed = self._packed([self._sizes[name] for name in info.parameters]) * (ranks > 1)
         fetched = info.weights * (ledger.apart(unit.place.weights, "device") and ranks > 1)
@@ -153,7 +151,7 @@ class _Replay:
 
         return wait
 
-    def _start_refresh(self, unit: _Unit) -> _Wait:
+    def _start_refresh(self, unit: _Unit) -> Wait:
         """New whole weights arrive while the old ones are still there."""
         arrived = self._start_gather(unit)
 
@@ -171,7 +169,7 @@ class _Replay:
             self._ledger.briefly("device", "whole gradients", numel * itemsize + size * (size != before))
         self._ledger.add("device", "whole gradients", size - before)
 
-    def _start_reduce(self, unit: _Unit) -> _Wait:
+    def _start_reduce(self, unit: _Unit) -> Wait:
         ledger, ranks, travel = self._ledger, self._job.ranks, DTYPES[self._job.reduce_dtype].itemsize
         numels = [self._sizes[name][0] for name in unit.trained]
         for name, numel in zip(unit.trained, numels, strict=True):
@@ -252,9 +250,9 @@ def _beside(window: list[_Unit], unit: _Unit) -> list[_Unit]:
     return [*others[1 - _WINDOW :], unit]
 
 
-def _overlapping(waits: Iterator[_Wait]) -> None:
+def _overlapping(waits: Iterator[Wait]) -> None:
     """Each starts before the one before it is finished."""
-    earlier: _Wait | None = None
+    earlier: Wait | None = None
     for wait in waits:
         if earlier:
             earlier()
