@@ -18,6 +18,10 @@ test: .venv/ready
 test-all: .venv/ready
 	$(PYTEST) --zcore-all
 
+# The parity cases on another torch, as in `make test-torch-2.11.0`.
+test-torch-%: .venv/torch-%
+	PYTHONPATH=$(abspath $<) $(PYTEST) tests/test_parity.py tests/test_property.py tests/test_native_code.py
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -46,6 +50,10 @@ wheels: .venv/tools
 .venv/peers: .venv/ready
 	$(BIN)/pip install -q deepspeed==0.20.3
 	touch $@
+
+.PRECIOUS: .venv/torch-%
+.venv/torch-%: | .venv/ready
+	$(BIN)/pip install -q --target $@ torch==$*
 
 .venv/tools:
 	$(PYTHON) -m venv .venv

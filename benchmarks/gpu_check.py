@@ -4,10 +4,12 @@ Paste what it prints into a bug report. Each check has processes of its own, so 
 """
 
 import functools
+import logging
 import platform
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
@@ -22,7 +24,7 @@ import zcore
 from zcore_zoo import compare, model_zoo, simdevice, spawn
 
 ACCELERATOR = torch.accelerator.current_accelerator()
-CHECKS_UNTIL, RUN_LIMIT, END = 330, 90, 570  # seconds
+CHECKS_UNTIL, END = 360, 580  # seconds
 PER_JOB = 8
 SETTINGS: list[dict[str, Any]] = [
     {"stage": 3},
@@ -44,6 +46,8 @@ def describe_hardware() -> tuple[str, int, str]:
 
 
 def on_device(device: str, body: Callable[[], None]) -> None:
+    logging.disable(logging.WARNING)  # some cases are meant to overflow, or to be warned of
+    warnings.simplefilter("ignore", UserWarning)
     if device == "sim":
         simdevice.install()
     torch.accelerator.set_device_index(dist.get_rank() % torch.accelerator.device_count())
@@ -134,7 +138,7 @@ def main() -> int:
     for trainers in ("FSDP2 zcore", "FSDP2-offload zcore-offload"):
         job = Job(trainers=trainers, shape=shape, tokens=tokens, ranks=ranks, device=device, rounds=5)
         try:
-            standard_job.report(job, min(RUN_LIMIT, (start + END - time.monotonic()) / 3))
+            standard_job.report(job, start + END)
         except ChildProcessError as error:
             failures += 1
             print(f"FAIL  {error}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import select
 import statistics
@@ -37,9 +38,9 @@ class Job:
 class Ranks(contextlib.ExitStack):
     """Entering starts them and warms them up. A failure is a ChildProcessError with the end of what they printed."""
 
-    def __init__(self, trainer: str, job: Job, timeout: float = 1800) -> None:
+    def __init__(self, trainer: str, job: Job, deadline: float = math.inf) -> None:
         super().__init__()
-        self._trainer, self._job, self._timeout = trainer, job, timeout
+        self._trainer, self._job, self._deadline = trainer, job, deadline
         self._processes: list[subprocess.Popen[str]] = []
         self.share = 0
         """The peak of their summed PSS, until they were warm."""
@@ -57,13 +58,13 @@ class Ranks(contextlib.ExitStack):
 
     def turn(self, steps: int, sampling: bool = False) -> float:
         """The median seconds of some steps. Sampling memory slows them."""
-        deadline = time.monotonic() + self._timeout
         for process in self._processes:
             with contextlib.suppress(BrokenPipeError):
                 print(steps, file=process.stdin, flush=True)
         while not select.select([self._answers], [], [], 0.02 if sampling else 1)[0]:
-            if any(process.poll() is not None for process in self._processes) or time.monotonic() > deadline:
-                reason = "took too long" if time.monotonic() > deadline else self._log.read_text()[-3000:]
+            late = time.monotonic() > self._deadline
+            if late or any(process.poll() is not None for process in self._processes):
+                reason = "It took too long." if late else self._log.read_text()[-3000:]
                 raise ChildProcessError(f"{self._trainer} failed:\n{reason}")
             if sampling:
                 self.share = max(self.share, sum(proportional_share(process.pid) for process in self._processes))

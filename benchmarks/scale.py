@@ -1,16 +1,18 @@
 """How the engine's own work grows: with the number of tensors, and with the number of ranks.
 
-Many ranks are simulated by one, on torch's fake process group, whose collectives do nothing. Rank 0 also decides the
-meetings, so that is timed apart, with the requests of all ranks and no sockets.
+Many ranks are simulated by one, on torch's fake process group, whose collectives only copy locally. Rank 0 also decides
+the meetings, so that is timed apart, with the requests of all ranks and no sockets.
 """
 
 import functools
+import json
 import statistics
 import time
 from collections import Counter
 from typing import Any
 from unittest import mock
 
+import attrs
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  # it registers the backend
@@ -41,12 +43,12 @@ def many_tensors(count: int) -> tuple[float, float]:
     return preparing, statistics.median([step_seconds(model, optimizer, 4) for _ in range(5)][2:]) - plain
 
 
-def one_of_many(ranks: int) -> tuple[int, int, int, float]:
-    """A rank's bytes between steps, and its meetings, collectives and seconds in one."""
+def one_of_many(ranks: int) -> tuple[int, int, int, int, float]:
+    """A rank's bytes between steps; and in one, its meetings, their bytes, its collectives and its other seconds."""
     counts: Counter[str] = Counter()
 
     def as_if_all_asked_alike(party: Party, request: Request) -> Answer:
-        counts["meetings"] += 1
+        counts.update(meetings=1, said=len(json.dumps(attrs.asdict(request, recurse=False))))
         values = {Kind.GRADIENTS: [request.touched, request.holding], Kind.TOGETHER: request.value and [request.value]}
         value = values.get(Kind(request.kind), request.value)
         return Answer(
@@ -54,8 +56,9 @@ def one_of_many(ranks: int) -> tuple[int, int, int, float]:
         )
 
     def counted(collective: Any, *args: Any, **options: Any) -> Any:
-        counts["collectives"] += 1
-        return collective(*args, **options)
+        start, work = time.process_time_ns(), collective(*args, **options)
+        counts.update(collectives=1, nanoseconds=time.process_time_ns() - start)
+        return work
 
     dist.destroy_process_group()
     dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
@@ -67,10 +70,12 @@ def one_of_many(ranks: int) -> tuple[int, int, int, float]:
     with engine.init():
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(24)))
     model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
-    seconds = statistics.median([step_seconds(model, optimizer, 1024) for _ in range(7)][2:])
-    counts.clear()
-    step_seconds(model, optimizer, 1024)
-    return live_bytes() - before, counts["meetings"], counts["collectives"], seconds
+    times = []
+    for _ in range(9):
+        counts.clear()
+        times.append(step_seconds(model, optimizer, 1024) - counts["nanoseconds"] / 1e9)
+    seconds = statistics.median(times[2:])
+    return live_bytes() - before, counts["meetings"], counts["said"], counts["collectives"], seconds
 
 
 def deciding(ranks: int) -> float:
@@ -92,12 +97,11 @@ def main() -> None:
         preparing, stepping = spawn(functools.partial(many_tensors, count), 2, timeout=900)[0]
         print(f"{count:7}{preparing:12.2f}{stepping:12.2f}", flush=True)
     print("\n24 layers of 1,024 x 1,024, AdamW, stage 3")
-    print("ranks  MB held  meetings  collectives  step, ms  deciding a meeting, ms")
+    print("ranks  MB held  meetings  their bytes  collectives  step, ms  deciding a meeting, ms")
     for ranks in (8, 512, 4096):
-        held, meetings, collectives, seconds = spawn(functools.partial(one_of_many, ranks), 1)[0]
-        print(
-            f"{ranks:5}{held / 1e6:9.2f}{meetings:10}{collectives:13}{seconds * 1e3:10.0f}{deciding(ranks) * 1e3:12.1f}"
-        )
+        held, meetings, said, collectives, seconds = spawn(functools.partial(one_of_many, ranks), 1)[0]
+        counts = f"{ranks:5}{held / 1e6:9.2f}{meetings:10}{said:13}{collectives:13}"
+        print(f"{counts}{seconds * 1e3:10.0f}{deciding(ranks) * 1e3:12.1f}", flush=True)
 
 
 if __name__ == "__main__":

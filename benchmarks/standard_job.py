@@ -5,6 +5,7 @@ and each round gives one ratio. There is no room for all the peers at once.
 """
 
 import argparse
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -39,19 +40,21 @@ class Result:
     last: dict[str, float]
 
 
-def compare(job: Job, timeout: float = 1800) -> Iterator[Result | ChildProcessError]:
+def compare(job: Job, deadline: float = math.inf) -> Iterator[Result | ChildProcessError]:
     """A result for each trainer, or a peer's failure."""
     *peers, own = job.trainers.split()
-    with Ranks(own, job, timeout) as ours:
+    with Ranks(own, job, deadline) as ours:
         first, our_seconds = ours.figures, []
         for name in peers:
             try:
-                with Ranks(name, job, timeout) as theirs:
+                with Ranks(name, job, deadline) as theirs:
                     figures, seconds = theirs.figures, {theirs: list[float](), ours: []}
                     for round_ in range(job.rounds):
                         for ranks in list(seconds)[:: -1 if round_ % 2 else 1]:
                             seconds[ranks].append(ranks.turn(job.steps))
             except ChildProcessError as error:
+                if str(error).startswith(f"{own} failed"):
+                    raise
                 yield error
                 continue
             our_seconds += seconds[ours]
@@ -60,10 +63,10 @@ def compare(job: Job, timeout: float = 1800) -> Iterator[Result | ChildProcessEr
         yield Result(own, our_seconds or [ours.turn(job.steps)], [1.0], ours.share, first, ours.figures)
 
 
-def report(job: Job, timeout: float = 1800) -> list[Result]:
+def report(job: Job, deadline: float = math.inf) -> list[Result]:
     print(f"{'trainer':21}{'s per step':>11}{'/ zcore':>9}{'range':>11}{'rank GB':>9}{'all GB':>8}{'loss':>9}")
     results = []
-    for each in compare(job, timeout):
+    for each in compare(job, deadline):
         if isinstance(each, ChildProcessError):
             print(str(each).splitlines()[0], str(each).strip().splitlines()[-1], flush=True)
             continue

@@ -20,7 +20,7 @@ from zcore._ranks.meetings import name_ranks
 
 def backend_for(device: torch.device) -> str:
     backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
-    return "gloo" if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
+    return backend if backend == "gloo" or device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
 
 
 def ensure_process_group(device: torch.device, timeout: float) -> None:
