@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -44,13 +43,6 @@ def hollow_tensor(cls: type[torch.Tensor], numel: int, dtype: torch.dtype, devic
     if numel:
         _C._set_throw_on_mutable_data_ptr(hollow)
     return hollow
-
-
-def lend_memory(storage: Any, real: torch.Tensor) -> Callable[[], None]:
-    """Point a hollow tensor's storage at real memory. Returns the way to undo it."""
-    other = _C._construct_storage_from_data_pointer(real.data_ptr(), real.device, real.nbytes)
-    storage._swap_data_ptr_(other)
-    return functools.partial(storage._swap_data_ptr_, other)
 
 
 def become(parameter: torch.Tensor, new: torch.Tensor, stale: Callable[[Any], None]) -> None:

@@ -15,6 +15,7 @@ from zcore._ranks.groups import Groups
 from zcore._strategies.tiers import MemorySlot, Slot
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
+from zcore._tensors.lending import lend_memory
 from zcore._tensors.sharded import ShardedTensor
 
 if TYPE_CHECKING:
@@ -169,7 +170,7 @@ class Source(abc.ABC):
 
     def _lend(self) -> None:
         if self._storage is not None and self.whole is not None:
-            self._take_back = private.lend_memory(self._storage, self.whole)
+            self._take_back = lend_memory(self._storage, self.whole)
 
 
 class Store(Source, ShardedTensor):
