@@ -32,7 +32,7 @@ gpu-check: .venv/ready
 	$(BIN)/python benchmarks/gpu_check.py
 
 bench: .venv/peers
-	$(PEERS) benchmarks/standard_job.py
+	$(PEERS) benchmarks/standard_job.py --plot docs/speed.png
 	$(BIN)/python benchmarks/adam.py
 	$(PEERS) benchmarks/experts.py
 	$(BIN)/python benchmarks/checkpoints.py
