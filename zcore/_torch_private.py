@@ -21,6 +21,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _AS_IT_IS = contextlib.nullcontext()
 
 Operator = torch._ops.OpOverload
+DispatchMode = _python_dispatch.TorchDispatchMode
 _overrides = torch.library.Library("aten", "IMPL")
 
 # Tensors
@@ -102,7 +103,18 @@ def allow_foreach(cls: Any) -> None:
         types.append(cls)
 
 
-class EngineMode(_python_dispatch.TorchDispatchMode):
+def enter_if_alone(mode: Any) -> None:
+    """Unless another mode or a transform is watching."""
+    if not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active()):
+        _python_dispatch._push_mode(mode)
+
+
+def leave_if_entered(mode: Any) -> None:
+    if _python_dispatch._get_current_dispatch_mode() is mode:
+        _python_dispatch._pop_mode()
+
+
+class EngineMode(DispatchMode):
     """A dispatch mode that sees the engine's own work too, and does not stop torch.compile."""
 
     supports_higher_order_operators = True
@@ -243,7 +255,8 @@ def looked_up_rows(node: Any) -> tuple[torch.Tensor, int] | None:
     return node._saved_indices, node._saved_padding_idx
 
 
-EmbeddingBackward = _C._functions.EmbeddingBackward0
+EmbeddingBackward, TransposeBackward = _C._functions.EmbeddingBackward0, _C._functions.TBackward0
+PRODUCT_NODES = (_C._functions.MmBackward0, _C._functions.AddmmBackward0)
 
 
 def node_number(node: Any) -> int:

@@ -14,6 +14,7 @@ from zcore._model import compiled, state_dict
 from zcore._model.native import NativeReads, ParameterTable
 from zcore._runtime.embeddings import is_large_table, take_rows
 from zcore._runtime.graph import nodes_behind, take_gradients_early
+from zcore._runtime.products import is_large_matrix, reuse_memory
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Unit
 from zcore._settings import DTYPES
@@ -80,7 +81,7 @@ class PreparedModel:
         self.name = f"model {len(runtime.models)}"
         self.dtype = None if runtime.settings.precision == "fp32" else DTYPES[runtime.settings.precision]
         self.native = NativeReads(runtime)
-        self.has_large_table = False
+        self.has_large_table = self.has_large_matrix = False
         self.outermost: ModuleCalls | None = None
         self._calls: dict[torch.nn.Module, ModuleCalls] = {}
         self._modules: list[torch.nn.Module] = []
@@ -116,6 +117,7 @@ class PreparedModel:
             else:
                 self._calls[module].hook()
         self.has_large_table = any(map(is_large_table, self.model.parameters()))
+        self.has_large_matrix = any(map(is_large_matrix, self.model.parameters()))
         self._structure = self._read_structure()
         self.native.changed = False
 
@@ -215,6 +217,8 @@ class ModuleCalls:
                 take_gradients_early(nodes())
             elif model.has_large_table and torch.is_grad_enabled():
                 take_rows(nodes())
+            if model.has_large_matrix and not runtime.counts_memory and torch.is_grad_enabled():
+                reuse_memory(nodes())
 
     def _own_unit(self) -> Unit | None:
         """The unit that entering this module starts to use: that of its own weights, or its only one."""

@@ -44,9 +44,7 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torc
         meshes[group[0].mesh].append(index)
     facts["the topology's meshes"] = "; ".join(f"{mesh} for units {units}" for mesh, units in meshes.items())
     # A watcher may move one rank's shards alone, and a budget would be charged for the other ranks' pages.
-    budgets = runtime.settings.device_memory, runtime.settings.host_memory
-    private_memory = runtime.placer.watcher is not None or budgets != (None, None)
-    may_share = not party.agree("prepare", facts, _ADVICE, value=private_memory or None)
+    may_share = not party.agree("prepare", facts, _ADVICE, value=runtime.counts_memory or None)
     infos = [describe(group, states) for group in groups]
     runtime.mover.incoming = sum(_host_bytes(member.parameter) for member in members)
     try:

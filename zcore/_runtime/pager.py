@@ -148,6 +148,7 @@ class Pager:
             elif not _is_its_own_whole(store):
                 by_unit.setdefault(store.unit, []).append(store)
         runtime, earlier = self._runtime, None
+        runtime.sharding.written()
         for unit, changed in by_unit.items():
             gathered = runtime.transfers.start_gather(changed, runtime.allocator(unit))
             if earlier:

@@ -76,6 +76,12 @@ class Runtime:
         party.on_close += [self.pool.close, self.transfers.pinned.close, self.shelf.close]
         weakref.finalize(self, _abandoned, self.shelf, party, self.placer.interceptor).atexit = False
 
+    @property
+    def counts_memory(self) -> bool:
+        """Whether there is a budget, or a placement that watches."""
+        budgets = self.settings.device_memory, self.settings.host_memory
+        return self.placer.watcher is not None or budgets != (None, None)
+
     @contextlib.contextmanager
     def together(self, subject: str, facts: Facts = dict, advice: str = "") -> Iterator[None]:
         """Change shards jointly: meet all ranks, and let them read the result once the block is done."""

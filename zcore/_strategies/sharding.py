@@ -47,6 +47,12 @@ class ShardingStrategy(abc.ABC):
         """
         return [fresh(size, dtype, device) for size in sizes]
 
+    def written(self) -> None:  # noqa: B027
+        """Called on all ranks if the next gather may start while others are still writing to their shards.
+
+        Any other gather starts only once all have finished, so one from shared memory need not wait.
+        """
+
     def shard(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:
         """Keep only this rank's part of each whole tensor. Nothing is sent."""
         rank, world_size = dist.get_rank(group), dist.get_world_size(group)
@@ -60,6 +66,7 @@ class ShardingStrategy(abc.ABC):
 
     def gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:
         """Make each sharded tensor whole."""
+        self.written()
         self.start_gather([t for t in dict.fromkeys(tensors) if t.is_sharded], _or_default(group), fresh)()
 
     def reduce(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:

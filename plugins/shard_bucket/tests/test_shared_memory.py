@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,24 @@ def test_the_bits_are_those_of_the_sockets(stage, reduce_dtype, ranks):
         assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
     spawn(rank, ranks)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_no_rank_reads_the_weights_before_a_slow_one_has_updated_them(stage):
+    class Slow(zcore.OffloadStrategy):
+        def update(self, step):
+            time.sleep(0.2 * torch.distributed.get_rank())
+            step.run(step.shards)
+
+    def rank():
+        engine, model = zcore.launch(stage=stage, offload=Slow()), nn.Linear(2, 1, bias=False)
+        nn.init.ones_(model.weight)
+        model, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters(), 1))
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        assert (model.weight.sum().item(), model(torch.ones(2)).item()) == (0, 0)
+
+    spawn(rank, 2)
 
 
 def test_it_holds_one_copy_stays_flat_is_private_and_goes_at_close():

@@ -26,6 +26,7 @@ class Host:
     def __init__(self, arenas: Sequence[Arena], rank: int) -> None:
         self._arenas, self._rank = arenas, rank
         self._peers = [peer for peer in range(len(arenas)) if peer != rank]
+        self.written = True  # since the last gather
         self._weights_start, self._blocks_end = len(arenas[0].pages), 0
         self._wholes: dict[int, int] = {}  # the offset of a weight, by the address of this rank's shard
         self._blocks: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by size
@@ -36,7 +37,7 @@ class Host:
         return None if arenas is None else Host(arenas, group.rank())
 
     def allocate(self, sizes: Sequence[int], dtype: torch.dtype) -> list[torch.Tensor]:
-        arena, shards = self._arenas[0], []
+        arena, shards, self.written = self._arenas[0], [], True
         for size in sizes:
             self._weights_start -= _rounded(size * dtype.itemsize * len(self._arenas), _LINE)
             self._require_room()
@@ -50,7 +51,8 @@ class Host:
 
     def start_gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup) -> Wait:
         """There is nothing to copy, but every rank must have finished writing its shards."""
-        _, arrived = self._swap(dict.fromkeys(self._peers, 0), group)
+        arrived = self._swap(dict.fromkeys(self._peers, 0), group)[1] if self.written else in_turn([])
+        self.written = False
 
         def wait() -> None:
             arrived()

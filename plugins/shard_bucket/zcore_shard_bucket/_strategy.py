@@ -62,6 +62,10 @@ class BucketTensorShardStrategy(ShardingStrategy):
             return host.start_reduce(tensors, group)
         return _start_all(_reduce, tensors, group, empty)
 
+    def written(self) -> None:
+        for host in filter(None, self._hosts.values()):
+            host.written = True
+
     def close(self) -> None:
         self._hosts.clear()
 
