@@ -21,7 +21,7 @@ class Wide(nn.Module):
         self.up, self.down = nn.Linear(ROWS, COLUMNS), nn.Parameter(torch.randn(COLUMNS, ROWS) / 64)
 
     def forward(self, x):
-        return (checkpoint(self.up, x, use_reentrant=False).tanh() @ self.down).square().mean()
+        return (self.up(x).tanh() @ self.down).square().mean()
 
 
 def batch(index=0):
@@ -56,6 +56,17 @@ def test_the_gradients_that_a_user_keeps_stay_theirs_and_other_modes_see_the_sam
         assert_close(*results)
 
     spawn(rank, 2)
+
+
+def test_recomputation_runs_as_it_would_without_the_engine():
+    def rank():
+        model, modes = zcore.launch(device="cpu").prepare(Wide())[0], []
+        model.up.register_forward_pre_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
+        model.forward = lambda x: checkpoint(model.up, x, use_reentrant=False).sum()
+        model(batch()).backward()
+        assert modes == [0, 0]
+
+    spawn(rank, 1)
 
 
 def test_a_product_that_raises_leaves_no_mode_behind():

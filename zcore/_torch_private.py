@@ -259,6 +259,12 @@ EmbeddingBackward, TransposeBackward = _C._functions.EmbeddingBackward0, _C._fun
 PRODUCT_NODES = (_C._functions.MmBackward0, _C._functions.AddmmBackward0)
 
 
+def unpacks_by_a_hook(product: Any) -> bool:
+    """Whether a product's node gets its left factor from a hook, which may recompute a whole block."""
+    saved = product._raw_saved_self if type(product) is PRODUCT_NODES[0] else product._raw_saved_mat1
+    return saved.unpack_hook is not None
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 

@@ -36,7 +36,9 @@ def take_rows(nodes: Sequence[Any]) -> None:
         running: list[int] = []
         others[0].register_prehook(functools.partial(_note, running))
         for node in lookups[leaf]:
-            hooks = private.hook_counter(node.register_prehook, node.register_hook, leaf.register_prehook)
+            hooks = private.hook_counter(
+                node.register_prehook, node.register_hook, leaf.register_prehook, leaf.register_hook
+            )
             node.register_prehook(functools.partial(_take, leaf, running, hooks))
 
 

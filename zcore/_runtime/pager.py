@@ -148,7 +148,8 @@ class Pager:
             elif not _is_its_own_whole(store):
                 by_unit.setdefault(store.unit, []).append(store)
         runtime, earlier = self._runtime, None
-        runtime.sharding.written()
+        for holders in dict.fromkeys(stores[0].holders for stores in by_unit.values()):
+            runtime.sharding.written(holders.group)
         for unit, changed in by_unit.items():
             gathered = runtime.transfers.start_gather(changed, runtime.allocator(unit))
             if earlier:

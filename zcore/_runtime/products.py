@@ -24,7 +24,7 @@ def reuse_memory(nodes: Sequence[Any]) -> None:
     for node in [node for node in nodes if type(node) in private.PRODUCT_NODES]:
         last = node.next_functions[-1][0]
         weight = weight_at(last.next_functions[0][0] if type(last) is private.TransposeBackward else last)
-        if weight is not None and is_large_matrix(weight.parameter):
+        if weight is not None and is_large_matrix(weight.parameter) and not private.unpacks_by_a_hook(node):
             mode = _IntoThePool(weight)
             node.register_prehook(functools.partial(_enter, mode))
             node.register_hook(functools.partial(_leave, mode))

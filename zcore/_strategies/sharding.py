@@ -47,8 +47,8 @@ class ShardingStrategy(abc.ABC):
         """
         return [fresh(size, dtype, device) for size in sizes]
 
-    def written(self) -> None:  # noqa: B027
-        """Called on all ranks if the next gather may start while others are still writing to their shards.
+    def written(self, group: dist.ProcessGroup) -> None:  # noqa: B027
+        """Called on a group's ranks if its next gather may start while some are still writing to their shards.
 
         Any other gather starts only once all have finished, so one from shared memory need not wait.
         """
@@ -66,7 +66,7 @@ class ShardingStrategy(abc.ABC):
 
     def gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:
         """Make each sharded tensor whole."""
-        self.written()
+        self.written(_or_default(group))
         self.start_gather([t for t in dict.fromkeys(tensors) if t.is_sharded], _or_default(group), fresh)()
 
     def reduce(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup | None = None) -> None:

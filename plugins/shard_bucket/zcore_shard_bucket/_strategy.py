@@ -62,8 +62,8 @@ class BucketTensorShardStrategy(ShardingStrategy):
             return host.start_reduce(tensors, group)
         return _start_all(_reduce, tensors, group, empty)
 
-    def written(self) -> None:
-        for host in filter(None, self._hosts.values()):
+    def written(self, group: dist.ProcessGroup) -> None:
+        if (host := self._host_of(group)) is not None:
             host.written = True
 
     def close(self) -> None:
