@@ -1,6 +1,7 @@
 """Ranks on one machine share memory, and get the bits that they get over sockets."""
 
 import os
+import shutil
 import stat
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import zcore
+from support import run, torchrun
 from zcore_zoo import spawn
 
 SOCKETS = {"name": "bucket", "shared_memory": False}
@@ -80,6 +82,30 @@ def test_it_holds_one_copy_stays_flat_is_private_and_goes_at_close():
     weights = 4 * (8 * 301 + 302 * 301 + 302 * 5)
     for few, many in spawn(lambda: (used(3), used(30)), 2):
         assert weights < few and many < 4.5 * weights  # the weights, the gradients, and those that are on their way
+
+
+KILLED = """
+import os, torch, zcore
+engine, model = zcore.launch(device="cpu"), torch.nn.Linear(5000, 5000)
+engine.prepare(model)[0](torch.ones(5000)).sum().backward()
+arena = next(line for line in open("/proc/self/maps") if "memfd:zcore" in line).split()[5]
+os.write(1, f"{engine.sharding.shares_memory} {arena}\\n".encode())
+torch.distributed.barrier()
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_model_larger_than_dev_shm_is_shared_and_a_kill_leaves_nothing(tmp_path):
+    mount = 'mount -t tmpfs -o size=64m none /dev/shm && "$@"'
+    small = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"]
+    if not shutil.which("unshare") or run([*small, "true"], check=False).returncode:
+        pytest.skip("needs a mount namespace")
+    (tmp_path / "job.py").write_text(KILLED)
+    then_list = ["sh", "-c", '"$@"; ls -A /dev/shm', "-"]
+    first, second = run([*small, *then_list, *torchrun(tmp_path / "job.py")]).stdout.splitlines()
+    assert first.split()[0] == second.split()[0] == "True"
+    holders = run(["sh", "-c", 'grep -ls "$0" /proc/[0-9]*/maps', first.split()[1]], check=False)
+    assert holders.stdout == ""
 
 
 @pytest.mark.parametrize("obstacle", ["no memfd", "another machine", "a budget"])
