@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import zcore
 from support import run, torchrun
+from zcore_shard_bucket import BucketTensorShardStrategy
 from zcore_zoo import spawn
 
 SOCKETS = {"name": "bucket", "shared_memory": False}
@@ -68,6 +69,24 @@ def test_no_rank_reads_the_weights_before_a_slow_one_has_updated_them(stage):
         assert (model.weight.sum().item(), model(torch.ones(2)).item()) == (0, 0)
 
     spawn(rank, 2)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_strategies_follow_each_other_on_a_group_with_many_sums_under_way(ranks):
+    def rank(rank):
+        group = torch.distributed.group.WORLD
+        for _ in range(3):
+            strategy = BucketTensorShardStrategy()
+            strategy.allocate([1], torch.float32, torch.device("cpu"), group)
+            assert strategy.shares_memory
+            tensors = [zcore.ShardedTensor(torch.full((ranks,), float(index + rank))) for index in range(100)]
+            waits = [strategy.start_reduce([tensor], group, None) for tensor in tensors]
+            for wait in waits[:: -1 if rank else 1]:
+                wait()
+            assert [each.payload.item() for each in tensors] == [ranks * i + sum(range(ranks)) for i in range(100)]
+            strategy.close()
+
+    spawn(rank, ranks)
 
 
 def test_it_holds_one_copy_stays_flat_is_private_and_goes_at_close():

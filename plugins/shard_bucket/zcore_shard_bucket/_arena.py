@@ -19,7 +19,7 @@ _ADDRESSES = 4  # for each rank, as a multiple of the machine's memory
 
 class Arena:
     def __init__(self, descriptor: int) -> None:
-        self.pages = mmap.mmap(descriptor, 0)
+        self.pages, self.inode = mmap.mmap(descriptor, 0), os.fstat(descriptor).st_ino
         self.pages.madvise(mmap.MADV_DONTDUMP)  # a core dump would write out every page, touched or not
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
 

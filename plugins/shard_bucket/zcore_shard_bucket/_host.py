@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from zcore import ShardedTensor, Wait, ZcoreError
 from zcore_shard_bucket._arena import Arena, map_all
-from zcore_shard_bucket._transport import add_up, exchange, in_turn
+from zcore_shard_bucket._mailbox import Mailbox
+from zcore_shard_bucket._transport import add_up, in_turn
 
 _LINE = 64  # bytes
 _LENT, _FREE = 1, 0
@@ -26,6 +27,7 @@ class Host:
     def __init__(self, arenas: Sequence[Arena], rank: int) -> None:
         self._arenas, self._rank = arenas, rank
         self._peers = [peer for peer in range(len(arenas)) if peer != rank]
+        self._mailbox = Mailbox(self._peers, arenas[0].inode)
         self.written = True  # since the last gather
         self._weights_start, self._blocks_end = len(arenas[0].pages), 0
         self._wholes: dict[int, int] = {}  # the offset of a weight, by the address of this rank's shard
@@ -51,7 +53,7 @@ class Host:
 
     def start_gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup) -> Wait:
         """There is nothing to copy, but every rank must have finished writing its shards."""
-        arrived = self._swap(dict.fromkeys(self._peers, 0), group)[1] if self.written else in_turn([])
+        arrived = self._mailbox.swap(dict.fromkeys(self._peers, 0), group)[1] if self.written else in_turn([])
         self.written = False
 
         def wait() -> None:
@@ -88,7 +90,7 @@ class Host:
             for part, size in zip(parts_of(peer), sizes, strict=True):
                 pieces += [part] if len(part) == size else [part, part.new_zeros(size - len(part))]
             torch.cat(pieces, out=self._arenas[self._rank].tensor(offset, numel, dtype))
-        received, arrived = self._swap(offsets, group)
+        received, arrived = self._mailbox.swap(offsets, group)
 
         def wait() -> None:
             arrived()
@@ -103,12 +105,6 @@ class Host:
                 tensor.set_shard(total)
 
         return wait
-
-    def _swap(self, numbers: dict[int, int], group: dist.ProcessGroup) -> tuple[dict[int, torch.Tensor], Wait]:
-        outgoing = torch.tensor([numbers.get(rank, 0) for rank in range(group.size())], device="cpu")
-        incoming = dict(enumerate(torch.empty_like(outgoing).split(1)))
-        del incoming[self._rank]
-        return incoming, exchange(incoming, list(outgoing.split(1)), group)
 
     def _lend(self, needed: int) -> int:
         """Sizes come in sixteen steps to a doubling, so that there are few kinds. Untouched pages cost nothing."""

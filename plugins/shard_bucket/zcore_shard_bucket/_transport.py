@@ -21,7 +21,7 @@ def all_gather(rows: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup)
         collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return _waiting_for([collective(rows, mine, group, async_op=True)])
     parts = rows.view(group.size(), -1).unbind()
-    wait = exchange(dict(enumerate(parts)), [mine] * group.size(), group)
+    wait = _exchange(dict(enumerate(parts)), [mine] * group.size(), group)
     parts[group.rank()].copy_(mine)
     return wait
 
@@ -37,7 +37,7 @@ def reduce_scatter(total: torch.Tensor, rows: torch.Tensor, group: dist.ProcessG
     first, *others = (rank for rank in range(group.size()) if rank != group.rank())
     parts = {first: total, group.rank(): rows[group.rank()]}
     parts |= {rank: empty(len(total), total.dtype, total.device) for rank in others}
-    arrived = exchange(parts, list(rows.unbind()), group)
+    arrived = _exchange(parts, list(rows.unbind()), group)
 
     def wait() -> None:
         arrived()
@@ -60,7 +60,7 @@ def is_gloo(tensor: torch.Tensor, group: dist.ProcessGroup) -> bool:
     return tensor.is_cpu and "gloo" in dist.get_backend(group)
 
 
-def exchange(incoming: dict[int, torch.Tensor], outgoing: list[torch.Tensor], group: dist.ProcessGroup) -> Wait:
+def _exchange(incoming: dict[int, torch.Tensor], outgoing: list[torch.Tensor], group: dist.ProcessGroup) -> Wait:
     # Messages between two ranks match in the order of posting, so one tag serves all.
     peers = [(group.rank() + offset) % group.size() for offset in range(1, group.size())]
     works = [group.recv([incoming[peer]], peer, 0) for peer in peers]
