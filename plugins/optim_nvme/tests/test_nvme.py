@@ -14,12 +14,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import zcore
 from support import prepared, spawn_on_sim, stack, train
 from zcore import ZcoreError
-from zcore_optim_nvme._disk.queue import BLOCK
+from zcore_optim_nvme._disk.file import ScratchFile
+from zcore_optim_nvme._disk.queue import BLOCK, Queue
 from zcore_zoo import Case, compare, conformance, live_bytes, model_zoo, spawn
 
 WIDTH = 1024  # so that a rank's shards of the weight and the bias are whole pages
@@ -88,6 +90,18 @@ def test_that_share_is_on_disk_and_each_byte_of_it_moves_once_each_way(fraction,
         assert live_bytes() - before <= buffers + (5 + 4) * LAYER + (1 - fraction) * state + 1000
 
     spawn(rank, 1)
+
+
+def test_a_transfer_lets_go_of_its_memory_before_it_is_said_to_be_done(tmp_path):
+    queue, start, freed = Queue(ScratchFile(tmp_path)), threading.Event(), []
+    queue.file.transfer = lambda *_: start.wait()
+    buffer = queue.take_buffer(1)
+    storage = StorageWeakRef(buffer.untyped_storage())
+    queue.read(buffer, 0, 1).add_done_callback(lambda _: freed.append(storage.expired()))
+    del buffer
+    start.set()
+    queue.close()
+    assert freed == [True]
 
 
 def test_a_per_tensor_optimizers_state_is_on_disk_too():

@@ -116,15 +116,18 @@ class Queue:
 
 def _work(file: ScratchFile, requests: "queue.SimpleQueue[_Request | None]") -> None:
     while (request := requests.get()) is not None:
-        _serve(file, *request)
-        del request  # it would keep its tensor alive
+        done, succeeded = request[-1], _transfer(file, *request[:-1])
+        del request  # whoever waits may count on its tensor being free
+        if succeeded:
+            done.set_result(None)
+        else:
+            done.set_exception(ZcoreError(file.failure))
 
 
-def _serve(file: ScratchFile, memory: torch.Tensor, offset: int, write: bool, done: Future[None]) -> None:
+def _transfer(file: ScratchFile, memory: torch.Tensor, offset: int, write: bool) -> bool:
     try:
         file.transfer(memoryview((ctypes.c_ubyte * len(memory)).from_address(memory.data_ptr())), offset, write)
     except Exception as error:
         file.failure = file.failure or f"The offload file in {file.folder} failed: {error!r}"
-        done.set_exception(ZcoreError(file.failure))
-    else:
-        done.set_result(None)
+        return False
+    return True
