@@ -1,4 +1,4 @@
-"""Lets a plugin's tests run where no other plugin is installed. With all of them installed, it does nothing."""
+"""Seeds every test, and lets a plugin's tests run where no other plugin is installed."""
 
 import functools
 import importlib.metadata
@@ -7,6 +7,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import zcore
 
@@ -19,6 +20,12 @@ if "bucket" not in zcore.installed("sharding"):
         return _launch(path, **{"sharding": _strategy()} | settings)
 
     zcore.launch = _launch_with_a_stand_in
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """torch starts from a random seed, and a failure must be one that can be repeated."""
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.hookimpl(wrapper=True)
