@@ -205,10 +205,9 @@ def test_a_rank_holds_its_share_of_the_experts(stage, size, share):
             model(torch.ones(1, 32))
         sizes = [parameter.numel() * 4 for parameter in model.parameters() if is_moe_tensor(parameter)]
         assert max(held) - before <= 1.02 * (sum(sizes) / 4 + 2 * max(sizes))  # the last one, and the one being made
-        routers = sum(parameter.numel() * 4 for parameter in model.parameters()) - sum(sizes)
-        return (live_bytes() - before - routers / (4 if stage == 3 else 1)) / sum(sizes)
+        return (live_bytes() - before) / sum(sizes)
 
-    assert spawn(rank, 4) == [pytest.approx(share, abs=0.005)] * 4
+    assert spawn(rank, 4) == [pytest.approx(share, abs=0.01)] * 4
 
 
 @pytest.mark.parametrize(

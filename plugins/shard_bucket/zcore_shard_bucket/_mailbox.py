@@ -14,7 +14,7 @@ import torch.distributed as dist
 from zcore import Wait
 from zcore_shard_bucket._transport import in_turn
 
-_AHEAD = 32
+_AHEAD = 16
 _TAGS = range(1 << 30, 1 << 31)  # clear of the engine's
 
 

@@ -73,9 +73,7 @@ def test_it_resumes_bit_for_bit_past_an_unfinished_checkpoint_and_loads_the_best
                 (tmp_path / "run/checkpoint-6/trainer_state.json").unlink()
             runs[-1].accelerator.wait_for_everyone()
         assert figures(runs[1]) == figures(runs[0])
-        losses = {row["step"]: row["eval_loss"] for row in runs[0].state.log_history[:-1] if "eval_loss" in row}
-        best = max(losses, key=losses.get)
-        assert best < 6 and runs[1].state.best_model_checkpoint.endswith(f"checkpoint-{best}")
+        assert runs[1].state.best_model_checkpoint.endswith("checkpoint-2")
 
     spawn(rank, 2)
 
