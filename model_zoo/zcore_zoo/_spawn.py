@@ -1,6 +1,7 @@
 """Runs a function on real ranks."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import multiprocessing
@@ -23,11 +24,19 @@ import zcore
 _inherited: list[object] = []
 
 
-def spawn(fn: Callable[..., Any], world_size: int, *, timeout: float = 180) -> list[Any]:
-    """Run `fn` on each rank of a new gloo group, and return the results or raise what the first rank to fail raised.
+def spawn(
+    fn: Callable[..., Any],
+    world_size: int,
+    *,
+    timeout: float = 180,
+    backend: str = "gloo",
+    setup: Callable[[int], object] | None = None,
+) -> list[Any]:
+    """Run `fn` on each rank of a new group, and return the results or raise what the first rank to fail raised.
 
     `fn` may take no argument, the rank, or the rank and the world size. Ranks are forked, so it may be a closure,
     unless this process has already used an accelerator: then they start afresh, and `fn` must be picklable.
+    `setup` is called with the rank before the group is made, to install or choose a device.
     """
     if not isinstance(world_size, int) or world_size < 1:
         raise zcore.ZcoreError(f"spawn needs a world_size of at least 1, not {world_size!r}.")
@@ -38,7 +47,8 @@ def spawn(fn: Callable[..., Any], world_size: int, *, timeout: float = 180) -> l
         try:
             for rank in range(world_size):
                 ours, theirs = context.Pipe()
-                ranks.append(context.Process(target=_run_rank, args=(fn, rank, world_size, folder, theirs)))
+                join = functools.partial(_join, setup, backend, folder, rank, world_size)
+                ranks.append(context.Process(target=_run_rank, args=(join, fn, rank, world_size, theirs)))
                 ranks[-1].start()
                 theirs.close()
                 pipes.append(ours)
@@ -77,7 +87,14 @@ def _collect(pipes: list[Connection], ranks: list[Any], timeout: float) -> list[
     return [results[rank] for rank in range(len(pipes))]
 
 
-def _run_rank(fn: Callable[..., Any], rank: int, world_size: int, folder: str, pipe: Connection) -> None:
+def _join(setup: Callable[[int], object] | None, backend: str, folder: str, rank: int, world_size: int) -> None:
+    _forget_inherited_groups()
+    if setup is not None:
+        setup(rank)
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
+
+
+def _run_rank(join: Callable[[], None], fn: Callable[..., Any], rank: int, world_size: int, pipe: Connection) -> None:
     gc.freeze()  # a collection would visit, and so copy, every page that came from the parent
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
@@ -86,8 +103,7 @@ def _run_rank(fn: Callable[..., Any], rank: int, world_size: int, folder: str, p
     os.environ["OMP_NUM_THREADS"] = "1"  # or accelerate undoes the next line
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     try:
-        _forget_inherited_groups()
-        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
+        join()
         parameters = inspect.signature(fn, follow_wrapped=False).parameters.values()
         wanted = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         report = pickle.dumps((None, fn(*(rank, world_size)[:wanted])))

@@ -2,6 +2,28 @@
 
 from zcore_zoo.simdevice._build import build
 from zcore_zoo.simdevice._install import install
-from zcore_zoo.simdevice._memory import moved, peak, reset_peak, set_capacity, used
+from zcore_zoo.simdevice._memory import (
+    Counts,
+    counts,
+    moved,
+    occupy,
+    peak,
+    reset_peak,
+    set_capacity,
+    set_overheads,
+    used,
+)
 
-__all__ = ["build", "install", "moved", "peak", "reset_peak", "set_capacity", "used"]
+__all__ = [
+    "Counts",
+    "build",
+    "counts",
+    "install",
+    "moved",
+    "occupy",
+    "peak",
+    "reset_peak",
+    "set_capacity",
+    "set_overheads",
+    "used",
+]

@@ -1,33 +1,13 @@
 // Collectives on device tensors. gloo works on host copies, and the result reaches the device at `work.wait()`.
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include "collectives.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "sim.h"
-
 namespace sim {
 namespace {
 
-struct Operand {
-  at::Tensor memory;    // a host view of the device tensor
-  at::Tensor at_start;  // what it held when the collective was issued
-  at::Tensor staged;    // what gloo reads and writes
-  bool written;
-};
-
-at::Tensor packed_copy(const at::Tensor& tensor) { return tensor.clone(at::MemoryFormat::Contiguous); }
-
-void land(const std::string& name, const std::vector<Operand>& operands) {
-  // All are checked before any is written, because an input may be a slice of the output.
-  for (const auto& operand : operands) {
-    const auto now = operand.memory.contiguous();
-    TORCH_CHECK(now.numel() == 0 || !std::memcmp(now.const_data_ptr(), operand.at_start.const_data_ptr(), now.nbytes()),
-                "sim: a tensor was overwritten while ", name, " was using it. Call work.wait() before reusing it.");
-  }
-  for (const auto& operand : operands)
-    if (operand.written) operand.memory.copy_(operand.staged);
-}
+at::Tensor packed_like(const at::Tensor& tensor) { return tensor.new_empty(tensor.sizes()); }
 
 class DeferredWork final : public c10d::Work {
  public:
@@ -46,12 +26,12 @@ class DeferredWork final : public c10d::Work {
   // A caller who is told "completed" may read the result from any stream.
   bool isCompleted() override {
     if (!arrived_ && !gloo_->isCompleted()) return false;
-    if (!gloo_->exception()) order_before(kDefaultStream, kNoTimeout);
+    if (!gloo_->exception()) order_before(kHost, kNoTimeout);
     return true;
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    order_before(kDefaultStream, kNoTimeout);
+    order_before(kHost, kNoTimeout);
     auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
     future->markCompleted(outputs_);
     return future;
@@ -71,8 +51,7 @@ class DeferredWork final : public c10d::Work {
       const HostScope scope;
       if (!gloo_->wait(timeout)) return false;
       arrived_ = true;
-      Task landing = std::move(landing_);
-      stream == kDefaultStream ? run_now(landing) : submit(std::move(landing));
+      submit(std::move(landing_), stream);
       landed_ = mark(stream);
     }
     wait_for(landed_, stream);
@@ -96,42 +75,75 @@ void open_to_host(c10d::ProcessGroup& group) {
 }
 
 // gloo starts at the call, not from the queue: ranks drain their streams in different orders, and would deadlock.
+c10::intrusive_ptr<c10d::Work> start_on_gloo(Collective collective, std::vector<at::Tensor> held,
+                                             std::vector<at::Tensor> outputs) {
+  drain(current_stream());
+  auto work = collective.start();
+  if (!work) return work;  // monitored_barrier, which has finished
+  Task landing{collective.name(), collective.leases, [collective] { collective.land(); }};
+  return c10::make_intrusive<DeferredWork>(std::move(work), std::move(landing), std::move(held), std::move(outputs));
+}
+
 void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const std::string name = schema.name();
   const auto arguments = torch::jit::pop(*stack, schema.arguments().size());
+  const c10::DeviceGuard on_its_device(device_of(arguments));
   const HostScope scope;
-  drain(current_stream());
+  ++counts.collectives;
+
+  const size_t group_place = *schema.argumentIndexWithName("process_group");
+  const auto group = arguments[group_place].toCustomClass<c10d::ProcessGroup>();
+  const auto backend = group->getBackend(kType);
+  auto* const queued = dynamic_cast<QueuedBackend*>(backend.get());
+  if (!queued) open_to_host(*group);
 
   HostViews views;
-  std::vector<Operand> operands;
+  Collective collective{op};
   std::vector<at::Tensor> outputs;
-  torch::jit::Stack call;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const auto& parameter = schema.arguments()[i].name();
-    if (parameter == "process_group") open_to_host(*arguments[i].toCustomClass<c10d::ProcessGroup>());
-    const bool written = name != "c10d::send" && !parameter.starts_with("input");
-    call.push_back(map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      TORCH_CHECK(tensor.is_privateuseone(), "Expected all tensors to be on the same device, but ", name, " got ",
-                  tensor.device(), " and ", kDevice);
+    const bool written = name != "c10d::send" && !schema.arguments()[i].name().starts_with("input");
+    collective.arguments.push_back(map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+      TORCH_CHECK(tensor.device() == current_device(), "Expected all tensors to be on the same device, but ", name,
+                  " got ", tensor.device(), " and ", current_device());
       TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors must be contiguous for ", name);
       const auto memory = views.of(tensor);
-      operands.push_back({memory, packed_copy(memory), packed_copy(memory), written});
+      collective.operands.push_back({memory, packed_like(memory), packed_like(memory), written});
       if (written) outputs.push_back(tensor);
-      return operands.back().staged;
+      return collective.operands.back().staged;
     }));
   }
-  op.callBoxed(call);
-  if (call.empty()) return;  // monitored_barrier, which has finished
+  collective.leases = views.leases();
+  if (queued) collective.arguments[group_place] = queued->carrier();
 
+  const bool is_message = name == "c10d::send" || name.starts_with("c10d::recv");
+  auto work = queued && !is_message ? queued->enqueue(std::move(collective), tensors_in(arguments), outputs)
+                                    : start_on_gloo(std::move(collective), tensors_in(arguments), outputs);
   // Each returns its work last, and some their first argument before it.
-  if (call.size() == 2) stack->push_back(arguments[0]);
-  Task landing{name, views.leases(), [name, operands] { land(name, operands); }};
-  stack->emplace_back(c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<DeferredWork>(
-      call.back().toCustomClass<c10d::Work>(), std::move(landing), tensors_in(arguments), std::move(outputs))));
+  if (schema.returns().size() == 2) stack->push_back(arguments[0]);
+  if (!schema.returns().empty()) stack->emplace_back(std::move(work));
 }
 
 }  // namespace
+
+c10::intrusive_ptr<c10d::Work> Collective::start() const {
+  for (const auto& operand : operands) operand.staged.copy_(operand.at_start.copy_(operand.memory));
+  auto results = arguments;
+  op.callBoxed(results);
+  if (results.empty()) return {};
+  return results.back().toCustomClass<c10d::Work>();
+}
+
+void Collective::land() const {
+  // All are checked before any is written, because an input may be a slice of the output.
+  for (const auto& operand : operands) {
+    const auto now = operand.memory.contiguous();
+    TORCH_CHECK(now.numel() == 0 || !std::memcmp(now.const_data_ptr(), operand.at_start.const_data_ptr(), now.nbytes()),
+                "sim: a tensor was overwritten while ", name(), " was using it. Call work.wait() before reusing it.");
+  }
+  for (const auto& operand : operands)
+    if (operand.written) operand.memory.copy_(operand.staged);
+}
 
 TORCH_LIBRARY_IMPL(c10d, PrivateUse1, m) {
   struct Quiet final : c10::WarningHandler {  // torch warns that its own kernels are replaced

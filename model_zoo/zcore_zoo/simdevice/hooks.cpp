@@ -12,8 +12,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  c10::DeviceIndex deviceCount() const override { return setup.devices; }
+  c10::DeviceIndex getCurrentDevice() const override { return current_device().index(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
@@ -36,10 +36,18 @@ struct AutogradThread : torch::autograd::Engine {
   }
 };
 
+void set_up(int64_t devices, bool strict) { setup = {c10::DeviceIndex(devices), strict}; }
+
+std::vector<int64_t> read_counts() {
+  return {counts.operators, counts.blocking_copies, counts.waits, counts.collectives};
+}
+
 }  // namespace
 
 TORCH_LIBRARY(sim, m) {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  m.def("set_up", &set_up);
+  m.def("counts", &read_counts);
   m.def("start_autograd_thread", &AutogradThread::start);
 }
 

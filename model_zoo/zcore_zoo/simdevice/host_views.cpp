@@ -70,4 +70,12 @@ std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
   return found;
 }
 
+c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) {
+  for (const auto& tensor : tensors_in(arguments))
+    if (tensor.is_privateuseone()) return tensor.device();
+  for (const auto& argument : arguments)
+    if (argument.isDevice() && argument.toDevice().has_index()) return argument.toDevice();
+  return current_device();
+}
+
 }  // namespace sim

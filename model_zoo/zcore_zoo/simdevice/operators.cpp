@@ -1,6 +1,8 @@
 // Every operator that computes: it runs its CPU kernel over host views, at once or from a stream's queue.
 #include <ATen/EmptyTensor.h>
 
+#include <algorithm>
+
 #include "sim.h"
 
 namespace sim {
@@ -11,14 +13,14 @@ using torch::jit::Stack;
 bool is_written(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
 
 // As on CUDA, the host may supply scalars to read, and the indices of `tensor[...]`.
-void check_devices(const c10::FunctionSchema& schema, const Stack& arguments) {
+void check_devices(const c10::FunctionSchema& schema, const Stack& arguments, c10::Device device) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     const auto& argument = schema.arguments()[i];
     if (arguments[i].isOptionalTensorList() && argument.name() == "indices") continue;
     for (const auto& tensor : tensors_in(arguments[i]))
-      TORCH_CHECK(tensor.is_privateuseone() || (tensor.is_cpu() && tensor.dim() == 0 && !is_written(argument)),
+      TORCH_CHECK(tensor.device() == device || (tensor.is_cpu() && tensor.dim() == 0 && !is_written(argument)),
                   "Expected all tensors to be on the same device, but ", schema.name(), " got ", argument.name(),
-                  " on ", tensor.device(), " and others on ", kDevice);
+                  " on ", tensor.device(), " and others on ", device);
   }
 }
 
@@ -91,12 +93,22 @@ Stack run_at_once(const c10::OperatorHandle& op, const Stack& arguments) {
   return outputs;
 }
 
+// Whether the host of a real device would have to wait for the result, as it does for `item` and `nonzero`.
+bool host_needs_values(const c10::OperatorHandle& op, const Stack& arguments) {
+  const auto& name = op.schema().name();
+  if (name == "aten::index") {
+    const auto is_mask = [](const at::Tensor& tensor) { return tensor.scalar_type() == at::kBool; };
+    return std::ranges::any_of(tensors_in(arguments[1]), is_mask);
+  }
+  if (name.find("unique") != std::string::npos) return true;  // not all of them carry a tag
+  return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
+}
+
 // Whether the caller can be answered before the operands' values are known.
 bool may_be_queued(const c10::OperatorHandle& op, const Stack& arguments) {
   const auto& schema = op.schema();
   if (!schema.name().starts_with("aten::")) return false;  // its kernel may be Python, which a queue cannot run
-  if (op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output)) return false;
-  if (schema.name().find("unique") != std::string::npos) return false;  // not all of them carry the tag
+  if (op.hasTag(at::Tag::dynamic_output_shape) || host_needs_values(op, arguments)) return false;
   // Random numbers are drawn in program order, so only a fill that reads nothing can be stored later.
   if (op.hasTag(at::Tag::nondeterministic_seeded))
     return tensors_in(arguments).size() == 1 && is_written(schema.arguments()[0]);
@@ -123,7 +135,7 @@ std::optional<Stack> rehearse(const c10::OperatorHandle& op, const Stack& argume
 }
 
 std::optional<Stack> enqueue(const c10::OperatorHandle& op, const Stack& arguments) {
-  if (current_stream() == kDefaultStream || !may_be_queued(op, arguments)) return std::nullopt;
+  if (runs_at_once(current_stream()) || !may_be_queued(op, arguments)) return std::nullopt;
   HostViews zeros(HostViews::Over::kZeros);
   const auto rehearsed = rehearse(op, arguments, zeros);
   if (!rehearsed) return std::nullopt;
@@ -149,7 +161,9 @@ std::optional<Stack> enqueue(const c10::OperatorHandle& op, const Stack& argumen
 
 void run_operator(const c10::OperatorHandle& op, Stack* stack) {
   const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
-  check_devices(op.schema(), arguments);
+  const c10::DeviceGuard on_its_device(device_of(arguments));
+  check_devices(op.schema(), arguments, current_device());
+  ++(host_needs_values(op, arguments) ? counts.waits : counts.operators);
   const HostScope scope;
   auto outputs = enqueue(op, arguments);
   if (!outputs) outputs = run_at_once(op, arguments);

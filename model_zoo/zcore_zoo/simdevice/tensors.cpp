@@ -9,27 +9,26 @@
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
-#include <c10/core/DeviceGuard.h>
 
 #include "sim.h"
 
 namespace sim {
 namespace {
 
-void check_options(std::optional<at::Device> device, std::optional<bool> pinned) {
-  const c10::DeviceGuard checks_the_index(device.value_or(kDevice));
+c10::Device chosen_device(std::optional<at::Device> device, std::optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  return device.value_or(current_device());
 }
 
 at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                  std::optional<at::Device> device, std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
-  check_options(device, pinned);
+  const c10::DeviceGuard guard(chosen_device(device, pinned));
   return at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype), format);
 }
 
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
                          std::optional<at::Layout>, std::optional<at::Device> device, std::optional<bool> pinned) {
-  check_options(device, pinned);
+  const c10::DeviceGuard guard(chosen_device(device, pinned));
   return at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys, c10::dtype_or_default(dtype));
 }
 
@@ -60,24 +59,48 @@ at::Tensor& set_storage(at::Tensor& tensor, at::Storage storage, int64_t offset,
 }
 
 at::Tensor& set_empty(at::Tensor& tensor) {
+  const c10::DeviceGuard on_its_device(tensor.device());
   return set_storage(tensor, at::Storage(at::Storage::use_byte_size_t(), 0, device_allocator(), true), 0, {0}, {});
 }
 
-// All host memory counts as pinned: a copy that is right only because pageable memory makes it synchronous is a trap.
+// Unless the device is strict, all host memory counts as pinned: a copy that is right only because pageable memory
+// makes it synchronous is a trap.
+bool is_pageable(const at::Tensor& tensor) {
+  return setup.strict && tensor.is_cpu() && !is_pinned(tensor.storage().data());
+}
+
+// A device's copy engine moves runs of bytes. Anything else takes a kernel.
+bool moves_only_bytes(const at::Tensor& to, const at::Tensor& from) {
+  const bool same_order = (to.is_contiguous() && from.is_contiguous()) ||
+                          (to.strides() == from.strides() && to.is_non_overlapping_and_dense());
+  return same_order && to.sizes() == from.sizes() && to.dtype() == from.dtype();
+}
+
+c10::StreamId current_stream_of(const at::Tensor& tensor) {
+  const c10::DeviceGuard on_its_device(tensor.device());
+  return current_stream();
+}
+
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   for (const auto& side : {to, from})
     TORCH_CHECK(side.is_cpu() || side.is_privateuseone(), "sim cannot copy to or from ", side.device());
-  if (to.is_cpu() != from.is_cpu()) add_moved(to.numel() * (to.is_cpu() ? from : to).itemsize());
+  if (to.numel() == 0) return to;
+  const bool crosses = to.is_cpu() != from.is_cpu();
+  const bool blocks = crosses && (!non_blocking || is_pageable(to) || is_pageable(from));
+  if (crosses) add_moved(to.numel() * (to.is_cpu() ? from : to).itemsize());
+  counts.blocking_copies += blocks;
+  counts.operators += !moves_only_bytes(to, from);
   const HostScope scope;
   at::assert_no_internal_overlap(to);
   at::assert_no_partial_overlap(to, from);
   HostViews views;
   const auto run = [to = views.of(to), from = views.of(from).expand(to.sizes())] { to.copy_(from); };
-  if (non_blocking || to.device() == from.device()) {
-    submit({"aten::copy_", views.leases(), run});
-  } else {
-    drain(current_stream());
+  if (blocks || (!crosses && to.device() != from.device())) {
+    for (const auto& side : {to, from})
+      if (!side.is_cpu()) drain(current_stream_of(side));
     run();
+  } else {
+    submit({"aten::copy_", views.leases(), run}, current_stream_of(to.is_cpu() ? from : to));
   }
   return to;
 }
