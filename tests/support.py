@@ -14,6 +14,16 @@ from zcore_zoo import simdevice, spawn
 ROOT = Path(__file__).parents[1]
 
 
+class Capacities(zcore.PlacementStrategy):
+    """Notes the capacities that a rank is given at launch."""
+
+    def place(self, units, budget):
+        return []
+
+    def watch(self, memory):
+        self.seen = dict(memory.capacities)
+
+
 def stack(layers=4, width=8):
     torch.manual_seed(0)
     return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers)))
@@ -44,6 +54,17 @@ def spawn_on_sim(fn, world_size, **options):
 
     simdevice.build()
     return spawn(rank, world_size, **options)
+
+
+def spawn_on_strict_sim(fn, world_size, backend="cpu:gloo,sim:simccl", **options):
+    """As on a machine with several GPUs and NCCL: each rank sees every device, and has that of its own index."""
+
+    def setup(rank):
+        simdevice.install(devices=range(world_size), strict=True)
+        torch.accelerator.set_device_index(rank)
+
+    simdevice.build()
+    return spawn(fn, world_size, backend=backend, setup=setup, **options)
 
 
 def torchrun(*arguments, ranks=2, python=sys.executable):

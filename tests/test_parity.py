@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from support import spawn_on_sim
+from support import spawn_on_sim, spawn_on_strict_sim
 from zcore_zoo import compare, model_zoo, spawn
 
 AXES = {
@@ -19,6 +19,13 @@ AXES = {
 PRODUCT = [dict(zip(AXES, values, strict=True)) for values in itertools.product(*AXES.values())]
 VARIANTS = [{"precision": "bf16"}, {"precision": "fp16"}, {"device": "sim"}]
 PLACED = [{"placement": name, "device": device} for device in ("sim", "cpu") for name in ("auto", "host", "static")]
+STRICT = [
+    {"stage": 3},
+    {"stage": 1, "offload": "host"},
+    {"stage": 3, "placement": "host", "precision": "bf16"},
+    {"stage": 2, "sharding": "tensor", "precision": "fp16"},
+    {"stage": 3, "placement": "auto", "init": True},
+]
 
 
 def applies(entry, variant):
@@ -53,9 +60,21 @@ def combinations(exhaustive):
             yield pytest.param(name, job, id=f"{name}-{label}")
 
 
+def strict_combinations(exhaustive):
+    """By default each entry runs in one of the settings, which take turns."""
+    on_a_device = [entry for entry in model_zoo.values() if "cpu_only" not in entry.tags]
+    for index, entry in enumerate(on_a_device):
+        for place in range(len(STRICT)) if exhaustive else [index % len(STRICT)]:
+            settings = STRICT[place] | ({} if applies(entry, STRICT[place]) else {"precision": "fp32"})
+            yield pytest.param(entry.name, settings, id=f"{entry.name}-{place}")
+
+
 def pytest_generate_tests(metafunc):
+    exhaustive = metafunc.config.getoption("--zcore-all")
     if "job" in metafunc.fixturenames:
-        metafunc.parametrize(("name", "job"), list(combinations(metafunc.config.getoption("--zcore-all"))))
+        metafunc.parametrize(("name", "job"), list(combinations(exhaustive)))
+    if "strict_settings" in metafunc.fixturenames:
+        metafunc.parametrize(("name", "strict_settings"), list(strict_combinations(exhaustive)))
 
 
 def test_trains_as_plain_pytorch(name, job):
@@ -66,6 +85,12 @@ def test_trains_as_plain_pytorch(name, job):
 
     model_zoo[name].preload()
     (spawn_on_sim if job[0].get("device") == "sim" else spawn)(rank, job[0]["ranks"])
+
+
+def test_trains_as_plain_pytorch_on_a_strict_device(name, strict_settings):
+    """With a late default stream, a device index for each rank, and collectives that hold up only their stream."""
+    model_zoo[name].preload()
+    spawn_on_strict_sim(lambda: compare(name, device="sim", timeout=60, **strict_settings), 2)
 
 
 @pytest.mark.parametrize("unit_size", [0, 600, "1MB"])

@@ -27,7 +27,7 @@ class Int8Strategy(ShardingStrategy):
         shard, world = tensor.payload, group.size()
         if not len(shard):
             return lambda: tensor.set_whole(shard)
-        message = self._encode(shard) if shard.is_floating_point() else shard.view(torch.uint8)
+        message = self._encode(shard, empty) if shard.is_floating_point() else shard.view(torch.uint8)
         messages = empty(world * len(message), torch.uint8, shard.device).view(world, -1)
         work = dist.all_gather(list(messages), message, group, async_op=True)
 
@@ -38,12 +38,13 @@ class Int8Strategy(ShardingStrategy):
 
         return wait
 
-    def _encode(self, shard: torch.Tensor) -> torch.Tensor:
+    def _encode(self, shard: torch.Tensor, empty: Allocator) -> torch.Tensor:
         """Each block's scale as four bytes, then one byte for each element."""
         blocks = F.pad(shard.float(), (0, -len(shard) % self.block)).view(-1, self.block)
         scales = blocks.abs().amax(1).clamp_min(1e-30) / 127
         steps = (blocks / scales[:, None]).round().to(torch.int8).view(-1)[: len(shard)]
-        return torch.cat([scales.view(torch.uint8), steps.view(torch.uint8)])
+        message = empty(scales.nbytes + steps.nbytes, torch.uint8, shard.device)
+        return torch.cat([scales.view(torch.uint8), steps.view(torch.uint8)], out=message)
 
     def _decode(self, messages: torch.Tensor, size: int) -> torch.Tensor:
         scales = messages[:, :-size].reshape(-1).clone().view(torch.float32).view(len(messages), -1)

@@ -158,6 +158,17 @@ class GradientLoggedByRankZero(BeforeStep):
         return norm
 
 
+class GradientLoggedBeforeTheLoss(BeforeStep):
+    """On NCCL, the other ranks' hosts run on past the collective, and stop only where they need its value."""
+
+    def before(self, trainer: Trainer) -> Tensor:
+        total = torch.ones(1, device=self.device)
+        if self.rank == 0:
+            total += float(trainer.model.head.weight.grad.norm())
+        dist.all_reduce(total)
+        return torch.tensor(float(total))
+
+
 class UnfrozenLater(Stack):
     def model(self) -> Net:
         net = Net(self.route)

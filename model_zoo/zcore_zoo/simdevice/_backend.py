@@ -12,6 +12,8 @@ NAME = "simccl"
 def register_backend() -> None:
     dist.Backend.register_backend(NAME, _create, devices=["sim"])
     dist.Backend.default_device_backend_map["sim"] = NAME
+    # For a group with several backends, torch looks for its first plugin's name, but forgets that it is in capitals.
+    dist.Backend._plugins = {NAME: dist.Backend._plugins[NAME.upper()], **dist.Backend._plugins}
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
@@ -19,7 +21,9 @@ def _create(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta
     carrier, holder = (distributed.ProcessGroup(store, rank, size) for _ in range(2))
     gloo = distributed.ProcessGroupGloo(dist.PrefixStore("carrier", store), rank, size, timeout)
     carrier._register_backend(torch.device("cpu"), distributed.ProcessGroup.BackendType.GLOO, gloo)
-    torch.ops.sim.add_communicator(holder.boxed(), carrier.boxed(), timeout.total_seconds(), _refusal(store, rank, size))
+    torch.ops.sim.add_communicator(
+        holder.boxed(), carrier.boxed(), timeout.total_seconds(), _refusal(store, rank, size)
+    )
     return holder._get_backend(torch.device("sim"))
 
 

@@ -1,8 +1,8 @@
 // "simccl", the strict device's backend, which has NCCL's habits.
 //
 // A call returns at once, and `work.wait()` only orders the current stream. So the host runs ahead, and stands still
-// at the next thing that needs a value. A group's collectives run in order, each after the work that its caller's stream
-// had queued. One that a peer never joins holds up its stream, and `shutdown`, until the timeout or an `abort`.
+// at the next thing that needs a value. A group's collectives run in order, each after what its caller's stream had
+// queued. One that a peer never joins holds up its stream, and `shutdown`, until the timeout or an `abort`.
 // A thread of each group stands in for the kernels. It waits for a collective's inputs and has gloo do the rest.
 #include <condition_variable>
 #include <deque>
@@ -49,9 +49,16 @@ struct Pipeline {
     while (changed.wait(lock, [&] { return closed || !jobs.empty(); }), !closed) {
       auto job = jobs.front();
       lock.unlock();
-      const auto error = attempt(*job);
+      c10::intrusive_ptr<c10d::Work> work;
+      std::exception_ptr error;
+      try {
+        wait_without_python(job->inputs);
+        if ((work = job->collective.start())) work->wait();
+      } catch (const std::exception&) {
+        error = std::current_exception();
+      }
       lock.lock();
-      if (error) changed.wait_until(lock, job->deadline, [&] { return closed; });  // no kernel sees a peer's death
+      if (error && work) changed.wait_until(lock, job->deadline, [&] { return closed; });  // no kernel sees a peer die
       job->end(error ? Job::State::kFailed : Job::State::kDone, error);
       done.push_back(std::move(job));
       jobs.pop_front();
@@ -59,17 +66,10 @@ struct Pipeline {
     }
   }
 
-  static std::exception_ptr attempt(const Job& job) try {
-    wait_without_python(job.inputs);
-    if (const auto work = job.collective.start()) work->wait();
-    return nullptr;
-  } catch (const std::exception&) {
-    return std::current_exception();
-  }
-
   std::mutex mutex;
   std::condition_variable changed;
-  std::deque<std::shared_ptr<Job>> jobs, done;  // the caller's thread drops those that are done, as that may take the GIL
+  std::deque<std::shared_ptr<Job>> jobs;
+  std::deque<std::shared_ptr<Job>> done;  // the caller's thread drops these, since that may take the GIL
   bool closed = false;
 };
 

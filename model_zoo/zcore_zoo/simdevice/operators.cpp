@@ -1,8 +1,6 @@
 // Every operator that computes: it runs its CPU kernel over host views, at once or from a stream's queue.
 #include <ATen/EmptyTensor.h>
 
-#include <algorithm>
-
 #include "sim.h"
 
 namespace sim {
@@ -94,12 +92,9 @@ Stack run_at_once(const c10::OperatorHandle& op, const Stack& arguments) {
 }
 
 // Whether the host of a real device would have to wait for the result, as it does for `item` and `nonzero`.
-bool host_needs_values(const c10::OperatorHandle& op, const Stack& arguments) {
+bool host_needs_values(const c10::OperatorHandle& op) {
   const auto& name = op.schema().name();
-  if (name == "aten::index") {
-    const auto is_mask = [](const at::Tensor& tensor) { return tensor.scalar_type() == at::kBool; };
-    return std::ranges::any_of(tensors_in(arguments[1]), is_mask);
-  }
+  if (name == "aten::index") return false;  // under a mask, it has called `nonzero` already
   if (name.find("unique") != std::string::npos) return true;  // not all of them carry a tag
   return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
 }
@@ -108,7 +103,7 @@ bool host_needs_values(const c10::OperatorHandle& op, const Stack& arguments) {
 bool may_be_queued(const c10::OperatorHandle& op, const Stack& arguments) {
   const auto& schema = op.schema();
   if (!schema.name().starts_with("aten::")) return false;  // its kernel may be Python, which a queue cannot run
-  if (op.hasTag(at::Tag::dynamic_output_shape) || host_needs_values(op, arguments)) return false;
+  if (op.hasTag(at::Tag::dynamic_output_shape) || host_needs_values(op)) return false;
   // Random numbers are drawn in program order, so only a fill that reads nothing can be stored later.
   if (op.hasTag(at::Tag::nondeterministic_seeded))
     return tensors_in(arguments).size() == 1 && is_written(schema.arguments()[0]);
@@ -163,7 +158,7 @@ void run_operator(const c10::OperatorHandle& op, Stack* stack) {
   const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
   const c10::DeviceGuard on_its_device(device_of(arguments));
   check_devices(op.schema(), arguments, current_device());
-  ++(host_needs_values(op, arguments) ? counts.waits : counts.operators);
+  ++(host_needs_values(op) ? counts.waits : counts.operators);
   const HostScope scope;
   auto outputs = enqueue(op, arguments);
   if (!outputs) outputs = run_at_once(op, arguments);

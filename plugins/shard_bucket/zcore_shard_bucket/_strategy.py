@@ -18,15 +18,17 @@ _Start = Callable[[list[ShardedTensor], dist.ProcessGroup, Allocator], Wait]
 class BucketTensorShardStrategy(ShardingStrategy):
     """One transfer for all of a unit's small tensors of a dtype, and one with no copy for each large tensor.
 
-    CPU ranks that are all on one machine use `shared_memory` instead, unless that is turned off.
+    CPU ranks that are all on one machine use `shared_memory` instead, unless that is turned off. A lone rank
+    sends nothing, unless it is on an accelerator with `always_send`, which tests the backend on a single device.
     """
 
-    _may_share = True
+    _may_share, _always_sends = True, False
 
-    def __init__(self, shared_memory: bool = True) -> None:
-        if not isinstance(shared_memory, bool):
-            raise ZcoreError(f'sharding "bucket": shared_memory={shared_memory!r} is not valid. Use true or false.')
-        self._may_share = shared_memory
+    def __init__(self, shared_memory: bool = True, always_send: bool = False) -> None:
+        for name, value in {"shared_memory": shared_memory, "always_send": always_send}.items():
+            if not isinstance(value, bool):
+                raise ZcoreError(f'sharding "bucket": {name}={value!r} is not valid. Use true or false.')
+        self._may_share, self._always_sends = shared_memory, always_send
 
     @functools.cached_property
     def _hosts(self) -> dict[str, Host | None]:
@@ -47,7 +49,7 @@ class BucketTensorShardStrategy(ShardingStrategy):
         return super().allocate(sizes, dtype, device, group) if host is None else host.allocate(sizes, dtype)
 
     def start_gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
-        if group.size() == 1:
+        if self._is_alone(tensors, group):
             for tensor in tensors:
                 tensor.set_whole(tensor.payload)
             return lambda: None
@@ -60,7 +62,7 @@ class BucketTensorShardStrategy(ShardingStrategy):
         host = self._host_of(group)
         if host is not None and all(tensor.payload.is_cpu for tensor in tensors):
             return host.start_reduce(tensors, group)
-        return _start_all(_reduce, tensors, group, empty)
+        return _start_all(_keep if self._is_alone(tensors, group) else _reduce, tensors, group, empty)
 
     def written(self, group: dist.ProcessGroup) -> None:
         if (host := self._host_of(group)) is not None:
@@ -68,6 +70,9 @@ class BucketTensorShardStrategy(ShardingStrategy):
 
     def close(self) -> None:
         self._hosts.clear()
+
+    def _is_alone(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup) -> bool:
+        return group.size() == 1 and not (self._always_sends and not any(each.payload.is_cpu for each in tensors))
 
     def _host_of(self, group: dist.ProcessGroup) -> Host | None:
         return self._hosts.get(group.group_name) if self._hosts else None
@@ -84,7 +89,9 @@ def _start_all(start: _Start, tensors: Sequence[ShardedTensor], group: dist.Proc
 
 def _gather(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
     shards, world = [tensor.payload for tensor in bucket], group.size()
-    mine = shards[0] if len(bucket) == 1 else torch.cat(shards)
+    mine = shards[0]
+    if len(bucket) > 1:
+        mine = torch.cat(shards, out=empty(sum(map(len, shards)), mine.dtype, mine.device))
     rows = empty(len(mine) * world, mine.dtype, mine.device)
     arrived = all_gather(rows, mine, group)
 
@@ -105,19 +112,22 @@ def _reduce(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Alloca
     sizes = [tensor.shard_size(world) for tensor in bucket]
     wholes = [tensor.payload for tensor in bucket]
     total = empty(sum(sizes), wholes[0].dtype, wholes[0].device)
-    if world == 1:
-        torch.cat([whole if whole.dim() == 1 else whole.reshape(-1) for whole in wholes], out=total)
-        summed = in_turn([])
-    else:
-        columns = [_as_rows(whole, world, size, empty) for whole, size in zip(wholes, sizes, strict=True)]
-        summed = reduce_scatter(total, columns[0] if len(bucket) == 1 else torch.cat(columns, dim=1), group, empty)
+    columns = [_as_rows(whole, world, size, empty) for whole, size in zip(wholes, sizes, strict=True)]
+    summed = reduce_scatter(total, columns[0] if len(bucket) == 1 else torch.cat(columns, dim=1), group, empty)
+    return in_turn([summed, functools.partial(_set_shards, bucket, total, sizes)])
 
-    def wait() -> None:
-        summed()
-        for tensor, shard in zip(bucket, total.split_with_sizes(sizes), strict=True):
-            tensor.set_shard(shard)
 
-    return wait
+def _keep(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
+    """A lone rank's sum is a copy."""
+    flats = [whole if (whole := tensor.payload).dim() == 1 else whole.reshape(-1) for tensor in bucket]
+    sizes = [flat.numel() for flat in flats]
+    total = torch.cat(flats, out=empty(sum(sizes), flats[0].dtype, flats[0].device))
+    return functools.partial(_set_shards, bucket, total, sizes)
+
+
+def _set_shards(bucket: list[ShardedTensor], total: torch.Tensor, sizes: list[int]) -> None:
+    for tensor, shard in zip(bucket, total.split_with_sizes(sizes), strict=True):
+        tensor.set_shard(shard)
 
 
 def _as_rows(whole: torch.Tensor, world: int, size: int, empty: Allocator) -> torch.Tensor:
