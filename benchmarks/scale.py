@@ -21,6 +21,7 @@ import zcore
 from zcore._ranks import coordinator
 from zcore._ranks.meetings import Answer, Kind, Request, Verdict
 from zcore._ranks.party import Party
+from zcore._ranks.roll_call import Roll, Seat
 from zcore_zoo import live_bytes, spawn
 
 
@@ -64,6 +65,7 @@ def one_of_many(ranks: int) -> tuple[int, int, int, int, float]:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
     mock.patch.dict(dist.Backend.default_device_backend_map, cpu="fake").start()
     mock.patch.object(Party, "_ask", as_if_all_asked_alike).start()
+    mock.patch("zcore._ranks.party.call_the_roll", return_value=Roll([Seat("one host", None, None)] * ranks, 0)).start()
     for name in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
         mock.patch.object(dist, name, functools.partial(counted, getattr(dist, name))).start()
     engine, before = zcore.launch(device="cpu", offload="host"), live_bytes()

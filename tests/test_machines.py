@@ -1,6 +1,7 @@
 """The example as a whole job: on two machines, and through a crash."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -45,13 +46,14 @@ def started(command, **environment):
 
 @pytest.fixture
 def machines():
-    """Two network namespaces with one link between them."""
+    """Two network namespaces with two links between them: "wire" is 10.9.0.x, and "fast0" is 10.9.1.x."""
     names = [f"zcore-test-{os.getpid()}-{index}" for index in range(2)]
     commands = [f"netns add {name}" for name in names]
-    commands.append(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
-    for index, name in enumerate(names):
-        commands += [f"-n {name} {rest}" for rest in (f"addr add 10.9.0.{index + 1}/24 dev wire", "link set wire up")]
-        commands.append(f"-n {name} link set lo up")
+    for network, link in enumerate(("wire", "fast0")):
+        commands.append(f"-n {names[0]} link add {link} type veth peer name {link} netns {names[1]}")
+        for index, name in enumerate(names):
+            commands.append(f"-n {name} addr add 10.9.{network}.{index + 1}/24 dev {link}")
+            commands += [f"-n {name} link set {each} up" for each in (link, "lo")]
     if not shutil.which("ip"):
         pytest.skip("network namespaces cannot be made: iproute2 is not installed")
     try:
@@ -78,6 +80,39 @@ def test_two_machines_give_the_result_of_one(machines, undisturbed, tmp_path):
             printed, _ = job.communicate(timeout=300)
             assert job.returncode == 0, printed
     assert_close(weights(tmp_path / "run"), undisturbed, rtol=0, atol=0)
+
+
+NODE = """
+import json, os, subprocess, torch, zcore
+engine = zcore.launch(timeout=30)
+model, _ = engine.prepare(torch.nn.Linear(2, 1, bias=False))
+model(torch.full([2], float(engine.rank))).backward()
+listening = subprocess.run(["ss", "-Hltn"], capture_output=True, text=True).stdout.split()[3::5]
+addresses = {each.rpartition(":")[0] for each in listening if not each.endswith(os.environ["MASTER_PORT"])}
+print(json.dumps([model.weight.grad.tolist(), sorted(addresses)]))
+torch.distributed.barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "network"),
+    [({}, 0), ({"NCCL_SOCKET_IFNAME": "fast"}, 1), ({"NCCL_SOCKET_IFNAME": "^fast", "GLOO_SOCKET_IFNAME": "fast0"}, 1)],
+    ids=["nothing is set", "NCCL's is set", "gloo's wins"],
+)
+def test_hosts_whose_names_resolve_to_loopback_find_each_other(machines, variables, network, tmp_path):
+    """As on Debian and Ubuntu, each has its own name at 127.0.1.1. So on the first, MASTER_ADDR is loopback."""
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for index, name in enumerate(machines):
+            other = 1 - index
+            (hosts := tmp_path / name).write_text(f"127.0.1.1 node{index}\n10.9.0.{other + 1} node{other}\n")
+            become = f'hostname node{index} && mount --bind {hosts} /etc/hosts && exec "$@"'
+            machine = ["ip", "netns", "exec", name, "unshare", "--uts", "--mount", "sh", "-c", become, "sh"]
+            ranks = {"MASTER_ADDR": "node0", "MASTER_PORT": "29500", "RANK": str(index), "WORLD_SIZE": "2"}
+            jobs.append(stack.enter_context(started([*machine, sys.executable, "-c", NODE], **ranks, **variables)))
+        for index, job in enumerate(jobs):
+            printed, _ = job.communicate(timeout=120)
+            assert json.dumps([[[0.5, 0.5]], [f"10.9.{network}.{index + 1}"]]) in printed, printed
 
 
 def test_a_killed_rank_is_restarted_and_ends_with_the_undisturbed_weights(undisturbed, tmp_path):

@@ -1,18 +1,19 @@
 """Composes an engine from its settings."""
 
+import logging
 import os
 import secrets
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import torch
 import torch.distributed as dist
 
-from zcore import _memory
 from zcore._engine import Engine
 from zcore._errors import ZcoreError
-from zcore._ranks.groups import Groups, ensure_process_group
+from zcore._ranks.groups import Groups, backend_for, ensure_process_group, world
+from zcore._ranks.launchers import adopt_launchers_variables, number
+from zcore._ranks.meetings import name_ranks
 from zcore._ranks.party import Party
 from zcore._registry import Registry
 from zcore._runtime.runtime import Runtime, Strategies
@@ -21,8 +22,8 @@ from zcore._settings import Named, Settings, read_settings
 from zcore._strategies.offload import OffloadStrategy
 from zcore._strategies.placement import PlacementStrategy
 from zcore._strategies.sharding import ShardingStrategy
-from zcore._strategies.tiers import MemoryTier, Tier
 from zcore._strategies.topology import TopologyStrategy
+from zcore._tiers.capacities import divide_tiers, further_tiers
 
 _BASES: dict[str, type] = {
     "sharding": ShardingStrategy,
@@ -33,9 +34,13 @@ _BASES: dict[str, type] = {
 _PER_RANK = ("group", "device", "device_memory", "host_memory")
 _GRACE = 10.0  # seconds for which a rank with bad settings waits to tell the others
 
+_log = logging.getLogger("zcore")
+
 
 def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engine:
     """Start an engine from a TOML file, keywords or both. Keywords win. Every rank calls it."""
+    if not dist.is_initialized():
+        adopt_launchers_variables()
     try:
         chosen = read_settings(path, settings)
         device = _choose_device(chosen.device)
@@ -44,20 +49,16 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
         _tell_the_others(error, settings.get("group"))
         raise
     ensure_process_group(device, chosen.timeout)
-    party = _join(chosen.group, chosen.timeout)
+    party = Party(chosen.group or world(), device, chosen.timeout)
     party.on_close += [strategy.close for strategy in attrs.astuple(strategies, recurse=False)]
     try:
         with party.all_or_none("launch"):
-            tiers = _tiers(chosen, device, strategies.offload)
-        advice = "Give every rank the same settings."
-        name = party.agree("launch", _facts(chosen, device), advice, value=secrets.token_hex(8))[0]
-        groups = Groups(chosen.group or _world(), name, device, chosen.timeout)
-        party.on_close.insert(0, groups.close)
-        party.on_break = groups.abort
-        groups.of(range(party.size))
+            further = further_tiers(strategies.offload)
+        groups = _make_groups(party, chosen, device)
+        tiers, device_memory = divide_tiers(chosen, device, further, party)
         with party.all_or_none("launch"):
             strategies.topology.setup(EngineWorld(party, groups))
-            runtime = Runtime(chosen, strategies, tiers, party, groups)
+            runtime = Runtime(chosen, strategies, tiers, device_memory, party, groups)
     except BaseException as error:
         party.start_leaving(None if isinstance(error, ZcoreError) else error)
         party.finish_leaving()
@@ -65,26 +66,36 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
     return Engine(runtime)
 
 
-def _world() -> dist.ProcessGroup:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD
-
-
-def _join(group: object, timeout: float) -> Party:
-    return Party(group if isinstance(group, dist.ProcessGroup) else _world(), timeout)
+def _make_groups(party: Party, settings: Settings, device: torch.device) -> Groups:
+    advice = "Give every rank the same settings."
+    name = party.agree("launch", _facts(settings, device), advice, value=secrets.token_hex(8))[0]
+    groups = Groups(settings.group or world(), name, device, backend_for(device, party.roll), settings.timeout)
+    party.on_close.insert(0, groups.close)
+    party.on_break = groups.hang_up
+    party.on_stop.append(groups.abort)
+    groups.of(range(party.size))
+    if party.rank == 0 and (sharing := party.roll.sharing_a_device()):
+        _log.warning(
+            "One %s device is shared by %s, so their tensors travel over gloo, by way of the host. "
+            "For speed, start one rank for each device.",
+            device.type,
+            name_ranks(sharing),
+        )
+    return groups
 
 
 def _tell_the_others(error: ZcoreError, group: object) -> None:
     """The other ranks' settings may be good, and they would wait for this one."""
-    if (group is not None and not isinstance(group, dist.ProcessGroup)) or not (
-        dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1
-    ):
+    if group is not None and not isinstance(group, dist.ProcessGroup):
         return
     try:
-        ensure_process_group(_choose_device(None), _GRACE)
+        if not dist.is_initialized() and number("WORLD_SIZE", default=1) == 1:
+            return
+        device = _choose_device(None)
+        ensure_process_group(device, _GRACE)
+        party = Party(group or world(), device, _GRACE)
     except ZcoreError:
         return
-    party = _join(group, _GRACE)
     try:
         with party.all_or_none("launch"):
             raise error
@@ -103,8 +114,8 @@ def _choose_device(device: torch.device | None) -> torch.device:
         raise ZcoreError(f'device="{device}" is not available on this machine. Use {choices}.')
     count, index = torch.accelerator.device_count(), device.index
     if index is None:
-        local = os.environ.get("LOCAL_RANK")
-        index = torch.accelerator.current_device_index() if local is None else int(local) % count
+        # A task that is shown only its own device has that as index 0, whatever its local rank.
+        index = number("LOCAL_RANK", default=torch.accelerator.current_device_index()) % count
     if index >= count:
         raise ZcoreError(f'device="{device}" does not exist: this machine has {count}, numbered from 0.')
     torch.accelerator.set_device_index(index)
@@ -123,27 +134,6 @@ def _compose(settings: Settings) -> Strategies:
             )
         strategies[kind] = strategy
     return Strategies(**strategies)  # type: ignore[arg-type]
-
-
-def _tiers(settings: Settings, device: torch.device, offload: OffloadStrategy) -> Mapping[str, Tier]:
-    if device.type == "cpu":
-        limits = [limit for limit in (settings.device_memory, settings.host_memory) if limit is not None]
-        host = on_device = MemoryTier(device, min(limits) if limits else _memory.host_share())
-    else:
-        host = MemoryTier(torch.device("cpu"), _or_else(settings.host_memory, _memory.host_share()))
-        on_device = MemoryTier(device, _or_else(settings.device_memory, _memory.device_share(device)))
-    tiers = {"device": on_device, "host": host}
-    extra = offload.tiers()
-    if tiers.keys() & extra.keys():
-        raise ZcoreError(f'{type(offload).__name__} may not replace the tiers "device" and "host". Rename its own.')
-    for name in [offload.state_tier] if isinstance(offload.state_tier, str) else offload.state_tier or ():
-        if name not in (*tiers, *extra):
-            raise ZcoreError(f'{type(offload).__name__} keeps state in "{name}", which it does not provide.')
-    return {**tiers, **extra}
-
-
-def _or_else(value: int | None, default: int) -> int:
-    return default if value is None else value
 
 
 def _facts(settings: Settings, device: torch.device) -> dict[str, str]:

@@ -1,43 +1,46 @@
-"""How much memory a rank has, uses and may use."""
+"""How much of the host's memory a rank has, uses and may use."""
 
 import contextlib
 import ctypes
-import os
 import sys
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-import torch
+from zcore._ranks.roll_call import machine_name
 
-
-def host_share() -> int:
-    """What this process has, and its share of what is free."""
-    return resident() + _available() // _ranks_here()
-
-
-def device_share(device: torch.device) -> int:
-    try:
-        free, _ = torch.accelerator.get_memory_info(device)
-        held = torch.accelerator.memory_reserved(device)
-    except (RuntimeError, NotImplementedError):  # not every backend says
-        return sys.maxsize
-    return held + free // -(-_ranks_here() // max(torch.accelerator.device_count(), 1))
+_ROOT = Path("/")
+_NO_LIMIT = 1 << 60  # bytes; cgroup v1 writes a number above this where v2 writes "max"
 
 
-def limit_device(device: torch.device, limit: int | None) -> Callable[[], None] | None:
-    """Have the device's allocator refuse more than a limit, if it can. Returns the way to lift that."""
-    module = torch.get_device_module(device)
-    if not hasattr(module, "set_per_process_memory_fraction") or not hasattr(module, "mem_get_info"):
-        return None
-    before = getattr(module, "get_per_process_memory_fraction", lambda device: 1.0)(device)
-    if limit is None:
-        return lambda: None
-    module.set_per_process_memory_fraction(min(limit / torch.accelerator.get_memory_info(device)[1], 1.0), device)
-    return lambda: module.set_per_process_memory_fraction(before, device)
+class _Controller(NamedTuple):
+    """The names in one version of the memory controller of control groups."""
+
+    limits: tuple[str, ...]
+    """Files."""
+    held: tuple[str, ...]
+    """Lines of memory.stat, for what cannot be dropped to make room, as the page cache can."""
 
 
-def _ranks_here() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+_V1 = _Controller(limits=("memory.limit_in_bytes",), held=("total_rss", "total_shmem"))
+_V2 = _Controller(limits=("memory.max", "memory.high"), held=("anon", "shmem"))
+
+
+def host_supplies() -> dict[str, int]:
+    """The free bytes of all that this process draws on: the machine, and each control group with a limit above it.
+
+    Ranks that draw on the same supply give it the same name.
+    """
+    machine = f"the memory of {machine_name()}"
+    supplies = {machine: _fields(_ROOT / "proc/meminfo").get("MemAvailable:", sys.maxsize // 2048) * 1024}
+    for folder, controller in _control_groups():
+        statistics = _fields(folder / "memory.stat")
+        limits = [_number(folder / name) for name in controller.limits]
+        limits.append(statistics.get("hierarchical_memory_limit", _NO_LIMIT))  # in v1, of groups that are hidden too
+        if min(limits) < _NO_LIMIT:
+            held = sum(statistics.get(name, 0) for name in controller.held)
+            supplies[f"{machine}, group {folder.stat().st_ino}"] = max(min(limits) - held, 0)
+    return supplies
 
 
 def trim() -> None:
@@ -47,20 +50,40 @@ def trim() -> None:
 
 
 def resident() -> int:
-    return _fields("/proc/self/status").get("VmRSS:", 0) * 1024
+    return _fields(Path("/proc/self/status")).get("VmRSS:", 0) * 1024
 
 
-def _available() -> int:
-    available = _fields("/proc/meminfo").get("MemAvailable:", sys.maxsize // 2048) * 1024
-    with contextlib.suppress(OSError, ValueError):  # a container's limit, where it has one
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        available = min(available, limit - _fields("/sys/fs/cgroup/memory.stat").get("anon", 0))
-    return available
+def _control_groups() -> Iterator[tuple[Path, _Controller]]:
+    """The folder of this process's group, and that of each group above it, as far as they are mounted."""
+    paths: dict[str, PurePosixPath] = {}
+    for line in _lines(_ROOT / "proc/self/cgroup"):
+        _, controllers, group = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(group))  # v2's line names no controller
+    for fields in map(str.split, _lines(_ROOT / "proc/self/mountinfo")):
+        top, mount_point, kind, options = fields[3], fields[4], fields[fields.index("-") + 1], fields[-1]
+        if kind == "cgroup2":
+            path, controller = paths.get(""), _V2
+        elif kind == "cgroup" and "memory" in options.split(","):
+            path, controller = paths.get("memory"), _V1
+        else:
+            continue
+        # A container may have only its own part of the tree mounted.
+        inside = path.relative_to(top) if path and path.is_relative_to(top) else PurePosixPath()
+        for each in (inside, *inside.parents):
+            yield _ROOT / mount_point.lstrip("/") / each, controller
 
 
-def _fields(path: str) -> dict[str, int]:
+def _number(path: Path) -> int:
+    text = "".join(_lines(path))
+    return int(text) if text.isdigit() else _NO_LIMIT
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, _lines(path)) if len(row) > 1 and row[1].isdigit()}
+
+
+def _lines(path: Path) -> list[str]:
     try:
-        rows = [line.split() for line in Path(path).read_text().splitlines()]
+        return path.read_text(errors="replace").splitlines()
     except OSError:
-        return {}
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+        return []

@@ -45,6 +45,9 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torc
     facts["the topology's meshes"] = "; ".join(f"{mesh} for units {units}" for mesh, units in meshes.items())
     # A watcher may move one rank's shards alone, and a budget would be charged for the other ranks' pages.
     may_share = not party.agree("prepare", facts, _ADVICE, value=runtime.counts_memory or None)
+    with runtime.joint_work("prepare"):
+        for mesh in meshes:
+            runtime.holders(mesh)  # their communicators take memory, which the placement must not count as free
     infos = [describe(group, states) for group in groups]
     runtime.mover.incoming = sum(_host_bytes(member.parameter) for member in members)
     try:

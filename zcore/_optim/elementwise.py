@@ -135,10 +135,11 @@ class ShardStep:
 
 
 def _batches(shards: Sequence[ShardUpdate], most: int) -> Iterator[list[ShardUpdate]]:
+    """Each is on one device, because some options suit only the host or only an accelerator."""
     batch: list[ShardUpdate] = []
     size = 0
     for shard in shards:
-        if batch and size + shard.numel > most:
+        if batch and (size + shard.numel > most or shard.tier.device != batch[0].tier.device):
             yield batch
             batch, size = [], 0
         batch.append(shard)

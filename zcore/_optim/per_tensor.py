@@ -72,8 +72,8 @@ class Owners:
                 device = self._runtime.tiers[weight.unit.placement.optimizer].device
                 values, gradient = (weight.data.layout.view(flat.to(device)) for flat in (values, gradient))
                 mine[member] = stand_in(member, values, gradient, self._unpark(member, parked.setdefault(member, {})))
-        if mine:
-            steps.run(mine.values())
+        for device in dict.fromkeys(each.tensor.device for each in mine.values()):
+            steps.run(each for each in mine.values() if each.tensor.device == device)
         for member in members:
             done = mine.get(member)
             if done is not None and done.state:

@@ -48,19 +48,43 @@ def standing_in(optimizer: torch.optim.Optimizer, stand_ins: Iterable[StandIn]) 
     state = optimizer.state
     shared = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
     optimizer.state = defaultdict(dict, shared | {each.tensor: each.state for each in stand_ins if each.state})
+    on_host = {id(each.options): each.options for each in stand_ins if each.tensor.is_cpu}
+    replaced = [
+        (group, key, group[key], new) for group in on_host.values() for key, new in _for_the_host(group).items()
+    ]
     try:
+        for group, key, _, new in replaced:
+            group[key] = new
         for current, _ in lists:  # in place, because LBFGS and wrappers keep the list itself
             current.clear()
         for each in stand_ins:
             each.options["params"].append(each.tensor)
         yield
     finally:
+        for group, key, old, _ in replaced:
+            group[key] = old
         for current, original in lists:
             current[:] = original
         left, optimizer.state = optimizer.state, state
         for each in stand_ins:
             each.state = left.get(each.tensor, {})
         state.update({key: value for key, value in left.items() if not isinstance(key, torch.Tensor)})
+
+
+def _for_the_host(group: dict[str, Any]) -> dict[str, Any]:
+    """The options that must differ for an update on the host, where torch has no capturable form of a step.
+
+    `capturable` changes only where counters are kept. It comes with a learning rate in a tensor on the device.
+    """
+
+    def is_awkward(value: object) -> bool:
+        return type(value) is torch.Tensor and value.numel() == 1 and (not value.is_cpu or "capturable" in changes)
+
+    changes: dict[str, Any] = {"capturable": False} if group.get("capturable") else {}
+    for key, option in group.items():
+        if key != "params" and any(map(is_awkward, option if isinstance(option, tuple | list) else [option])):
+            changes[key] = private.tree_map_only(torch.Tensor, torch.Tensor.item, option)
+    return changes
 
 
 class PartialSteps:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import attrs
 
 from zcore._errors import ZcoreError
+from zcore._ranks.collectives import Counts, Tally, exceeds
 from zcore._ranks.meetings import DEADLOCK, Answer, Kind, Request, Verdict, contrast, name_ranks
 from zcore._ranks.whereabouts import Whereabouts
 
@@ -38,7 +39,7 @@ class Coordinator:
     ) -> None:
         self._size, self._timeout, self._locate, self._summon = size, timeout, locate, summon
         self._lock = threading.Lock()
-        self._looking = threading.Lock()
+        self._looking, self._looking_behind = threading.Lock(), threading.Lock()
         self._waiting: dict[int, _Arrival] = {}
         self._left: set[int] = set()
         self._passive: set[int] = set()  # of those that wait
@@ -46,6 +47,7 @@ class Coordinator:
         self._drops: collections.Counter[str] = collections.Counter()
         self._freed: list[str] = []
         self._number = 0
+        self._tally = Tally(size)
         self._activity, self._last_activity = 0, 0.0  # a rank that exits stays for as long as others are active
         self.failure: str | None = None
 
@@ -56,6 +58,7 @@ class Coordinator:
             self._last_activity = arrival.since
             self._waiting[rank] = arrival
             self._count_drops(request.dropped)
+            self._tally.note({rank: request.queued} if any(request.queued) else {})
             self._passive |= {rank} if request.passive else set()
             self._decide(None if request.passive else arrival)
         pause = _FIRST_LOOK
@@ -68,6 +71,21 @@ class Coordinator:
                     self._looking.release()
         assert arrival.answer is not None
         return arrival.answer
+
+    def wait_for_queued(self, rank: int, counts: Counts) -> str | None:
+        """Wait until every rank has started this many queued collectives. Returns the engine's failure, if any."""
+        start, pause = time.monotonic(), _FIRST_LOOK
+        with self._lock:
+            joined = self._tally.event_for(counts)
+            self._tally.note({rank: counts})
+        while not self.failure and not joined.wait(pause):
+            pause = min(2 * pause, _SLOWEST_LOOK)
+            if self._looking_behind.acquire(blocking=False):
+                try:
+                    self._look_for_those_behind(counts, time.monotonic() - start)
+                finally:
+                    self._looking_behind.release()
+        return self.failure
 
     def fail(self, reason: str) -> None:
         """End all meetings, now and later. The first reason stands."""
@@ -103,6 +121,7 @@ class Coordinator:
         """Answer whoever can be answered from the requests alone. An ordinary newcomer concerns no other."""
         if self.failure:
             self._refuse(self._waiting.values(), self.failure, fatal=True)
+            self._tally.release()
         anyone_out = self._left or self._passive
         complete = len(self._waiting) + len(self._left) == self._size
         for arrival in [newcomer] if newcomer else list(self._waiting.values()):
@@ -133,13 +152,14 @@ class Coordinator:
                 return
             if any(request.value is not None for request in requests):
                 value = [request.value for request in requests]
+            self._tally.restart()  # as the ranks' own counts do
         elif kind == Kind.GRADIENTS:
             if any(r.passive for r in requests) and any(r.holding for r in requests):
                 self._answer(arrivals, Answer(verdict=Verdict.FLUSH))
                 return
             touched = functools.reduce(operator.or_, (int(request.touched, 16) for request in requests))
             value = [f"{touched:x}", any(request.holding for request in requests)]
-        elif any(request.collectives > asking[0].request.collectives for request in _others(arrivals, asking)):
+        elif any(exceeds(request.collectives, asking[0].request.collectives) for request in _others(arrivals, asking)):
             # On a device, that rank's transfers would queue behind a collective that waits for the askers.
             self._answer(asking, Answer(verdict=Verdict.ALONE))
             return
@@ -172,10 +192,29 @@ class Coordinator:
             with contextlib.suppress(ZcoreError):  # the next look finds out what became of it
                 self._summon(rank)
 
+    def _look_for_those_behind(self, counts: Counts, waited: float) -> None:
+        """A rank that has started the collective and then stopped for its result does not say so by itself."""
+        with self._lock:
+            behind = self._tally.behind(counts)
+        places = self._locate(behind)
+        with self._lock:
+            self._tally.note({rank: place.queued for rank, place in places.items() if place.queued})
+            behind = [rank for rank in self._tally.behind(counts) if rank in places]
+            at_a_step = {rank for rank, each in self._waiting.items() if each.request.kind >= Kind.TOGETHER}
+            if set(behind) <= at_a_step | self._left:
+                self._tally.release(counts)  # they need this rank first, and the next meeting says if that is wrong
+            elif dead := [rank for rank in behind if places[rank].dead]:
+                self.failure = self.failure or f"{name_ranks(dead)} has died"
+            elif waited > self._timeout:
+                story = contrast({rank: places[rank].text for rank in behind}, " ")
+                late = f"{name_ranks(behind)} did not start it within timeout={self._timeout:g} s: {story}"
+                self.failure = self.failure or late
+            self._decide()
+
     def _judge(self, arrival: _Arrival, places: dict[int, Whereabouts]) -> bool:
         """Decide one wait. Returns whether threads should stand in for the absent."""
         request, now = arrival.request, time.monotonic()
-        stuck = [rank for rank, place in places.items() if place.waits_for(request.collectives)]
+        stuck = [rank for rank, place in places.items() if place.waits_for(request.collectives, request.queued)]
         arrival.stuck_since = (arrival.stuck_since or now) if stuck else None
         story = contrast({rank: place.text for rank, place in places.items()}, " ")
         if dead := [rank for rank, place in places.items() if place.dead]:

@@ -5,41 +5,66 @@ import contextlib
 import datetime
 import os
 import secrets
-import socket
-import struct
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from zcore._errors import ZcoreError
 from zcore._ranks import torch_private as private
+from zcore._ranks.launchers import number
 from zcore._ranks.meetings import name_ranks
+from zcore._ranks.roll_call import Roll, call_the_roll
+from zcore._ranks.threads import engine_thread
+
+_ABORT_SECONDS = 10.0
 
 
-def backend_for(device: torch.device) -> str:
+def backend_for(device: torch.device, roll: Roll) -> str:
+    """The device's own backend, such as NCCL, unless ranks share a device, which those refuse."""
     backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
-    return backend if backend == "gloo" or device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
+    if backend == "gloo" or device.type == "cpu":
+        return backend
+    if not (sharing := roll.sharing_a_device()):
+        return f"cpu:gloo,{device.type}:{backend}"
+    if device.type not in dist.Backend.backend_capability["gloo"]:
+        raise ZcoreError(
+            f"One {device.type} device is shared by {name_ranks(sharing)}. {backend} refuses that, and gloo cannot "
+            f"take its place there. Start one rank for each device: this one sees {torch.accelerator.device_count()}."
+        )
+    return "gloo"
 
 
 def ensure_process_group(device: torch.device, timeout: float) -> None:
     if dist.is_initialized():
         return
     try:
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            limit = datetime.timedelta(seconds=timeout)
-            store, rank, size = next(dist.rendezvous("env://", timeout=limit))
-            store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
-            dist.init_process_group(backend_for(device), timeout=limit, store=store, rank=rank, world_size=size)
-        else:
-            dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
+        store, rank, size = _rendezvous(timeout)
+        roll = call_the_roll(dist.PrefixStore("zcore", store), rank, size, device, timeout)
+        roll.open_address()
+        limit = datetime.timedelta(seconds=timeout)
+        dist.init_process_group(backend_for(device, roll), timeout=limit, store=store, rank=rank, world_size=size)
+        _connect(world(), device)
     except (RuntimeError, ValueError) as error:
         raise ZcoreError(
             f"The ranks could not find each other: {error} Check that every rank has started and can reach "
             "MASTER_ADDR:MASTER_PORT. With several interfaces, set GLOO_SOCKET_IFNAME."
         ) from error
-    atexit.register(_destroy_process_group, os.getpid())
+    atexit.register(_end_process_group, os.getpid())
+
+
+def world() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def _rendezvous(timeout: float) -> tuple[dist.Store, int, int]:
+    if "RANK" not in os.environ or number("WORLD_SIZE", default=1) == 1:
+        return dist.HashStore(), 0, 1
+    store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=timeout)))
+    return dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store), rank, size
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: float) -> str:
@@ -62,37 +87,48 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: float) -> st
     return prefix
 
 
-def _destroy_process_group(owner: int) -> None:
-    if os.getpid() == owner and dist.is_initialized():
+def _connect(group: dist.ProcessGroup, device: torch.device) -> None:
+    """NCCL takes its memory at a group's first collective. That must come before anyone measures what is free."""
+    if private.queues_collectives(group):
+        with torch.no_grad():
+            dist.all_reduce(torch.zeros(1, dtype=torch.float32, device=device), group=group)
+
+
+def _abort(groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
+    """Stop the kernels that wait for other ranks. Destroying a group would wait for them, until NCCL's watchdog.
+
+    All go at once, because aborting one communicator frees memory, which waits for the kernels of the others.
+    """
+    queuing = [group for group in groups if private.queues_collectives(group)]
+    threads = [engine_thread(device, private.abort_group, group) for group in queuing]
+    deadline = time.monotonic() + _ABORT_SECONDS
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _end_process_group(owner: int) -> None:
+    if os.getpid() != owner or not dist.is_initialized():
+        return
+    if (Groups.any_stopped or hasattr(sys, "last_value")) and private.queues_collectives(world()):
+        private.abort_all_groups()
+    else:
         dist.destroy_process_group()
-
-
-def reachable_address() -> str:
-    """An address of this machine that the other ranks can reach: loopback, if they are all here."""
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
-        with contextlib.suppress(OSError, ImportError), socket.socket() as probe:
-            import fcntl
-
-            get_address = 0x8915  # SIOCGIFADDR
-            return socket.inet_ntoa(fcntl.ioctl(probe, get_address, struct.pack("256s", interface.encode()))[20:24])
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size()):
-        return "127.0.0.1"
-    with contextlib.suppress(OSError):
-        master = os.environ.get("MASTER_ADDR") or socket.gethostname()
-        family, kind, _, _, address = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)  # sends nothing; it only chooses the route
-            return probe.getsockname()[0]
-    return "127.0.0.1"
 
 
 class Groups:
     """Process groups over the engine's ranks, which carry nothing of the user's."""
 
-    def __init__(self, parent: dist.ProcessGroup, name: str, device: torch.device, timeout: float) -> None:
+    any_stopped = False
+    """Whether an engine of this process has failed, so that the user's own collectives may never finish either."""
+
+    def __init__(self, parent: dist.ProcessGroup, name: str, device: torch.device, backend: str, timeout: float):
         self._job_ranks = dist.get_process_group_ranks(parent)
-        self._name, self._backend, self._timeout = name, backend_for(device), timeout
+        self._name, self._device, self._backend, self._timeout = name, device, backend, timeout
         self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self.aborted = False
+        """If so, memory that a collective was to fill may hold anything."""
 
     def of(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         key = tuple(ranks)
@@ -100,22 +136,33 @@ class Groups:
             members = [self._job_ranks[rank] for rank in key]
             name = f"zcore-{self._name}-{hash(key):x}"
             self._made[key] = private.new_group(members, name, self._backend, self._timeout)
+            _connect(self._made[key], self._device)
         return self._made[key]
 
     def usable(self) -> bool:
         """False once the user has destroyed all process groups."""
         return all(map(private.group_exists, self._made.values()))
 
-    def abort(self) -> None:
-        """Make the other ranks' transfers with this one fail now. gloo hangs up when a wait times out."""
+    def queue_collectives(self) -> bool:
+        """Whether a collective returns at once and holds up its stream, as on NCCL."""
+        return any(map(private.queues_collectives, list(self._made.values())))
+
+    def hang_up(self) -> None:
+        """Make the other ranks' transfers over gloo with this one fail now. It hangs up when a wait times out."""
         for group in list(self._made.values()):
             if group.size() > 1 and private.group_exists(group):
                 with contextlib.suppress(RuntimeError):
                     never_sent = group.recv([torch.empty(1, device="cpu")], (group.rank() + 1) % group.size(), 1 << 20)
                     never_sent.wait(datetime.timedelta(milliseconds=1))
 
+    def abort(self) -> None:
+        """The engine has stopped, so give up the collectives that are queued on the device."""
+        Groups.any_stopped = True
+        self.aborted = self.aborted or self.queue_collectives()
+        _abort(list(self._made.values()), self._device)
+
     def close(self) -> None:
         while self._made:
             _, group = self._made.popitem()
-            if private.group_exists(group):
+            if private.group_exists(group) and not (self.aborted and private.queues_collectives(group)):
                 dist.destroy_process_group(group)

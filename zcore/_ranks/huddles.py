@@ -31,8 +31,8 @@ class Huddles:
         stuck_since = None
         while None in (notes := self._ask(ranks[0], request, subject)):
             places = party.locate_all(rank for rank, note in zip(ranks, notes, strict=True) if note is None)
-            mine, now = party.collectives(), time.monotonic()
-            stuck = any(place.needs_everyone or place.waits_for(mine) for place in places.values())
+            mine, now = (party.collectives.blocking(), party.collectives.queued()), time.monotonic()
+            stuck = any(place.needs_everyone or place.waits_for(*mine) for place in places.values())
             stuck_since = (stuck_since or now) if stuck else None
             story = contrast({rank: place.text for rank, place in places.items()}, " ")
             if any(place.dead for place in places.values()):

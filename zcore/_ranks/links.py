@@ -18,9 +18,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from zcore._errors import FORKED, ZcoreError
+from zcore._ranks.threads import engine_thread
 
 Message = dict[str, Any]
 Buffers = Sequence[memoryview]
@@ -41,10 +43,10 @@ class Unreachable(ZcoreError):
 
 
 class Links:
-    def __init__(self, rank: int, directory: dist.Store, timeout: float) -> None:
+    def __init__(self, rank: int, directory: dist.Store, device: torch.device, timeout: float) -> None:
         self.handlers: dict[str, Handler] = {}
         self.on_hang_up: Callable[[int], None] = lambda rank: None
-        self._rank, self._directory, self._timeout = rank, directory, timeout
+        self._rank, self._directory, self._device, self._timeout = rank, directory, device, timeout
         self._token = secrets.token_bytes(32)  # only who can read the job's store may ask anything
         self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
         self._serving: dict[socket.socket, threading.Thread] = {}
@@ -54,7 +56,7 @@ class Links:
 
     def listen(self, host: str) -> None:
         server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self._listener = server, threading.Thread(target=self._accept, args=(server,), name="zcore", daemon=True)
+        self._listener = server, engine_thread(self._device, self._accept, server)
         self._listener[1].start()
         self._directory.set(f"address/{self._rank}", json.dumps([host, server.getsockname()[1], self._token.hex()]))
 
@@ -137,7 +139,7 @@ class Links:
         with contextlib.suppress(OSError):
             while True:
                 connection, _ = server.accept()
-                thread = threading.Thread(target=self._serve, args=(connection,), name="zcore", daemon=True)
+                thread = engine_thread(self._device, self._serve, connection)
                 self._serving[connection] = thread
                 thread.start()
 

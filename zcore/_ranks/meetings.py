@@ -1,7 +1,7 @@
 """The vocabulary of meetings: what a rank asks for, and what it is told."""
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -47,8 +47,10 @@ class Request:
     """Whether any of those gradients are still here, whole."""
     dropped: list[str] = attrs.Factory(list)
     """Stores that this rank has no more use for."""
-    collectives: list[int] = attrs.Factory(list)
-    """The operations that this rank has started on the user's own groups, since all ranks last did something alike."""
+    collectives: Sequence[int] = ()
+    """The blocking ones that this rank has started on the user's groups, since all ranks last did something alike."""
+    queued: Sequence[int] = ()
+    """Likewise those that it has queued on its device."""
 
 
 @attrs.define(kw_only=True)

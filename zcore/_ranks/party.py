@@ -8,17 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import attrs
+import torch
 import torch.distributed as dist
 
 from zcore._errors import CLOSED, ZcoreError
-from zcore._ranks import torch_private as private
+from zcore._ranks.collectives import UserCollectives
 from zcore._ranks.coordinator import Coordinator
 from zcore._ranks.exit import leave_at_exit
-from zcore._ranks.groups import reachable_address
 from zcore._ranks.huddles import Huddles
 from zcore._ranks.links import Buffers, Links, Message, Unreachable
 from zcore._ranks.meetings import Answer, Kind, Request, Verdict, contrast
-from zcore._ranks.whereabouts import Whereabouts, whereabouts
+from zcore._ranks.roll_call import call_the_roll
+from zcore._ranks.threads import engine_thread, using
+from zcore._ranks.whereabouts import Lookout, Whereabouts
 
 _ANSWER_SECONDS = 2.0  # for requests that need no work
 _WATCH_SECONDS = 0.1
@@ -34,8 +36,8 @@ class Member(Protocol):
     def describe(self, request: Request) -> None:
         """Fill in what every request says about this rank's state."""
 
-    def attend(self, answer: Answer) -> None:
-        """Do this rank's part of a meeting, other than what it asked for itself."""
+    def attend(self, answer: Answer, passive: bool) -> None:
+        """Do this rank's part of a meeting, other than what it asked for itself. See `Request.passive`."""
 
     def stand_in(self, overdue: list[int] | None) -> None:
         """On behalf of a blocked main thread: issue what another rank finds overdue, or else settle gradients."""
@@ -51,11 +53,12 @@ class Member(Protocol):
 
 
 class Party:
-    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: float) -> None:
         self.rank, self.size, self.timeout = group.rank(), group.size(), timeout
         self.member: Callable[[], Member | None] = lambda: None
         self.on_close: list[Callable[[], None]] = []
         self.on_break: Callable[[], None] = lambda: None  # when this rank gives up in the middle of joint work
+        self.on_stop: list[Callable[[], None]] = []  # when it learns that the engine has stopped, for any reason
         self.lock = threading.RLock()  # one meeting at a time, stand-ins included
         self.number = 0  # of the last meeting of all ranks
         self.activity = 0  # counts uses of the models
@@ -64,28 +67,32 @@ class Party:
         self._failure: str | None = None
         self._reason: str | None = None  # why a rank has given up
         self._awaited: str | None = None  # by the main thread, at a meeting of all ranks
-        self._thread, self._process = threading.get_ident(), os.getpid()
+        self._device, self._process = device, os.getpid()
         self._leaving: threading.Thread | None = None
-        self._user_groups = list(dict.fromkeys([dist.group.WORLD or group, group]))
-        self._baseline = [0] * len(self._user_groups)
+        self.collectives = UserCollectives(group)
+        self._lookout = Lookout(threading.get_ident(), self.collectives)
         self._stopped = threading.Event()
-        self._watchdog = threading.Thread(target=self._watch, name="zcore", daemon=True)
+        self._watchdog = engine_thread(device, self._watch)
         store = group.get_group_store()
         launches = store.add(f"zcore/launches/{self.rank}", 1)
-        self.links = Links(self.rank, dist.PrefixStore(f"zcore/{launches}", store), timeout)
+        directory = dist.PrefixStore(f"zcore/{launches}", store)
+        self.roll = call_the_roll(directory, self.rank, self.size, device, timeout)
+        self.links = Links(self.rank, directory, device, timeout)
         self.links.handlers.update(meet=self._on_meet, fail=self._on_fail, locate=self._on_locate)
-        self.links.handlers.update(summon=self._on_summon, huddle=self.huddles.on_arrival)
+        self.links.handlers.update(summon=self._on_summon, huddle=self.huddles.on_arrival, queued=self._on_queued)
         self._coordinator: Coordinator | None = None
         if self.rank == 0:
             self._coordinator = Coordinator(self.size, timeout, self.locate_all, self._summon)
             self.links.on_hang_up = self._coordinator.hung_up
         if self.size > 1:
-            self.links.listen(reachable_address())
+            self.links.listen(self.roll.open_address())
             self._watchdog.start()
         leave_at_exit(self)
 
     def meet(self, request: Request, facts: Facts = dict) -> Answer:
         """Wait for the others, helping with whatever they ask for first."""
+        if not request.passive:
+            self.wait_for_queued()
         with self.lock, contextlib.ExitStack() as afterwards:
             self.check()
             afterwards.callback(setattr, self, "_awaited", None)
@@ -93,21 +100,40 @@ class Party:
                 self._awaited = request.subject
             while True:
                 request.facts = facts() if callable(facts) else facts
-                request.collectives = self.collectives()
+                request.collectives, request.queued = self.collectives.blocking(), self.collectives.queued()
                 self._tell_member(lambda member: member.describe(request))
                 answer = self._ask(request)
                 if answer.error:
                     raise ZcoreError(self._fail(answer.error, request.subject) if answer.fatal else answer.error)
+                if (answer.kind, answer.verdict) == (Kind.TOGETHER, Verdict.GO):
+                    self.collectives.restart()
                 if answer.verdict in (Verdict.GO, Verdict.ALONE):
                     self._awaited = None
                 self.number = max(self.number, answer.number)
-                if (answer.kind, answer.verdict) == (Kind.TOGETHER, Verdict.GO):
-                    # torch counts sends and receives too, which need not be as many on every rank.
-                    self._baseline = [private.collectives_issued(group) for group in self._user_groups]
-                self._tell_member(lambda member: member.attend(answer))  # noqa: B023
+                self._tell_member(lambda member: member.attend(answer, request.passive))  # noqa: B023
                 if answer.verdict in (Verdict.GO, Verdict.ALONE):
                     return answer
                 request.dropped = []
+
+    def wait_for_queued(self) -> None:
+        """Wait until all ranks have started the user's collectives that this one has queued: see the note on those.
+
+        Call it before taking the lock, so that a thread can stand in for this rank meanwhile.
+        """
+        counts = self.collectives.queued()
+        if counts == self.collectives.joined or self.size == 1 or self._failure or self.closed:
+            return
+        try:
+            if self._coordinator:
+                failure = self._coordinator.wait_for_queued(0, counts)
+            else:
+                limit = self.timeout + 2 * _ANSWER_SECONDS
+                failure = self.links.call(0, "queued", {"counts": counts}, timeout=limit)[0]["failure"]
+        except Unreachable as error:
+            failure = str(error)
+        if failure:
+            raise ZcoreError(self._fail(failure, "a torch.distributed collective"))
+        self.collectives.joined = counts
 
     def agree(self, subject: str, facts: Facts = dict, advice: str = "", value: Any = None) -> Any:
         """Meet all ranks and check that their facts are equal. Returns their values, if any gave one."""
@@ -169,11 +195,11 @@ class Party:
     def start_leaving(self, error: BaseException | None = None) -> None:
         """Go on serving until no rank needs this one, then close. After an error, do not wait."""
         if self._leaving is None and not self.closed and os.getpid() == self._process:
-            if error is not None:
-                self._fail(f"rank {self.rank} raised {error!r}")
-            with contextlib.suppress(ZcoreError):
+            with using(self._device), contextlib.suppress(ZcoreError):  # any thread may drop an engine
+                if error is not None:
+                    self._fail(f"rank {self.rank} raised {error!r}")
                 self._tell_member(lambda member: member.wind_up())
-            self._leaving = threading.Thread(target=self._leave, name="zcore", daemon=True)
+            self._leaving = engine_thread(self._device, self._leave)
             self._leaving.start()
 
     def finish_leaving(self) -> None:
@@ -188,16 +214,12 @@ class Party:
         if self.size > 1:
             self._watchdog.join(_ANSWER_SECONDS)
         self.links.close()
-        self._user_groups.clear()
+        self.collectives.close()
         while self.on_close:
             self.on_close.pop()()
 
     def _tell_member(self, action: Callable[[Member], Any]) -> Any:
         return None if (member := self.member()) is None else action(member)
-
-    def collectives(self) -> list[int]:
-        issued = map(private.collectives_issued, self._user_groups)
-        return [count - baseline for count, baseline in zip(issued, self._baseline, strict=False)]
 
     def _watch(self) -> None:
         """A rank on a shorter route may block in a collective of the user's, with part of the schedule unissued."""
@@ -208,7 +230,7 @@ class Party:
             for rank in range(self.size) if overdue else ():
                 with contextlib.suppress(ZcoreError):  # the transfer itself reports a dead rank
                     if rank != self.rank:
-                        request = {"overdue": overdue, "collectives": self.collectives()}
+                        request = {"overdue": overdue, "collectives": self.collectives.blocking()}
                         self.links.call(rank, "summon", request, timeout=_ANSWER_SECONDS)
 
     def _ask(self, request: Request) -> Answer:
@@ -234,6 +256,8 @@ class Party:
             else:
                 with contextlib.suppress(ZcoreError):
                     self.links.call(0, "fail", {"reason": reason}, timeout=_ANSWER_SECONDS)
+            for stop in self.on_stop:
+                stop()
         return self._failure
 
     def _diagnose(self) -> str:
@@ -258,7 +282,7 @@ class Party:
                     rank = queue.pop()
                     places[rank] = self._locate(rank)
 
-        threads = [threading.Thread(target=look, name="zcore", daemon=True) for _ in queue[:_LOOKING_THREADS]]
+        threads = [engine_thread(self._device, look) for _ in queue[:_LOOKING_THREADS]]
         deadline = time.monotonic() + _ANSWER_SECONDS
         for thread in threads:
             thread.start()
@@ -271,12 +295,12 @@ class Party:
         if rank == self.rank:
             if awaited := self._awaited:
                 return Whereabouts(f"waits for {awaited}", activity=self.activity, needs_everyone=True)
-            place = whereabouts(self._thread, self._user_groups, self.collectives(), self.activity)
+            place = self._lookout.look(self.activity)
             return attrs.evolve(
                 place, failure=self._failure, progress=self._tell_member(lambda member: member.progress())
             )
         if not self.links.has_listened(rank):
-            return Whereabouts("has not called zcore.launch")
+            return Whereabouts("is still starting")
         try:
             return Whereabouts(**self.links.call(rank, "locate", {"reason": self._reason}, timeout=_ANSWER_SECONDS)[0])
         except Unreachable as error:
@@ -288,6 +312,10 @@ class Party:
     def _on_meet(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         assert self._coordinator
         return attrs.asdict(self._coordinator.arrive(sender, Request(**request)), recurse=False), ()
+
+    def _on_queued(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        assert self._coordinator
+        return {"failure": self._coordinator.wait_for_queued(sender, tuple(request["counts"]))}, ()
 
     def _on_fail(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         assert self._coordinator
@@ -308,8 +336,8 @@ class Party:
                 finally:
                     self.lock.release()
 
-        if "collectives" not in request or self._locate(self.rank).waits_for(request["collectives"]):
-            threading.Thread(target=stand_in, name="zcore", daemon=True).start()
+        if "collectives" not in request or self._locate(self.rank).waits_for(request["collectives"], ()):
+            engine_thread(self._device, stand_in).start()
         return {}, ()
 
 

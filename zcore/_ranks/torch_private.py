@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -37,10 +37,42 @@ def group_exists(group: dist.ProcessGroup) -> bool:
     return group in distributed_c10d._world.pg_map
 
 
-def collectives_issued(group: Any) -> int:
-    """How many operations this rank has started on a group, over all its backends."""
-    total = 0
-    for device in group._device_types if group_exists(group) else ():
+def abort_group(group: dist.ProcessGroup) -> None:
+    """End its unfinished collectives, and forget it."""
+    with contextlib.suppress(ValueError, KeyError):  # another thread has just done so
+        distributed_c10d._abort_process_group(group)
+
+
+def abort_all_groups() -> None:
+    distributed_c10d._abort_process_group()
+
+
+class Issued(NamedTuple):
+    """The operations that this rank has started on a group."""
+
+    blocking: int
+    """Those that the host waits for, as on gloo."""
+    queued: int
+    """Those that only a device's stream waits for, as on NCCL."""
+
+
+def collectives_issued(group: dist.ProcessGroup) -> Issued:
+    counts = {False: 0, True: 0}
+    for backend, queues in _backends(group).items():
         with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts
-            total += group._get_backend(device)._get_sequence_number_for_group()
-    return total
+            counts[queues] += backend._get_sequence_number_for_group()
+    return Issued(blocking=counts[False], queued=counts[True])
+
+
+def queues_collectives(group: dist.ProcessGroup) -> bool:
+    return any(_backends(group).values())
+
+
+def _backends(group: Any) -> dict[Any, bool]:
+    """Each of a group's backends, and whether it queues its collectives on a device."""
+    backends = {}
+    for device in group._device_types if group_exists(group) else ():
+        with contextlib.suppress(RuntimeError):
+            backend = group._get_backend(device)
+            backends[backend] = device.type != "cpu" and backend.name() not in ("gloo", "mpi", "fake")
+    return backends

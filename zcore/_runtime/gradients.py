@@ -15,6 +15,7 @@ from zcore._ranks.meetings import Kind, Request
 from zcore._runtime.units import Unit, Weight
 from zcore._settings import DTYPES
 from zcore._strategies.sharding import Wait
+from zcore._strategies.tiers import HOST, moved
 from zcore._tensors.paged import PagedTensor, paged, plain, take_local_gradient
 from zcore._tensors.sharded import ShardedTensor
 from zcore._tensors.store import Store
@@ -40,6 +41,7 @@ class Gradients:
         self._holding: set[Weight] = set()  # those with an unreduced gradient
         self._unsettled = False
         self._any_since_step = False
+        self._backward = -1  # at stage 1, the last one that a gradient came from
         self._seen_missing: set[Weight] | None = None  # read as None or zeros since this rank last asked the others
         on_device = runtime.device.type != "cpu"
         self._written = torch.Event(runtime.device) if on_device else None
@@ -55,6 +57,9 @@ class Gradients:
                 "Use torch.autograd.grad(..., create_graph=True), which can."
             )
         current = runtime.passes.current() if runtime.settings.stage > 1 else None
+        if current is None and self._backward != private.backward_number():
+            self._backward = private.backward_number()
+            runtime.party.wait_for_queued()  # as the meeting at the start of a backward does at the other stages
         self.hold(weight, gradient)
         if current is not None and gradient.shape == weight.data.part.layout.shape:
             # Rows are added in place only once autograd has let go of the gradient.
@@ -91,7 +96,7 @@ class Gradients:
         """Reduce some of a unit's gradients, with zeros for any that this rank lacks. Collective."""
         runtime, holders = self._runtime, weights[0].unit.holders.part
         self._unsettled = True
-        tensors = [ShardedTensor(self._take_unreduced(weight)) for weight in weights]
+        tensors = [ShardedTensor(self._take_unreduced(weight, runtime.device)) for weight in weights]
         reduced = runtime.sharding.start_reduce(tensors, holders.group, runtime.allocator(weights[0].unit))
 
         def wait() -> None:
@@ -107,7 +112,7 @@ class Gradients:
     def deliver(self, weight: Weight) -> None:
         """Send a gradient to its owners by the served path."""
         with private.unobserved():
-            self._runtime.shelf.deliver(weight.index, weight.data.part, self._take_unreduced(weight))
+            self._runtime.shelf.deliver(weight.index, weight.data.part, self._take_unreduced(weight, HOST))
 
     def deliver_all(self) -> None:
         for weight in sorted(self._holding, key=lambda weight: weight.index):
@@ -132,22 +137,24 @@ class Gradients:
         self._any_since_step, self._seen_missing = False, None
 
     @contextlib.contextmanager
-    def on_a_stream_of_its_own(self) -> Iterator[None]:
-        """For a stand-in thread, since the main stream is held up by the collective that blocks the main thread."""
-        if self._stream is not None and self._written is not None:
-            self._runtime.shelf.switch_to(self._stream)
+    def aside(self, wanted: bool) -> Iterator[None]:
+        """Work on a stream of its own, since the main one may be held up by a collective of the user's."""
+        if not wanted or self._stream is None or self._written is None:
+            yield
+            return
+        with self._runtime.shelf.working_on(self._stream):
             self._stream.wait_event(self._written)
-        yield
-        if self._stream is not None:
-            self._stream.synchronize()
+            yield
+            self._stream.record_event().synchronize()  # unlike a stream's own method, this lets other threads run
 
     def settle(self, passive: bool = False) -> None:
         """Wait until every rank's backwards so far are in the shards."""
+        party = self._runtime.party
+        if self._unsettled and not passive:
+            self._runtime.passes.end()
+            party.wait_for_queued()
         if self._unsettled or passive:
-            party = self._runtime.party
             with party.lock:
-                if not passive:
-                    self._runtime.passes.end()
                 if self._unsettled or passive:  # a stand-in may just have done it
                     party.meet(Request(kind=Kind.GRADIENTS, subject="the gradients", passive=passive))
 
@@ -155,8 +162,11 @@ class Gradients:
         request.touched = f"{sum(1 << index for index in self._touched):x}"
         request.holding = bool(self._holding)
 
-    def attend(self, touched: str, anyone_holds: bool) -> None:
-        """Do this rank's part of settling, for the weights that have had a gradient on any rank."""
+    def attend(self, touched: str, anyone_holds: bool, only_copying: bool) -> None:
+        """Do this rank's part of settling, for the weights that have had a gradient on any rank.
+
+        A thread that stands in for the main one does it `only_copying`: see the note on that in shelf.py.
+        """
         runtime, mask = self._runtime, int(touched, 16)
         weights = [weight for weight in runtime.weights if mask >> weight.index & 1]
         if anyone_holds:
@@ -169,7 +179,8 @@ class Gradients:
                 assert weight.pending is not None
                 weight.grad = runtime.shelf.add(weight.pending)
             if runtime.loss_scale.enabled:
-                weight.finite = _is_finite(weight.grad)  # now, before clipping by value can hide an overflow
+                # Now, before clipping by value can hide an overflow.
+                weight.finite = _is_finite(weight.grad, on_host=only_copying)
         for weight in runtime.weights:
             weight.pending = None
         self._any_since_step |= bool(weights)
@@ -248,17 +259,17 @@ class Gradients:
 
     def _mark_written(self) -> None:
         if self._written is not None:
-            self._written.record()
+            self._written.record(torch.accelerator.current_stream(self._runtime.device))
 
-    def _take_unreduced(self, weight: Weight) -> torch.Tensor:
+    def _take_unreduced(self, weight: Weight, device: torch.device) -> torch.Tensor:
         flat, rows, weight.unreduced, weight.rows = weight.unreduced, weight.rows, None, None
         self._holding.discard(weight)
-        data = weight.data.part
+        data, flat = weight.data.part, None if flat is None else moved(flat, device)
         dtype = self._travel_dtype if data.dtype in DTYPES.values() else data.dtype
         if flat is not None and rows is not None:
             flat = flat.detach()  # without the base that a view keeps, so that any other user of its memory shows
         if flat is None or flat.dtype != dtype or (rows is not None and private.memory_is_shared(flat)):
-            buffer = self._runtime.allocator(weight.unit)(data.numel, dtype, data.device)
+            buffer = self._runtime.allocator(weight.unit)(data.numel, dtype, device)
             flat = buffer.zero_() if flat is None else buffer.copy_(flat)
         if rows is not None:
             data.layout.view(flat).add_(rows.to(dtype))
@@ -276,5 +287,6 @@ class Gradients:
             store.zeroed = False
 
 
-def _is_finite(store: Store) -> torch.Tensor:
-    return store.cell.read().isfinite().all().to(store.device)
+def _is_finite(store: Store, on_host: bool = False) -> torch.Tensor:
+    shard = store.cell.read()
+    return (shard.cpu() if on_host else shard).isfinite().all().to(store.device)

@@ -44,13 +44,13 @@ def _is_its_own_whole(store: Store) -> bool:
 
 class Pager:
     def __init__(self, runtime: "Runtime") -> None:
-        self._runtime, self._links = runtime, runtime.party.links
+        self._runtime, self._links, self._groups = runtime, runtime.party.links, runtime.groups
         self._window: dict[Residence, None] = {}  # the least recently used first
         self._latest: Residence | None = None
         self._watched: dict[Store, int] = {}
 
     def read(self, store: Store) -> torch.Tensor:
-        if store.unfilled or self._links.inherited:
+        if store.unfilled or self._links.inherited or self._groups.aborted:
             self._require_readable(store)
         if store.is_gradient:
             self._runtime.gradients.settle()
@@ -162,6 +162,10 @@ class Pager:
         store.require_filled()
         if self._links.inherited:  # what is resident may be memory that the parent goes on changing
             raise ZcoreError(FORKED)
+        if self._groups.aborted:
+            self._runtime.shelf.require_whole()
+            if store.unit is None or not store.unit.always_whole:  # its gather may be one that was given up
+                self.forget(store)
 
     def _keep_whole(self, stores: Sequence[Store], gathered: Gathered) -> None:
         for store, whole in zip(stores, gathered(), strict=True):

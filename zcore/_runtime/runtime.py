@@ -32,6 +32,7 @@ from zcore._strategies.tiers import Tier
 from zcore._strategies.topology import Mesh, TopologyStrategy
 from zcore._tensors.sharded import ShardedTensor
 from zcore._tensors.store import Holders, Store
+from zcore._tiers.device_memory import DeviceMemory
 from zcore._tiers.interceptor import Interceptor
 from zcore._tiers.mover import Mover
 from zcore._tiers.placer import Placer
@@ -48,7 +49,13 @@ class Strategies:
 
 class Runtime:
     def __init__(
-        self, settings: Settings, strategies: Strategies, tiers: Mapping[str, Tier], party: Party, groups: Groups
+        self,
+        settings: Settings,
+        strategies: Strategies,
+        tiers: Mapping[str, Tier],
+        device_memory: DeviceMemory | None,
+        party: Party,
+        groups: Groups,
     ) -> None:
         self.settings, self.strategies, self.sharding = settings, strategies, strategies.sharding
         self.tiers, self.party, self.groups = tiers, party, groups
@@ -69,11 +76,13 @@ class Runtime:
         self.initializer = Initializer(self)
         self.periods = Periods(self)
         self.transfers = Transfers(self.device, self.sharding)
-        self.mover = Mover(self)
+        self.mover = Mover(self, device_memory)
         self.placer = Placer(self)
         self._holders: dict[Mesh, Holders] = {}
         party.member = weakref.ref(self)
         party.on_close += [self.pool.close, self.transfers.pinned.close, self.shelf.close]
+        if groups.queue_collectives():
+            party.on_stop.insert(0, self.shelf.finish_published)
         weakref.finalize(self, _abandoned, self.shelf, party, self.placer.interceptor).atexit = False
 
     @property
@@ -87,6 +96,7 @@ class Runtime:
         """Change shards jointly: meet all ranks, and let them read the result once the block is done."""
         self.passes.end()
         self.pager.check_watched()  # a whole tensor may be the shards' own memory
+        self.party.wait_for_queued()
         with self.party.lock:
             self.party.agree(subject, facts, advice)
             with self._publishing(subject):
@@ -144,13 +154,15 @@ class Runtime:
         request.dropped = self.shelf.take_dropped()
         self.gradients.describe(request)
 
-    def attend(self, answer: Answer) -> None:
+    def attend(self, answer: Answer, passive: bool) -> None:
         self.shelf.free(answer.freed)
         if answer.verdict == Verdict.FLUSH:
-            self.gradients.deliver_all()
+            with self.gradients.aside(passive):
+                self.gradients.deliver_all()
         elif answer.kind == Kind.GRADIENTS:
-            with self._publishing("the gradients"):
-                self.gradients.attend(*answer.value)
+            with self.gradients.aside(passive), self._publishing("the gradients"):
+                touched, anyone_holds = answer.value
+                self.gradients.attend(touched, anyone_holds, only_copying=passive)
         elif answer.verdict == Verdict.HELP:
             self.passes.help_with(answer.value)
 
@@ -158,8 +170,7 @@ class Runtime:
         if overdue is not None:
             self.passes.catch_up(*overdue)
         else:
-            with self.gradients.on_a_stream_of_its_own():
-                self.gradients.settle(passive=True)
+            self.gradients.settle(passive=True)
 
     def overdue(self) -> list[int] | None:
         return self.passes.overdue() if self.device.type == "cpu" else None  # a device's host never waits there

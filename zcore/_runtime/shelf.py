@@ -1,25 +1,34 @@
 """What this rank holds for the others, and the served path by which they reach it.
 
 The serving threads know only the shelf, so it can go on serving after this rank has dropped its engine.
+
+Note: only copying
+A thread that serves another rank may run while this rank's device spins in a collective that waits for that very rank.
+CUDA loads a kernel at its first launch, and may first wait for all running kernels, which would be a deadlock. So such
+threads launch none: they copy to the host, on a stream of their own, and do any arithmetic there.
 """
 
 import contextlib
 import io
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._ranks.links import Buffers, Message
 from zcore._ranks.party import Party
 from zcore._strategies.tiers import HOST
 from zcore._tensors.layout import bytes_of
-from zcore._tensors.store import Cell, Holders, Store
+from zcore._tensors.paged import PagedTensor, over
+from zcore._tensors.store import Cell, Holders, Parked, Store
 
 _APART = 1 << 26  # bytes of delivered gradients that are kept apart by sender, to be summed in a repeatable order
+_FINISHING = 10.0  # seconds that the device gets for the last joint change, once the engine has stopped
 
 
 class Shelf:
@@ -79,11 +88,26 @@ class Shelf:
         if self._torn:
             raise ZcoreError(f"{self._torn} Go back to what you last saved.")
 
-    def switch_to(self, stream: torch.Stream) -> None:
-        """Put this thread's work on a stream, after all that has been published."""
-        torch.accelerator.set_stream(stream)
-        if self._ready is not None:
-            stream.wait_event(self._ready)
+    @contextlib.contextmanager
+    def working_on(self, stream: torch.Stream) -> Iterator[None]:
+        """Put this thread's work on a stream meanwhile, after all that has been published."""
+        before = torch.accelerator.current_stream(self._device)
+        torch.accelerator.set_stream(stream)  # `with stream` cannot be entered by two threads at once
+        try:
+            if self._ready is not None:
+                stream.wait_event(self._ready)
+            yield
+        finally:
+            torch.accelerator.set_stream(before)
+
+    def finish_published(self) -> None:
+        """Collectives are about to be aborted. If the last step still needs one, it goes on with wrong gradients."""
+        deadline = time.monotonic() + min(_FINISHING, self._party.timeout)
+        while self._ready is not None and not self._ready.query():
+            if time.monotonic() > deadline:
+                self._torn = "The device had not finished a step when the engine stopped, so the model cannot be read."
+                return
+            time.sleep(0.001)
 
     def close(self) -> None:
         for cell in self._cells.values():
@@ -143,21 +167,19 @@ class Shelf:
                 raise ZcoreError(f"rank {self._party.rank} did not finish its last step or write within the timeout.")
         self.require_whole()
         # A stream of its own, because the main one may be held up by a collective that waits for the sender.
-        if self._stream is not None:
-            self.switch_to(self._stream)
-        with torch.no_grad():
+        with contextlib.nullcontext() if self._stream is None else self.working_on(self._stream), torch.no_grad():
             yield
 
     def _on_read(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         with self._caught_up(request):
             if any(key not in self._cells for key, _ in request["stores"]):
                 raise ZcoreError(f"rank {self._party.rank} no longer has its part of a tensor that rank {sender} read.")
-            return {}, [bytes_of(self._cells[key].look()[:count].cpu()) for key, count in request["stores"]]
+            return {}, [bytes_of(self._cells[key].look()[:count]) for key, count in request["stores"]]
 
     def _on_parcel(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         file = io.BytesIO()
         with self._caught_up(request):
-            torch.save(self.parcels.get(request["key"]), file)
+            torch.save(private.tree_map_only(torch.Tensor, _copied_to_host, self.parcels.get(request["key"])), file)
         return {}, [file.getbuffer()]
 
     def _on_deliver(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
@@ -174,3 +196,15 @@ class Shelf:
             else:
                 parts[sender] = part
                 self._inbox_bytes += part.nbytes
+
+
+def _copied_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, PagedTensor) and isinstance(source := tensor._zcore_source, Parked):
+        return over(tensor, source.cell.look() if source.whole is None else source.whole.cpu()).clone()
+    if tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor
+    # Its whole storage, since packing a tensor with gaps would take a kernel.
+    storage = tensor.untyped_storage().cpu()
+    return torch.empty(0, dtype=tensor.dtype, device=HOST).set_(
+        storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )

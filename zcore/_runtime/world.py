@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class EngineWorld:
     def __init__(self, party: Party, groups: Groups) -> None:
         self.rank, self.size, self._party, self._groups = party.rank, party.size, party, groups
+        self.hosts = party.roll.hosts
 
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         return self._groups.of(ranks)

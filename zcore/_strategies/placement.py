@@ -100,11 +100,17 @@ class Memory(Protocol):
 
     @property
     def capacities(self) -> Mapping[str, int]:
-        """This rank's."""
+        """This rank's. Unless it is stated, the device's is measured again before each placement."""
 
     @property
     def enforced(self) -> bool:
         """Whether the device's allocator itself raises `torch.OutOfMemoryError` at the capacity."""
+
+    def keep_margin(self) -> None:
+        """Unless `device_memory` is stated, keep the allocator from filling the device. Call it in `watch`.
+
+        The device's capacity is lowered by a margin, for what libraries such as NCCL take outside the allocator.
+        """
 
     def setting(self, tier: str) -> str:
         """A tier's limit as the user knows it, such as `device_memory=2GB`."""

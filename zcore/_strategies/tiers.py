@@ -41,6 +41,12 @@ class Tier(abc.ABC):
     capacity: int
     """The bytes that this rank may use."""
 
+    supply: str | None = None
+    """Names what the tier draws on, such as a disk, if other ranks may draw on it too.
+
+    `capacity` is then all that is free there, and at launch the engine divides it among the ranks that give this name.
+    """
+
     @abc.abstractmethod
     def put(self, values: torch.Tensor) -> Slot:
         """Take over a flat tensor."""

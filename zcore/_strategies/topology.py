@@ -38,6 +38,10 @@ class World(Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def hosts(self) -> Sequence[int]:
+        """For each rank, the number of the host that it is on. They count from 0, in the order of the ranks."""
+
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """A private process group. Its ranks first ask for it together, and the engine destroys it."""
 

@@ -1,6 +1,6 @@
 """The kernel's own strategies."""
 
-import os
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -46,7 +46,7 @@ class HybridTopology(TopologyStrategy):
 
     def setup(self, world: World) -> None:
         super().setup(world)
-        size = self._size or min(int(os.environ.get("LOCAL_WORLD_SIZE", world.size)), world.size)
+        size = self._size or _ranks_per_host(world)
         if world.size % size:
             sizes = ", ".join(str(each) for each in range(1, world.size + 1) if world.size % each == 0)
             raise ZcoreError(
@@ -56,3 +56,13 @@ class HybridTopology(TopologyStrategy):
 
     def mesh(self, name: str, parameter: torch.nn.Parameter) -> Mesh:
         return self._mesh
+
+
+def _ranks_per_host(world: World) -> int:
+    runs = [len(list(ranks)) for _, ranks in itertools.groupby(world.hosts)]
+    if len(set(runs)) > 1:
+        raise ZcoreError(
+            f'topology "hybrid": the hosts have unequal runs of adjacent ranks ({", ".join(map(str, runs))}). '
+            "Start as many on each, or give a size."
+        )
+    return runs[0]

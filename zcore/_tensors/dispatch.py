@@ -8,6 +8,8 @@ import torch
 
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
+from zcore._tensors import recurrent
+from zcore._tensors.layout import Layout
 from zcore._tensors.paged import PagedTensor, paged, real, whole_store
 from zcore._tensors.store import Copy
 from zcore._torch_private import Operator
@@ -82,6 +84,10 @@ def _choose_handler(op: Operator) -> _Handler:
         return _copy
     if name in _UPDATE_STATISTICS:
         return _batch_norm
+    if name == "_cudnn_rnn":
+        return _recurrent
+    if name == "_cudnn_rnn_flatten_weight":
+        return _flatten_recurrent
     handler = functools.partial(_write, written) if written else _read
     return functools.partial(_one_at_a_time, handler) if name.startswith("_foreach_") else handler
 
@@ -118,7 +124,16 @@ def _copy(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         order = kwargs.get("memory_format") or torch.preserve_format
         like = torch.empty_like(tensor, dtype=kwargs.get("dtype"), device="meta", memory_format=order)
     origin = _view(torch.ops.aten.alias.default, args[:1], {})  # assigning to `tensor.data` will not affect it
-    copy = Copy(source, lambda: real(origin), like)
+    layout, dtype = Layout(like.shape, like.stride()), like.dtype
+
+    def make() -> torch.Tensor:
+        values = real(origin)
+        with private.unobserved():
+            flat = torch.empty(values.numel(), dtype=dtype, device=values.device)
+            layout.view(flat).copy_(values)
+        return flat
+
+    copy = Copy([source], make, layout, dtype)
     copy.read()
     return paged(copy)
 
@@ -148,6 +163,19 @@ def _real_master(tensor: PagedTensor) -> torch.Tensor:
 def _batch_norm(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     training = args[5]
     return _write_to(tensors_in(args[3:5]) if training else [], op, op, args, kwargs)
+
+
+def _recurrent(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    buffer = recurrent.buffer_for_call(args)
+    if buffer is None:
+        return _read(op, args, kwargs)
+    *results, _ = _read(op, [*args[:3], real(buffer), *args[4:]], kwargs)
+    return *results, buffer  # autograd saves the last result for backward
+
+
+def _flatten_recurrent(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    buffer = recurrent.packed(args[0], args[1:])
+    return _read(op, args, kwargs) if buffer is None else buffer
 
 
 def _collective(op: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -2,8 +2,8 @@
 
 import abc
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from zcore import _torch_private as private
 from zcore._errors import CLOSED, UNFILLED, ZcoreError
 from zcore._ranks.groups import Groups
-from zcore._strategies.tiers import MemorySlot, Slot
+from zcore._strategies.tiers import HOST, MemorySlot, Slot
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
 from zcore._tensors.lending import lend_memory
@@ -94,10 +94,10 @@ class Cell(Slot):
         return shard * self._factor_on(shard.device) if self.is_scaled() else shard
 
     def look(self) -> torch.Tensor:
-        """The values, only to be read, so that copies of them that are under way need not be waited for."""
+        """The values on the host, only to be read. The device only copies, and no upload of them is waited for."""
         slot = self.open()
-        shard = slot.look() if isinstance(slot, MemorySlot) else slot.read()
-        return shard * self._factor_on(shard.device) if self.is_scaled() else shard
+        shard = (slot.look() if isinstance(slot, MemorySlot) else slot.read()).cpu()
+        return shard * self._factor_on(HOST) if self.is_scaled() else shard
 
     def apply_factor(self) -> None:
         if self.is_scaled():
@@ -109,6 +109,12 @@ class Cell(Slot):
         self.factor = 1.0
 
     def add(self, shard: torch.Tensor, factor: float) -> None:
+        if shard.is_cpu and isinstance(self.slot, MemorySlot) and not self.slot.tensor.is_cpu:
+            on_host = Cell(MemorySlot(self.read().cpu()), self.factor)  # a delivery, for which the device only copies
+            on_host.add(shard, factor)
+            self.open().write(on_host.read())
+            self.factor = on_host.factor
+            return
         if isinstance(self.factor, torch.Tensor) or self.factor != factor:
             self.apply_factor()
         slot, alpha = self.open(), factor / float(self.factor)
@@ -124,6 +130,7 @@ class Source(abc.ABC):
     """The flat memory that a paged tensor and its views share. It is real only while it is resident."""
 
     copies: "weakref.WeakSet[Copy] | None" = None
+    packed: "Copy | None" = None  # for an RNN's last weight: all of them in one buffer, until one leaves or changes
     _hollow: torch.Tensor | None = None
     _storage: torch.UntypedStorage | None = None  # the hollow tensor's
     _take_back: Callable[[], None] | None = None
@@ -159,12 +166,13 @@ class Source(abc.ABC):
     def hide(self) -> None:
         if self._take_back is not None:
             self._take_back()
-        self.whole = self._take_back = None
+        self.whole = self._take_back = self.packed = None
         for copy in self.copies or ():
             copy.hide()
 
     def keep_copies(self) -> None:
         """Make copies of this source real, because it is about to change."""
+        self.packed = None
         for copy in list(self.copies or ()):
             copy.make_real()
 
@@ -289,34 +297,39 @@ class Parked(Source):
 
 
 class Copy(Source):
-    """A cast or clone of a weight. Autograd may keep it for backward, so it is resident only while its origin is."""
+    """Made from weights, as a cast is. Autograd may keep it for backward, so it is resident only while they are."""
 
-    def __init__(self, origin: Source, values: Callable[[], torch.Tensor], like: torch.Tensor) -> None:
-        super().__init__(origin.runtime, Layout(like.shape, like.stride()), like.dtype, origin.device)
-        self.origin: Source | None = origin
-        self._values: Any = values
-        if origin.copies is None:
-            origin.copies = weakref.WeakSet()
-        origin.copies.add(self)
+    def __init__(
+        self, origins: Sequence[Source], make: Callable[[], torch.Tensor], layout: Layout, dtype: torch.dtype
+    ) -> None:
+        """`make` gives the values in fresh flat memory."""
+        super().__init__(origins[0].runtime, layout, dtype, origins[0].device)
+        self.origins, self._make = list(origins), make
+        for origin in self.origins:
+            if origin.copies is None:
+                origin.copies = weakref.WeakSet()
+            origin.copies.add(self)
 
     def read(self) -> torch.Tensor:
-        whole = self.whole
-        if whole is None:
-            values = self._values()
-            with private.unobserved():
-                whole = torch.empty(self.numel, dtype=self.dtype, device=self.device)
-                self.layout.view(whole).copy_(values)
-            self.show(whole)
+        if (whole := self.whole) is None:
+            self.show(whole := self._make())
         return whole
 
+    def hide(self) -> None:
+        super().hide()
+        if self.origins and self.origins[-1].packed is self:
+            self.origins[-1].packed = None
+
     def hand_out(self) -> None:
-        if self.origin is not None:
-            self.origin.hand_out()
+        for origin in self.origins:
+            origin.hand_out()
         self.read()
 
     def make_real(self) -> None:
-        if self.origin is not None:
-            self.read()
-            assert self.origin.copies is not None
-            self.origin.copies.discard(self)
-            self.origin = self._values = None
+        if self.origins:
+            whole = self.read()
+            self._make = lambda: whole
+        while self.origins:
+            copies = self.origins.pop().copies
+            assert copies is not None
+            copies.discard(self)

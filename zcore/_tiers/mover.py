@@ -16,20 +16,25 @@ from zcore._sizes import format_size
 from zcore._strategies.placement import Holdings, UnitPlacement
 from zcore._strategies.tiers import MemorySlot, Slot, Tier
 from zcore._tensors.store import Cell
+from zcore._tiers.device_memory import DeviceMemory
 
 if TYPE_CHECKING:
     from zcore._runtime.runtime import Runtime
 
 
 class Mover:
-    def __init__(self, runtime: "Runtime") -> None:
+    def __init__(self, runtime: "Runtime", device_memory: DeviceMemory | None) -> None:
         self._runtime, self.device = runtime, runtime.device
         self.capacities = {name: tier.capacity for name, tier in runtime.tiers.items()}
         self.incoming = 0  # the bytes of plain host parameters that are about to be sharded
         self._lock = threading.RLock()  # a backward may run on two threads
-        lift = _memory.limit_device(self.device, runtime.settings.device_memory)
-        self.enforced = lift is not None
-        runtime.party.on_close += [lift] if lift else []
+        self._device_memory = device_memory
+        self.enforced = device_memory is not None and device_memory.enforced
+
+    def measure_the_device(self) -> None:
+        if self._device_memory is not None:
+            self._device_memory.measure_again()
+            self._adopt_capacity(self._device_memory.capacity)
 
     def put(self, unit: Unit, part: str, values: torch.Tensor, factor: float = 1.0) -> Cell:
         cell = self._add(unit, part, lambda tier: self._slot(tier, part, values), values.numel(), values.dtype)
@@ -70,6 +75,11 @@ class Mover:
         runtime.transfers.pinned.empty_out()
 
     # The rest is `zcore.Memory`.
+
+    def keep_margin(self) -> None:
+        if self._device_memory is not None:
+            self._device_memory.keep_margin()
+            self._adopt_capacity(self._device_memory.capacity)
 
     def setting(self, tier: str) -> str:
         tiers, size = self._runtime.tiers, format_size(self.capacities[tier])
@@ -149,6 +159,9 @@ class Mover:
     def release(self) -> bool:
         self._runtime.pool.empty_out()
         return self._runtime.pager.release(lambda unit: True)
+
+    def _adopt_capacity(self, capacity: int) -> None:
+        self.capacities["device"] = self._runtime.tiers["device"].capacity = capacity
 
     def _add(self, unit: Unit, part: str, make: Callable[[str], Slot], numel: int, dtype: torch.dtype) -> Cell:
         tier = unit.tiers[part]

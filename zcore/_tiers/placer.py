@@ -31,6 +31,7 @@ class Placer:
         """Move the engine's units to where they now belong, and return the places of the new ones. Collective."""
         runtime, party = self._runtime, self._runtime.party
         units = [*(unit.info for unit in runtime.units), *new]
+        runtime.mover.measure_the_device()
         mine = self._budget(runtime.mover.capacities, self.watcher.reserved() if self.watcher else {})
         reports = party.agree("placement", value={t: [size, mine.room(t)] for t, size in mine.capacities.items()})
         capacities = {tier: min(report[tier][0] for report in reports) for tier in mine.capacities}

@@ -27,14 +27,27 @@ def meter_for(device: torch.device) -> Meter:
 
 
 class AllocatorMeter:
+    """What the allocator has reserved and cannot give back, since that is what it holds against its limit.
+
+    This is more than the tensors take. Sizes are rounded up, a block that another stream has used is held back, and a
+    segment cannot be returned while any part of it is in use. Segments that are wholly free do not count.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def used(self) -> int:
-        return torch.accelerator.memory_allocated(self._device)
+        return self._held("current")
 
     def peak(self) -> int:
-        return torch.accelerator.max_memory_allocated(self._device)
+        return self._held("peak")
+
+    def _held(self, moment: str) -> int:
+        stats = torch.accelerator.memory_stats(self._device)
+        in_use = max(stats.get(f"{kind}_bytes.all.{moment}", 0) for kind in ("allocated", "active"))
+        # The stranded parts of segments have a peak of their own, but it comes when few tensors are alive.
+        stranded = stats.get("inactive_split_bytes.all.current", 0)
+        return min(in_use + stranded, max(stats.get(f"reserved_bytes.all.{moment}", 0), in_use))
 
     def reset_peak(self) -> None:
         torch.accelerator.reset_peak_memory_stats(self._device)

@@ -19,6 +19,10 @@ from zcore_gemini._route import Route
 from zcore_gemini._stats import MemStatsCollector
 from zcore_gemini._steward import Steward
 
+_SPARE = (
+    32  # one part in this many of a device stays free, because later steps fragment it in other ways than the first
+)
+
 
 class _Policy(zcore.PlacementStrategy):
     """With no engine, `place` answers for the steps after the first, and takes the activations from the budget."""
@@ -44,6 +48,8 @@ class _Policy(zcore.PlacementStrategy):
         measuring = steward is not None and steward.measuring
         # Until it is measured, guess that the largest unit needs as much again for its activations.
         headroom = 2 * max((unit.gathered + whole_gradient(unit) for unit in units), default=0) * measuring
+        if not (measuring or budget.device_is_host):
+            headroom = budget.capacities["device"] // _SPARE
         for prefetch in (False,) if measuring else (True, False):
             plan = Arrangement(units, budget, prefetch, headroom)
             self._arrange(plan, route, measuring)
@@ -107,6 +113,10 @@ class AutoPlacement(_Policy):
         if not isinstance(guard, bool):
             raise zcore.ZcoreError(f'placement "auto": guard={guard!r} is not valid. Use true or false.')
         self._guards = guard
+
+    def watch(self, memory: zcore.Memory) -> Steward:
+        memory.keep_margin()
+        return super().watch(memory)
 
     def _arrange(self, plan: Arrangement, route: Route, measuring: bool) -> None:
         order = by_urgency(len(plan.units), route)

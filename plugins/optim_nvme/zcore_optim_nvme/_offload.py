@@ -10,7 +10,7 @@ from zcore_optim_nvme._adam import Rule, update_flat
 from zcore_optim_nvme._optimizers import CPUAdam, HybridAdam
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, CPUAdam, HybridAdam)
-_BEYOND_THE_KERNEL = ("amsgrad", "capturable", "differentiable")
+_BEYOND_THE_KERNEL = ("amsgrad", "differentiable")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # adding a Python number takes three times as long
 
 

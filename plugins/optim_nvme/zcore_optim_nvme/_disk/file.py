@@ -5,15 +5,19 @@ import errno
 import fcntl
 import mmap
 import os
+import socket
 import tempfile
 import threading
 import warnings
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 from zcore import ZcoreError, format_size
 
 ALIGNMENT = 4096  # of offsets, lengths and addresses, for direct I/O
+_MOUNTS = Path("/proc/self/mountinfo")
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse.gluster")
 
 
 def aligned(size: int) -> int:
@@ -39,12 +43,23 @@ class ScratchFile:
         self._lock = threading.Lock()
         self.reserve(ALIGNMENT)
         self.direct = self._try_direct()
-        if _file_system(self.folder) in ("tmpfs", "ramfs"):
+        self._mount = _mount_of(self.folder)
+        if self._mount.kind in ("tmpfs", "ramfs"):
             warnings.warn(f"{self.folder} is in RAM, so offloading to it saves none. Use a disk.", stacklevel=2)
 
     def free_space(self) -> int:
         status = os.fstatvfs(self._file.fileno())
         return status.f_bavail * status.f_frsize
+
+    def disk_name(self) -> str:
+        """Equal for all processes whose files take from the same free space, on this machine or over a network."""
+        if self._mount.kind.startswith(_NETWORK_FILE_SYSTEMS):
+            return f"{self._mount.kind} {self._mount.source}"
+        try:
+            machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()  # the same in every container
+        except OSError:
+            machine = socket.gethostname()
+        return f"disk {os.fstat(self._file.fileno()).st_dev} of {machine}"
 
     def reserve(self, size: int) -> None:
         """Have the file system set aside this much in all."""
@@ -149,10 +164,20 @@ class ScratchFile:
         return True
 
 
-def _file_system(folder: Path) -> str | None:
+class _Mount(NamedTuple):
+    """A file system, as the system's table of mounts has it."""
+
+    kind: str = ""
+    source: str = ""
+
+
+def _mount_of(folder: Path) -> _Mount:
     try:
-        rows = [line.split() for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()]
+        rows = [line.split() for line in _MOUNTS.read_text(errors="replace").splitlines()]
         device = folder.stat().st_dev
     except OSError:
-        return None
-    return next((row[row.index("-") + 1] for row in rows if row[2] == f"{os.major(device)}:{os.minor(device)}"), None)
+        return _Mount()
+    for row in rows:
+        if row[2] == f"{os.major(device)}:{os.minor(device)}":
+            return _Mount(*row[row.index("-") + 1 :][:2])
+    return _Mount()

@@ -16,7 +16,8 @@ class DiskTier(Tier):
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.file = ScratchFile(folder)
         self.queue = Queue(self.file)
-        self.capacity = self.file.free_space() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.capacity = self.file.free_space()
+        self.supply = self.file.disk_name()
         self.close = weakref.finalize(self, self.queue.close)
         self.close.atexit = False
 

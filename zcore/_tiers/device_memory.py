@@ -1,0 +1,75 @@
+"""How much of an accelerator's memory a rank may use, and the limit on its allocator."""
+
+import sys
+from typing import NamedTuple
+
+import torch
+
+_LARGEST_MARGIN = 1 << 30  # bytes
+_MARGIN_SHARE = 16  # and at most one part in this many of the device
+
+
+class _Reading(NamedTuple):
+    """A device's bytes at one moment."""
+
+    total: int
+    free: int
+    reserved: int
+    """By this process's allocator."""
+
+    @property
+    def outside(self) -> int:
+        """What contexts, kernels, communicators and other processes have taken."""
+        return self.total - self.free - self.reserved
+
+
+class DeviceMemory:
+    """The capacity is the stated budget, or else this rank's share of what is free."""
+
+    def __init__(self, device: torch.device, stated: int | None, ranks_here: int) -> None:
+        self._device, self._stated, self._ranks_here = device, stated, ranks_here
+        self._module = torch.get_device_module(device)
+        self.enforced = all(hasattr(self._module, name) for name in ("set_per_process_memory_fraction", "mem_get_info"))
+        """Whether the allocator can be made to refuse what is beyond the capacity."""
+        self._earlier_limit = getattr(self._module, "get_per_process_memory_fraction", lambda device: 1.0)(device)
+        self._keeps_margin = self._limited = False
+        self._reading = self._read()
+        self._set_capacity()
+
+    def keep_margin(self) -> None:
+        """Leave room for what libraries will take outside the allocator. A stated budget is the user's own margin."""
+        self._keeps_margin = True
+        self._set_capacity()
+
+    def measure_again(self) -> None:
+        """Libraries take their memory at first use. On a shared device, that cannot be told from tensors."""
+        if self._ranks_here == 1 and self._stated is None:
+            self._reading = self._read()
+            self._set_capacity()
+
+    def close(self) -> None:
+        if self._limited:
+            self._module.set_per_process_memory_fraction(self._earlier_limit, self._device)
+
+    def _set_capacity(self) -> None:
+        reading = self._reading
+        if reading is None:
+            self.capacity = sys.maxsize if self._stated is None else self._stated
+            return
+        self.capacity = self._share(reading) if self._stated is None else self._stated
+        if self.enforced and (self._stated is not None or self._keeps_margin):
+            self._module.set_per_process_memory_fraction(min(self.capacity / reading.total, 1.0), self._device)
+            self._limited = True
+
+    def _share(self, reading: _Reading) -> int:
+        # What is outside the allocator already is the best sign of how much more there may be.
+        margin = min(reading.outside, _LARGEST_MARGIN, reading.total // _MARGIN_SHARE) if self._keeps_margin else 0
+        share = reading.reserved + (reading.free - margin) // self._ranks_here
+        return max(min(share, int(self._earlier_limit * reading.total)), 0)
+
+    def _read(self) -> _Reading | None:
+        try:
+            free, total = torch.accelerator.get_memory_info(self._device)
+            return _Reading(total, free, torch.accelerator.memory_reserved(self._device))
+        except (RuntimeError, NotImplementedError):  # not every backend says
+            return None
