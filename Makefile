@@ -6,11 +6,14 @@ PEERS := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 PACKAGES := . $(wildcard plugins/*) model_zoo
 SOURCES := zcore $(wildcard plugins/*/zcore_*/) model_zoo/zcore_zoo examples/plugin/zcore_int8 examples/*.py benchmarks/*.py
 NATIVE := $(wildcard plugins/*/setup.py plugins/*/csrc/*)
+# One rank for each accelerator, or else two on the CPU.
+DEMO_RANKS := import torch; print(torch.accelerator.device_count() if torch.accelerator.is_available() else 2)
 
 .PHONY: demo test test-all lint gpu-check bench bench-disk wheels
 
 demo: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/finetune.py
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node "$$($(BIN)/python -c "$(DEMO_RANKS)")" \
+		examples/finetune.py
 
 test: .venv/ready
 	$(PYTEST)
@@ -22,14 +25,26 @@ test-all: .venv/ready
 test-torch-%: .venv/torch-%
 	PYTHONPATH=$(abspath $<) $(PYTEST) tests/test_parity.py tests/test_property.py tests/test_native_code.py
 
+# The tests that use transformers on another version of it, as in `make test-transformers-5.17.0`.
+# Its huggingface_hub may be older, and lack the pytest plugin that the pinned one announces.
+test-transformers-%: export PYTEST_ADDOPTS += -p no:huggingface_hub
+test-transformers-%: .venv/transformers-%
+	PYTHONPATH=$(abspath $<) $(PYTEST) plugins/transformers plugins/moe_ep/tests/test_topology.py
+	PYTHONPATH=$(abspath $<) $(PYTEST) tests/test_parity.py -k "gpt2 or bert or llama or mixtral or qwen"
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SOURCES)
 	$(BIN)/lint-imports
 
-gpu-check: .venv/ready
-	$(BIN)/python benchmarks/gpu_check.py
+# This one installs nothing if PYTHON is given, or has a torch of its own.
+ifeq ($(filter gpu-check,$(MAKECMDGOALS)),gpu-check)
+HAS_TORCH := $(shell $(PYTHON) -B -c "import importlib.util as u; print(u.find_spec('torch') and 1 or '')")
+CHECK_PYTHON := $(if $(HAS_TORCH)$(filter-out file,$(origin PYTHON)),$(PYTHON))
+endif
+gpu-check: $(if $(CHECK_PYTHON),,.venv/ready)
+	$(or $(CHECK_PYTHON),$(BIN)/python) -B benchmarks/from_source.py benchmarks/gpu_check.py
 
 bench: .venv/peers
 	$(PEERS) benchmarks/standard_job.py --plot docs/speed.png
@@ -54,6 +69,10 @@ wheels: .venv/tools
 .PRECIOUS: .venv/torch-%
 .venv/torch-%: | .venv/ready
 	$(BIN)/pip install -q --target $@ torch==$*
+
+.PRECIOUS: .venv/transformers-%
+.venv/transformers-%: | .venv/ready
+	$(BIN)/pip install -q --target $@ transformers==$*
 
 .venv/tools:
 	$(PYTHON) -m venv .venv

@@ -1,149 +1,165 @@
 """Parity, memory budgets and speed on this machine's accelerators, or else on the simulated device. Needs no network.
 
-Paste what it prints into a bug report. Each check has processes of its own, so this one never uses a device.
+Paste what it prints into a bug report. The checks have processes of their own, so this one never uses a device.
 """
 
 import functools
 import logging
+import os
 import platform
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
+import device_checks
 import standard_job
 import torch
 import torch.distributed as dist
+from device_checks import Check, Settings
+from from_source import unmet
 from jobs import Job
-from torch.testing import assert_close
 
 import zcore
-from zcore_zoo import compare, model_zoo, simdevice, spawn
+from zcore_zoo import simdevice, spawn
 
-ACCELERATOR = torch.accelerator.current_accelerator()
-CHECKS_UNTIL, END = 360, 580  # seconds
-PER_JOB = 8
-SETTINGS: list[dict[str, Any]] = [
-    {"stage": 3},
-    {"stage": 2, "sharding": "tensor", "offload": "host"},
-    {"stage": 3, "precision": "bf16", "placement": "auto", "init": True},
-    {"stage": 1, "placement": "static"},
-    {"stage": 3, "precision": "fp16", "placement": "host", "offload": "nvme"},
-]
+CHECKS_SECONDS, BENCHMARK_SECONDS = 380, 95  # for all the checks; for each of the two benchmarks
+PER_JOB = 12  # checks that share their processes, which take seconds to start on a GPU
+JOB_SECONDS, WAIT_SECONDS = 120, 30  # for such a job; for a rank that waits for another
+MOST_RANKS = 4
 
 
-def describe_hardware() -> tuple[str, int, str]:
-    if ACCELERATOR is None or not torch.accelerator.is_available():
-        return "sim", 2, "no accelerator, so the simulated device"
-    module, count = torch.get_device_module(ACCELERATOR), torch.accelerator.device_count()
-    text = f"{count} x {getattr(module, 'get_device_name', lambda: ACCELERATOR.type)()}"
-    if ACCELERATOR.type == "cuda":
+class Machine(NamedTuple):
+    """What there is to test."""
+
+    device: str
+    count: int
+    backend: str
+    description: str
+
+
+class Arrangement(NamedTuple):
+    """A way to put ranks on a machine's devices."""
+
+    title: str
+    devices: Sequence[int]
+    """The index of each rank's."""
+    backend: str
+    settings: Settings
+
+
+def describe_machine() -> Machine:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return Machine("sim", 2, "simccl", "no accelerator, so the strict simulated device")
+    module, count = torch.get_device_module(accelerator), torch.accelerator.device_count()
+    text = f"{count} x {getattr(module, 'get_device_name', lambda: accelerator.type)()}"
+    backend = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
+    if accelerator.type == "cuda" and dist.is_nccl_available():
         text += f", CUDA {torch.version.cuda or torch.version.hip}, NCCL {torch.cuda.nccl.version()}"
-    return ACCELERATOR.type, min(count, 4), text
+    return Machine(accelerator.type, min(count, MOST_RANKS), backend, text)
 
 
-def on_device(device: str, body: Callable[[], None]) -> None:
+def arrangements(machine: Machine) -> Iterator[Arrangement]:
+    common: Settings = {"device": machine.device, "timeout": WAIT_SECONDS}
+    if machine.count > 1:
+        yield Arrangement(f"{machine.count} ranks with a device each", range(machine.count), machine.backend, common)
+    # By default a lone rank would keep its weights whole, and send nothing.
+    sending = {"sharding": {"name": "bucket", "always_send": True}, "placement": {"name": "static", "optimizer": 1}}
+    yield Arrangement("1 rank that sends to itself", [0], machine.backend, common | sending)
+    if machine.device in ("sim", *dist.Backend.backend_capability["gloo"]):
+        yield Arrangement("2 ranks on one device", [0, 0], "gloo", common)
+
+
+def take_device(machine: Machine, arrangement: Arrangement, rank: int) -> None:
     logging.disable(logging.WARNING)  # some cases are meant to overflow, or to be warned of
     warnings.simplefilter("ignore", UserWarning)
-    if device == "sim":
-        simdevice.install()
-    torch.accelerator.set_device_index(dist.get_rank() % torch.accelerator.device_count())
-    body()
+    if machine.device == "sim":
+        simdevice.install(devices=range(machine.count), strict=True)
+    os.environ["LOCAL_RANK"] = str(arrangement.devices[rank])
+    torch.accelerator.set_device_index(arrangement.devices[rank])
 
 
-def parity(device: str, runs: list[tuple[str, dict[str, Any]]]) -> None:
-    for name, settings in runs:
+def run_in_turn(checks: Sequence[Check], settings: Settings, folder: str, rank: int) -> None:
+    for passed, check in enumerate(checks, 1):
+        check.run(settings)
+        Path(folder, f"{passed} on {rank}").touch()
+        dist.all_reduce(torch.zeros(1))  # no rank starts a check before all have passed the last
+
+
+def run_checks(machine: Machine, arrangement: Arrangement, checks: Sequence[Check], deadline: float) -> list[str]:
+    """Returns the titles of those that failed. A failure ends its processes, and new ones take up the next check."""
+    failures, backend = [], arrangement.backend
+    while checks and (left := deadline - time.monotonic()) > 0:
+        job, failure = checks[:PER_JOB], None
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                spawn(
+                    functools.partial(run_in_turn, job, arrangement.settings, folder),
+                    len(arrangement.devices),
+                    timeout=min(left, JOB_SECONDS),
+                    backend=backend if backend == "gloo" else f"cpu:gloo,{machine.device}:{backend}",
+                    setup=functools.partial(take_device, machine, arrangement),
+                )
+            except Exception as error:
+                failure = f"{error!r}\n{''.join(getattr(error, '__notes__', []))[-2000:]}"
+            passed = min(len(os.listdir(folder)) // len(arrangement.devices), len(job) - (failure is not None))
+        for check in job[:passed]:
+            print(f"ok    {check.title}", flush=True)
+        if failure is not None:
+            print(f"FAIL  {job[passed].title}\n{failure}", flush=True)
+            failures.append(job[passed].title)
+        checks = checks[passed + (failure is not None) :]
+    if checks:
+        print(f"FAIL  There was no time left for {len(checks)} checks, from {checks[0].title} on.", flush=True)
+        failures.append(f"{len(checks)} checks did not run")
+    return [f"{arrangement.title}: {title}" for title in failures]
+
+
+def run_all_checks(machine: Machine, has_transformers: bool) -> list[str]:
+    """The arrangements share the zoo and the time, so that one that hangs leaves the others theirs."""
+    chosen, zoo = list(arrangements(machine)), list(device_checks.zoo(has_transformers))
+    failures, deadline = [], time.monotonic() + CHECKS_SECONDS
+    for index, arrangement in enumerate(chosen):
+        print(f"\n{arrangement.title}, over {arrangement.backend}", flush=True)
+        essentials = device_checks.essentials(len(arrangement.devices), arrangement.backend, has_transformers)
+        own_deadline = time.monotonic() + (deadline - time.monotonic()) / (len(chosen) - index)
+        failures += run_checks(machine, arrangement, [*essentials, *zoo[index :: len(chosen)]], own_deadline)
+    return failures
+
+
+def run_benchmarks(machine: Machine, has_transformers: bool) -> list[str]:
+    shape, tokens = ("tiny", 8) if machine.device == "sim" else ("gpt2", 1024)
+    shape, failures = shape if has_transformers else f"plain-{shape}", []
+    print(f"\n{shape}, fp32, {tokens} tokens per rank. A rank's GB is on the device, and that of all is on the host.")
+    for trainers in ("FSDP2 zcore", "FSDP2-offload zcore-offload"):
+        job = Job(trainers=trainers, shape=shape, tokens=tokens, ranks=machine.count, device=machine.device, rounds=5)
         try:
-            compare(name, device=device, timeout=60, **settings)
+            standard_job.report(job, time.monotonic() + BENCHMARK_SECONDS)
         except Exception as error:
-            raise AssertionError(f"{name} with {settings}: {error}") from error
-
-
-def budget(device: str, placement: str) -> None:
-    """The state is four times the budget, apart from what the device's libraries keep for themselves."""
-
-    def train(model: Any, optimizer: Any) -> dict[str, torch.Tensor]:
-        for _ in range(3):
-            model(torch.ones(4, 512, device=device)).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return {key: value.cpu() for key, value in model.state_dict().items()}
-
-    def build() -> tuple[Any, Any]:
-        torch.manual_seed(0)
-        layers = 32 * dist.get_world_size() * (1 if device == "sim" else 4)
-        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(layers)))
-        return model, torch.optim.AdamW(model.parameters(), eps=1e-3)
-
-    model, optimizer = build()
-    expected, state = train(model.to(device), optimizer), sum(4 * each.nbytes for each in model.parameters())
-    model, optimizer = build()
-    torch.accelerator.empty_cache()
-    limit = torch.accelerator.memory_reserved() + state // dist.get_world_size() // 4
-    torch.accelerator.reset_peak_memory_stats()
-    with zcore.launch(device=device, placement=placement, device_memory=limit, timeout=60) as engine:
-        assert_close(train(*engine.prepare(model, optimizer)), expected)
-    assert torch.accelerator.max_memory_allocated() <= limit
-
-
-def checks(device: str, ranks: int) -> Iterator[tuple[str, Callable[[], None]]]:
-    for placement in ("auto", "host"):
-        yield f"a budget of a quarter of the state, {placement}", functools.partial(budget, device, placement)
-    experts = {"topology": {"name": "expert", "size": ranks}}
-    moe = [(name, each | experts) for name, each in zip(model_zoo.get_sub_registry("moe"), SETTINGS, strict=False)]
-    yield "experts", functools.partial(parity, device, moe)
-    yield "a checkpoint", functools.partial(checkpoint, device)
-    entries = [entry for entry in model_zoo.values() if "cpu_only" not in entry.tags]
-    for start in range(0, len(entries), PER_JOB):
-        runs = []
-        for index, entry in enumerate(entries[start : start + PER_JOB], start):
-            entry.preload()
-            settings = SETTINGS[index % len(SETTINGS)]
-            runs.append((entry.name, settings | {"precision": "fp32"} if "fp32_only" in entry.tags else settings))
-        yield f"parity, {runs[0][0]} to {runs[-1][0]}", functools.partial(parity, device, runs)
-
-
-def checkpoint(device: str) -> None:
-    with tempfile.TemporaryDirectory() as own, zcore.launch(device=device, placement="host", timeout=60) as engine:
-        dist.broadcast_object_list(folder := [own])
-        model, _ = engine.prepare(torch.nn.Linear(64, 64))
-        engine.save(folder[0], model=model)
-        expected = model.state_dict(), torch.rand(4, device=device)
-        model.weight.data.zero_()
-        engine.load(folder[0], model=model)
-        assert_close((model.state_dict(), torch.rand(4, device=device)), expected, rtol=0, atol=0)
+            print(f"FAIL  {error}", flush=True)
+            failures.append(f"the benchmark of {trainers}")
+    return failures
 
 
 def main() -> int:
-    start, failures = time.monotonic(), 0
-    device, ranks, hardware = spawn(describe_hardware, 1)[0]
+    start, machine = time.monotonic(), spawn(describe_machine, 1)[0]
     print(f"zcore {version('zcore-kernel')}, torch {torch.__version__}, Python {platform.python_version()}")
-    print(f"{platform.platform()}; {hardware}; {ranks} ranks\n")
-    if device == "sim":
-        simdevice.build()
-    for title, body in checks(device, ranks):
+    print(f"{platform.platform()}; {machine.description}", flush=True)
+    if fault := unmet("transformers>=5.17"):
+        print(f"Skipping the language models of transformers: {fault}.")
+    if machine.device == "sim":
         try:
-            if (left := start + CHECKS_UNTIL - time.monotonic()) < 0:
-                raise TimeoutError("There was no time left for it.")
-            spawn(functools.partial(on_device, device, body), ranks, timeout=min(left + 30, 120))
-            print(f"ok    {title}", flush=True)
-        except Exception as error:
-            failures += 1
-            print(f"FAIL  {title}\n{error!r}\n{''.join(getattr(error, '__notes__', []))[-2000:]}", flush=True)
-    shape, tokens = ("tiny", 8) if device == "sim" else ("gpt2", 1024)
-    print(f"\n{shape}, fp32, {tokens} tokens per rank. A rank's GB is on the device, and that of all is on the host.")
-    for trainers in ("FSDP2 zcore", "FSDP2-offload zcore-offload"):
-        job = Job(trainers=trainers, shape=shape, tokens=tokens, ranks=ranks, device=device, rounds=5)
-        try:
-            standard_job.report(job, start + END)
-        except ChildProcessError as error:
-            failures += 1
-            print(f"FAIL  {error}")
-    print(f"\n{failures} failed, in {time.monotonic() - start:.0f} s")
-    return int(failures > 0)
+            simdevice.build()
+        except zcore.ZcoreError as error:
+            sys.exit(f"There is no accelerator, and {error}")
+    failures = [*run_all_checks(machine, not fault), *run_benchmarks(machine, not fault)]
+    print(f"\n{len(failures)} failed, in {time.monotonic() - start:.0f} s", *failures, sep="\n  ")
+    return int(bool(failures))
 
 
 if __name__ == "__main__":

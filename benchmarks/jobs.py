@@ -93,6 +93,10 @@ class Ranks(contextlib.ExitStack):
 
 
 def build(shape: str) -> Any:
+    if shape.startswith("plain"):
+        from plain_model import LanguageModel
+
+        return LanguageModel(48, 16, 2, 64) if shape == "plain-tiny" else LanguageModel(12, 768, 12, 50257)
     import transformers
 
     if shape == "llama":  # SmolLM2-135M's

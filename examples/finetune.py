@@ -6,6 +6,9 @@ torchrun --nproc-per-node 2 finetune.py --model distilbert/distilgpt2 --text boo
 
 import argparse
 import codecs
+import collections
+import importlib.util
+import re
 import resource
 import sys
 import time
@@ -20,22 +23,38 @@ from tqdm import tqdm
 
 import zcore
 
+VOCABULARY = 3072  # of the small model
+WORD = re.compile(r' ?"[^" ]+"| ?\w+| +|.', re.DOTALL)  # a quoted name, a word, an indentation or a character
 
-class ByteTokenizer:
+
+class WordTokenizer:
+    """A token for each of these words, with its leading space. All other text is spelt in bytes."""
+
+    def __init__(self, words: list[str]) -> None:
+        self.pieces = [bytes([byte]) for byte in range(256)] + [word.encode() for word in words]
+        self._tokens = {word: [token] for token, word in enumerate(words, 256)}
+
     def encode(self, text: str, verbose: bool) -> list[int]:
-        return list(text.encode())
+        return [token for word in WORD.findall(text) for token in self._tokens.get(word) or word.encode()]
 
     def decode(self, tokens: list[int]) -> str:
-        return bytes(tokens).decode(errors="replace")
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+
+def commonest_words(text: str) -> list[str]:
+    counts = collections.Counter(word for word in WORD.findall(text) if len(word) > 1)
+    return [word for word, _ in counts.most_common(VOCABULARY - 256)]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="a Hugging Face name or folder (default: a small new GPT-2 over bytes)")
+    parser.add_argument(
+        "--model", help="a Hugging Face name or folder (default: a small new GPT-2 over the text's words)"
+    )
     parser.add_argument("--text", type=Path, help="a text file (default: Python's own manual)")
-    parser.add_argument("--settings", type=Path, help="a TOML file of zcore settings")
+    parser.add_argument("--settings", type=Path, help="a TOML file of zcore settings (default: Adam on the host)")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=8, help="sequences in a step, over all ranks")
+    parser.add_argument("--batch", type=int, help="sequences in a step, over all ranks (default: 8, or one for each)")
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, help="default: 5e-5 with --model, else 2e-3")
     parser.add_argument("--no-dropout", action="store_true")
@@ -46,14 +65,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS", help="and at the end")
     options = parser.parse_args()
     options.output = options.output and options.output.expanduser()
-    if min(options.steps, options.batch, options.save_every) < 1 or options.length < 2:
+    if min(options.steps, options.save_every, 1 if options.batch is None else options.batch) < 1 or options.length < 2:
         parser.error("--steps, --batch and --save-every must be at least 1, and --length at least 2")
     return options
 
 
 def read_text(path: Path | None) -> str:
     if path is None:
-        return "\n".join(topics.values())
+        paragraphs = "\n\n".join(topics.values()).split("\n\n")  # its prose, without headings, tables and code
+        return "\n".join(" ".join(each.split()) for each in paragraphs if each[:1].isalpha() and each.endswith("."))
     try:
         wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return path.read_text("utf-16" if wide else "utf-8-sig")  # this also turns CRLF into LF
@@ -63,16 +83,30 @@ def read_text(path: Path | None) -> str:
         sys.exit(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.")
 
 
-def build(name: str | None, engine: zcore.Engine, length: int) -> tuple[Any, Any]:
-    torch.manual_seed(0)
-    if name is None:
-        sizes: Any = {"vocab_size": 256, "n_positions": max(length, 128), "n_embd": 128, "n_layer": 3, "n_head": 4}
-        with engine.init():
-            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
-        return model, ByteTokenizer()
+def launch(settings: Path | None) -> zcore.Engine:
+    """Without a file, Adam runs on zcore-optim-nvme's native kernel if that is installed."""
+    if settings is None and "host" in zcore.installed("offload"):
+        return zcore.launch(offload="host")
+    return zcore.launch(settings)
+
+
+def build_small(words: list[str], engine: zcore.Engine, length: int) -> tuple[Any, Any]:
+    tokenizer = WordTokenizer(words)
+    sizes: Any = {"n_positions": max(length, 128), "n_embd": 128, "n_layer": 3, "n_head": 4, "attn_pdrop": 0.0}
+    config = transformers.GPT2Config(vocab_size=len(tokenizer.pieces), bos_token_id=0, eos_token_id=0, **sizes)
+    with engine.init():
+        return transformers.GPT2LMHeadModel(config), tokenizer
+
+
+def load_pretrained(name: str, engine: zcore.Engine) -> tuple[Any, Any]:
+    """With zcore-transformers, each weight is sharded as it is read, so that no rank holds the whole model."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer
+        if importlib.util.find_spec("zcore_transformers") is None:
+            return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer
+        from zcore_transformers import from_pretrained
+
+        return from_pretrained(engine, transformers.AutoModelForCausalLM, name, dtype=torch.float32), tokenizer
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load the model {name}: {error}")
 
@@ -86,7 +120,16 @@ def peak_memory(device: torch.device) -> str:
 
 def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
     text = read_text(options.text)
-    model, tokenizer = build(options.model, engine, options.length)
+    options.batch = options.batch or max(8, engine.world_size)
+    run: dict[str, Any] = {"losses": [], "words": [] if options.model else commonest_words(text)}
+    resuming = options.output and (options.output / "manifest.json").exists()
+    if resuming:
+        engine.load(options.output, run=run)  # first, for the words that the small model was made with
+    torch.manual_seed(0)
+    if options.model:
+        model, tokenizer = load_pretrained(options.model, engine)
+    else:
+        model, tokenizer = build_small(run.get("words", []), engine, options.length)
     tokens = torch.tensor(tokenizer.encode(text, verbose=False))
     if len(tokens) < options.length:
         sys.exit(f"The text has {len(tokens)} tokens, fewer than --length {options.length}. Use a longer text.")
@@ -101,8 +144,7 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
     torch.manual_seed(1 + engine.rank)  # each rank has its own dropout
     sampler = torch.Generator().manual_seed(0)  # all draw the same global batch, and each takes its part
     windows = tokens.unfold(0, options.length, 1)
-    run: dict[str, Any] = {"losses": []}
-    if options.output and (options.output / "manifest.json").exists():
+    if resuming:
         engine.load(options.output, model=model, optimizer=optimizer, run=run)
         sampler.set_state(run["sampler"])
         if engine.rank == 0:
@@ -140,7 +182,7 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
         prompt = tokens[None, :8].to(engine.device)
         with engine.gathered(model.eval()):
             sample = model.generate(
-                prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=100, do_sample=True, top_k=10
+                prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=100, do_sample=True, top_k=5
             )
         print(tokenizer.decode(sample[0].tolist()).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
 
@@ -149,7 +191,7 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     arguments = parse_arguments()
     try:
-        with zcore.launch(arguments.settings) as launched:
+        with launch(arguments.settings) as launched:
             main(arguments, launched)
     except zcore.ZcoreError as failure:
         sys.exit(f"zcore: {failure}")
