@@ -101,9 +101,10 @@ def budget(placement: str, settings: Settings) -> None:
         reset(*device)
 
     reset()
+    settings = settings | {"placement": placement, "device_memory": limit}
     with (
         mock.patch.object(torch.accelerator, "reset_peak_memory_stats", note_and_reset),
-        zcore.launch(**settings | {"placement": placement, "device_memory": limit}) as engine,
+        zcore.launch(**settings) as engine,
     ):
         assert_close(train(*engine.prepare(model, optimizer)), expected)
         note_and_reset()
@@ -124,6 +125,7 @@ def checkpoint(settings: Settings) -> None:
 
 
 def capturable(settings: Settings) -> None:
+    settings = settings | {"offload": "host"}
     for kind in (torch.optim.AdamW, torch.optim.NAdam):
         optimizer = functools.partial(kind, eps=1e-3, capturable=True)
-        compare("simple_net", optimizer=optimizer, **settings | {"offload": "host"})
+        compare("simple_net", optimizer=optimizer, **settings)

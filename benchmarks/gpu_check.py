@@ -37,7 +37,8 @@ class Machine(NamedTuple):
     """What there is to test."""
 
     device: str
-    count: int
+    devices: int
+    """How many are used."""
     backend: str
     description: str
 
@@ -66,8 +67,10 @@ def describe_machine() -> Machine:
 
 def arrangements(machine: Machine) -> Iterator[Arrangement]:
     common: Settings = {"device": machine.device, "timeout": WAIT_SECONDS}
-    if machine.count > 1:
-        yield Arrangement(f"{machine.count} ranks with a device each", range(machine.count), machine.backend, common)
+    if machine.devices > 1:
+        yield Arrangement(
+            f"{machine.devices} ranks with a device each", range(machine.devices), machine.backend, common
+        )
     # By default a lone rank would keep its weights whole, and send nothing.
     sending = {"sharding": {"name": "bucket", "always_send": True}, "placement": {"name": "static", "optimizer": 1}}
     yield Arrangement("1 rank that sends to itself", [0], machine.backend, common | sending)
@@ -79,7 +82,7 @@ def take_device(machine: Machine, arrangement: Arrangement, rank: int) -> None:
     logging.disable(logging.WARNING)  # some cases are meant to overflow, or to be warned of
     warnings.simplefilter("ignore", UserWarning)
     if machine.device == "sim":
-        simdevice.install(devices=range(machine.count), strict=True)
+        simdevice.install(devices=range(machine.devices), strict=True)
     os.environ["LOCAL_RANK"] = str(arrangement.devices[rank])
     torch.accelerator.set_device_index(arrangement.devices[rank])
 
@@ -137,7 +140,7 @@ def run_benchmarks(machine: Machine, has_transformers: bool) -> list[str]:
     shape, failures = shape if has_transformers else f"plain-{shape}", []
     print(f"\n{shape}, fp32, {tokens} tokens per rank. A rank's GB is on the device, and that of all is on the host.")
     for trainers in ("FSDP2 zcore", "FSDP2-offload zcore-offload"):
-        job = Job(trainers=trainers, shape=shape, tokens=tokens, ranks=machine.count, device=machine.device, rounds=5)
+        job = Job(trainers=trainers, shape=shape, tokens=tokens, ranks=machine.devices, device=machine.device, rounds=5)
         try:
             standard_job.report(job, time.monotonic() + BENCHMARK_SECONDS)
         except Exception as error:
