@@ -83,7 +83,7 @@ def budget(placement: str, settings: Settings) -> None:
 
     def build() -> tuple[Any, Any]:
         torch.manual_seed(0)
-        layers = 32 * ranks * (1 if device == "sim" else 4)
+        layers = 128 * ranks
         model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(layers)))
         return model, torch.optim.AdamW(model.parameters(), eps=1e-3)
 
@@ -108,7 +108,8 @@ def budget(placement: str, settings: Settings) -> None:
     ):
         assert_close(train(*engine.prepare(model, optimizer)), expected)
         note_and_reset()
-    assert len(peaks) > len(model), "The placement's resets of the peak were not seen."
+    placer: Any = engine.placement
+    assert len(peaks) > len(placer.stats.periods) > 0, "The placement's resets of the peak were not seen."
     assert max(peaks) <= limit, f"The allocator reserved {max(peaks)} bytes, with a budget of {limit}."
 
 

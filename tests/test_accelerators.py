@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import sys
 import time
 import types
@@ -153,6 +154,21 @@ def test_a_rank_that_never_starts_a_collective_is_named():
     spawn_on_strict_sim(rank, 2, timeout=60)
 
 
+def test_a_collective_that_one_rank_queues_before_a_step_is_an_error_and_not_a_deadlock():
+    def rank(rank):
+        engine, model, _ = prepared()
+        backward(model, rank)
+        if rank == 0:
+            dist.all_reduce(torch.ones(1, device="sim"))
+        wanted = (
+            "but rank 1 raised" if rank == 0 else r"out of step: .* rank 0 is at .* has queued a torch\.distributed"
+        )
+        with pytest.raises(zcore.ZcoreError, match=wanted), engine:
+            engine.clip_grad_norm_(model, 1.0)
+
+    spawn_on_strict_sim(rank, 2, timeout=60)
+
+
 def test_no_thread_sleeps_while_one_rank_logs_a_loss():
     """Rank 0 asks the absent where they are, and can go to its own meeting only when it has their answers."""
 
@@ -274,7 +290,58 @@ def test_after_a_failure_the_last_steps_weights_can_be_read_and_the_engine_close
     spawn_on_strict_sim(rank, 2, timeout=60)
 
 
+def test_a_rank_that_fails_frees_the_others_from_a_collective_on_the_host():
+    class FailingToShard(TensorShardStrategy):
+        def shard(self, tensors, group=None):
+            if dist.get_rank() == 0:
+                raise OSError("a faulty link")
+            dist.broadcast(torch.ones(1), group=group, group_src=0)
+
+    def rank(rank):
+        engine, store = zcore.launch(sharding=FailingToShard()), dist.group.WORLD.get_group_store()
+        with pytest.raises(zcore.ZcoreError if rank else OSError, match="a faulty link"):
+            engine.prepare(stack())
+        store.set("freed", "") if rank else store.wait(["freed"])
+
+    spawn_on_strict_sim(rank, 2, timeout=60)
+
+
+def test_one_engines_budget_does_not_become_anothers_or_outlive_it():
+    def rank():
+        simdevice.set_capacity(10**8)
+        os.environ["LOCAL_RANK"] = "-1"
+        first = zcore.launch(device_memory="2MB")
+        assert zcore.launch(placement=Capacities()).placement.seen["device"] == 10**8
+        second = zcore.launch(placement="auto")
+        first.close()
+        second.close()
+        return torch.sim.get_per_process_memory_fraction()
+
+    assert spawn_on_strict_sim(rank, 1) == [1.0]
+
+
 # capturable=True
+
+
+def test_a_counter_on_the_device_advances_while_the_state_is_on_the_host():
+    class Counting(torch.optim.SGD):
+        zcore_update = "elementwise"
+
+        def step(self):
+            self.param_groups[0]["count"] += 1
+            super().step()
+
+    def rank(rank):
+        def optimizer_of(model):
+            return Counting([{"params": model.parameters(), "count": torch.zeros((), device="sim")}], lr=0.1)
+
+        _, model, optimizer = prepared(None, optimizer_of, offload="host")
+        for step in range(3):
+            backward(model, rank, step)
+            optimizer.step()
+        return optimizer.param_groups[0]["count"].item()
+
+    assert spawn_on_strict_sim(rank, 2) == [3, 3]
 
 
 @pytest.mark.parametrize(

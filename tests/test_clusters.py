@@ -77,14 +77,20 @@ def test_the_tasks_of_a_real_mpirun_train_together(launcher):
 def test_one_process_inside_an_allocation_is_one_process():
     batch_script = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_JOB_NODELIST": "127.0.0.[1-2]"}
     told_to_be_alone = under_srun(3, size=4) | {"RANK": 0, "WORLD_SIZE": 1}
-    assert outputs_of([batch_script, under_srun(0, size=1), told_to_be_alone]) == ALONE * 3
+    under_mpiruns_daemon = under_srun(1) | {"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 1}
+    assert outputs_of([batch_script, under_srun(0, size=1), told_to_be_alone, under_mpiruns_daemon]) == ALONE * 4
 
 
-def test_a_command_in_an_interactive_shell_is_one_process():
+def test_what_an_interactive_shell_starts_is_one_process_unless_it_is_another_srun():
     ours, terminal = pty.openpty()
-    with open(ours), open(terminal) as typed:
-        shell = under_srun(0, size=4) | {"SLURM_PTY_PORT": 1, "SLURM_TASK_PID": os.getpid()}
-        assert outputs_of([shell], stdin=typed) == ALONE
+    with open(ours), open(terminal) as typed, subprocess.Popen(["sleep", "120"], stdin=typed) as shell:
+        inherited = {"SLURM_PTY_PORT": 1, "SLURM_TASK_PID": shell.pid}
+        assert outputs_of([under_srun(0, size=4) | inherited], stdin=subprocess.DEVNULL) == ALONE
+        shell.kill()
+    with subprocess.Popen(["sleep", "120"], stdin=subprocess.PIPE) as wrapper:
+        inherited = {"SLURM_PTY_PORT": 1, "SLURM_TASK_PID": wrapper.pid}
+        assert outputs_of([under_srun(rank) | inherited for rank in range(2)]) == TOGETHER
+        wrapper.kill()
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_one_gpu_gets_a_rank_through_nccl_and_two_over_gloo(gpu_check):
 def test_the_budgets_check_sees_an_overrun_from_before_the_peak_was_last_reset(gpu_check, capsys):
     def with_an_overrun(settings):
         def greedy(*arguments):
-            torch.empty(10**8, dtype=torch.uint8, device="sim")
+            torch.empty(3 * 10**8, dtype=torch.uint8, device="sim")
             return prepare(*arguments)
 
         torch.sim.set_per_process_memory_fraction = lambda *_: None

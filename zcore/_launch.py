@@ -115,7 +115,8 @@ def _choose_device(device: torch.device | None) -> torch.device:
     count, index = torch.accelerator.device_count(), device.index
     if index is None:
         # A task that is shown only its own device has that as index 0, whatever its local rank.
-        index = number("LOCAL_RANK", default=torch.accelerator.current_device_index()) % count
+        is_known = os.environ.get("LOCAL_RANK", "-1") != "-1"  # which is transformers' word for none
+        index = number("LOCAL_RANK") % count if is_known else torch.accelerator.current_device_index()
     if index >= count:
         raise ZcoreError(f'device="{device}" does not exist: this machine has {count}, numbered from 0.')
     torch.accelerator.set_device_index(index)

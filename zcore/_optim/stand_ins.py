@@ -81,8 +81,8 @@ def _for_the_host(group: dict[str, Any]) -> dict[str, Any]:
         return type(value) is torch.Tensor and value.numel() == 1 and (not value.is_cpu or "capturable" in changes)
 
     changes: dict[str, Any] = {"capturable": False} if group.get("capturable") else {}
-    for key, option in group.items():
-        if key != "params" and any(map(is_awkward, option if isinstance(option, tuple | list) else [option])):
+    for key, option in [(key, group[key]) for key in ("lr", "betas") if key in group]:
+        if any(map(is_awkward, option if isinstance(option, tuple | list) else [option])):
             changes[key] = private.tree_map_only(torch.Tensor, torch.Tensor.item, option)
     return changes
 

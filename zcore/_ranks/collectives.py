@@ -74,7 +74,7 @@ class Tally:
             self._ranks_at[tuple(counts)] += 1
         for counts in list(self._awaited) if len(self._known) == self._size else ():
             if not any(exceeds(counts, others) for others in self._ranks_at):
-                self.release(counts)
+                self._awaited.pop(counts).set()
 
     def event_for(self, counts: Counts) -> threading.Event:
         """It is set by the note which shows that every rank has reached these counts."""
@@ -83,10 +83,10 @@ class Tally:
     def behind(self, counts: Counts) -> list[int]:
         return [rank for rank in range(self._size) if rank not in self._known or exceeds(counts, self._known[rank])]
 
-    def release(self, counts: Counts | None = None) -> None:
-        """End the waits for these counts, or all waits."""
-        for each in [each for each in self._awaited if counts in (None, each)]:
-            self._awaited.pop(each).set()
+    def release(self) -> None:
+        """End all waits."""
+        while self._awaited:
+            self._awaited.popitem()[1].set()
 
     def restart(self) -> None:
         self._known.clear()

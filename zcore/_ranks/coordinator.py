@@ -200,12 +200,11 @@ class Coordinator:
         with self._lock:
             self._tally.note({rank: place.queued for rank, place in places.items() if place.queued})
             behind = [rank for rank in self._tally.behind(counts) if rank in places]
-            at_a_step = {rank for rank, each in self._waiting.items() if each.request.kind >= Kind.TOGETHER}
-            if set(behind) <= at_a_step | self._left:
-                self._tally.release(counts)  # they need this rank first, and the next meeting says if that is wrong
+            if gone := self._left.intersection(behind):
+                self.failure = self.failure or f"{name_ranks(gone)} has exited without starting it"
             elif dead := [rank for rank in behind if places[rank].dead]:
                 self.failure = self.failure or f"{name_ranks(dead)} has died"
-            elif waited > self._timeout:
+            elif behind and waited > self._timeout:
                 story = contrast({rank: places[rank].text for rank in behind}, " ")
                 late = f"{name_ranks(behind)} did not start it within timeout={self._timeout:g} s: {story}"
                 self.failure = self.failure or late

@@ -5,6 +5,8 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
+from zcore._ranks.groups import abort_all
+
 if TYPE_CHECKING:
     from zcore._ranks.party import Party
 
@@ -36,9 +38,11 @@ def _leave_after_the_users_threads() -> None:
 
 
 def _leave_all(error: BaseException | None) -> None:
-    parties = list(_parties)
+    parties = [party for party in _parties if party.is_this_process()]
     for party in parties:
         party.start_leaving(error)
+    if error is not None and parties:
+        abort_all(parties[0].device)  # giving memory back waits for the device, and so for the user's collectives
     for party in parties:
         party.finish_leaving()
 

@@ -20,6 +20,7 @@ from zcore._ranks.roll_call import Roll, call_the_roll
 from zcore._ranks.threads import engine_thread
 
 _ABORT_SECONDS = 10.0
+_HELD_UP = 3.0  # seconds after which an abort is taken to be waiting for another group's kernel
 
 
 def backend_for(device: torch.device, roll: Roll) -> str:
@@ -94,25 +95,32 @@ def _connect(group: dist.ProcessGroup, device: torch.device) -> None:
             dist.all_reduce(torch.zeros(1, dtype=torch.float32, device=device), group=group)
 
 
-def _abort(groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
+def abort_all(device: torch.device) -> None:
+    """Give up every collective that this process has queued, on the user's groups too."""
+    _abort(private.all_groups(), device, _ABORT_SECONDS)
+
+
+def _abort(groups: Iterable[dist.ProcessGroup], device: torch.device, seconds: float) -> bool:
     """Stop the kernels that wait for other ranks. Destroying a group would wait for them, until NCCL's watchdog.
 
     All go at once, because aborting one communicator frees memory, which waits for the kernels of the others.
+    Returns whether they have all finished.
     """
     queuing = [group for group in groups if private.queues_collectives(group)]
     threads = [engine_thread(device, private.abort_group, group) for group in queuing]
-    deadline = time.monotonic() + _ABORT_SECONDS
+    deadline = time.monotonic() + seconds
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
+    return not any(thread.is_alive() for thread in threads)
 
 
 def _end_process_group(owner: int) -> None:
     if os.getpid() != owner or not dist.is_initialized():
         return
     if (Groups.any_stopped or hasattr(sys, "last_value")) and private.queues_collectives(world()):
-        private.abort_all_groups()
+        private.abort_all_groups()  # it is too late for threads, so torch's own way has to do
     else:
         dist.destroy_process_group()
 
@@ -158,8 +166,11 @@ class Groups:
     def abort(self) -> None:
         """The engine has stopped, so give up the collectives that are queued on the device."""
         Groups.any_stopped = True
-        self.aborted = self.aborted or self.queue_collectives()
-        _abort(list(self._made.values()), self._device)
+        if self.queue_collectives():
+            self.aborted = True
+            self.hang_up()  # an aborted group is gone, with its part that is gloo
+            if not _abort(list(self._made.values()), self._device, _HELD_UP):
+                abort_all(self._device)
 
     def close(self) -> None:
         while self._made:

@@ -47,9 +47,11 @@ _RANKS_WITHOUT_A_SIZE = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM
 
 def adopt_launchers_variables() -> None:
     """If a launcher other than torchrun has started several tasks, set RANK and the rest. Those that are set stay."""
-    if {"RANK", "WORLD_SIZE"} <= os.environ.keys() or _is_typed_into_a_shell():
+    if {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return
     launcher = _find_launcher()
+    if launcher not in (_OPEN_MPI, _HYDRA) and _is_under_an_interactive_shell():
+        return
     if launcher is None:
         _refuse_a_task_with_no_size()
         return
@@ -86,15 +88,21 @@ def number(variable: str, default: int | None = None) -> int:
 def _find_launcher() -> Launcher | None:
     hydra = [_HYDRA] if _HYDRA.local_rank in os.environ else []  # the mpirun of MPICH and Intel MPI
     candidates = [_OPEN_MPI, *hydra, _SLURM, _PMI]
-    present = [each for each in candidates if {each.rank, each.size} <= os.environ.keys()]
-    # A lone task of one launcher, such as an interactive step, may have started the tasks of another.
-    return next((each for each in present if number(each.size) > 1), present[0] if present else None)
+    return next((each for each in candidates if {each.rank, each.size} <= os.environ.keys()), None)
 
 
-def _is_typed_into_a_shell() -> bool:
-    """`srun --pty bash` makes its shell task 0 of several, but what is typed there is one process."""
-    is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
-    return "SLURM_PTY_PORT" in os.environ and os.isatty(0) and not is_the_task
+def _is_under_an_interactive_shell() -> bool:
+    """`srun --pty bash` makes its shell task 0 of several, but what is started from there is one process.
+
+    A further srun from that shell inherits the variable, but its tasks have no terminal.
+    """
+    task = os.environ.get("SLURM_TASK_PID")
+    if "SLURM_PTY_PORT" not in os.environ or task == str(os.getpid()):
+        return False
+    try:
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except OSError:  # in a container with process ids of its own
+        return os.isatty(0)
 
 
 def _refuse_a_task_with_no_size() -> None:

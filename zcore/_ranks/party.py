@@ -67,7 +67,7 @@ class Party:
         self._failure: str | None = None
         self._reason: str | None = None  # why a rank has given up
         self._awaited: str | None = None  # by the main thread, at a meeting of all ranks
-        self._device, self._process = device, os.getpid()
+        self.device, self._process = device, os.getpid()
         self._leaving: threading.Thread | None = None
         self.collectives = UserCollectives(group)
         self._lookout = Lookout(threading.get_ident(), self.collectives)
@@ -192,18 +192,22 @@ class Party:
         if self._failure:
             raise ZcoreError(f"The engine has stopped. {self._failure}")
 
+    def is_this_process(self) -> bool:
+        """False in a forked child."""
+        return os.getpid() == self._process
+
     def start_leaving(self, error: BaseException | None = None) -> None:
         """Go on serving until no rank needs this one, then close. After an error, do not wait."""
-        if self._leaving is None and not self.closed and os.getpid() == self._process:
-            with using(self._device), contextlib.suppress(ZcoreError):  # any thread may drop an engine
+        if self._leaving is None and not self.closed and self.is_this_process():
+            with using(self.device), contextlib.suppress(ZcoreError):  # any thread may drop an engine
                 if error is not None:
                     self._fail(f"rank {self.rank} raised {error!r}")
                 self._tell_member(lambda member: member.wind_up())
-            self._leaving = engine_thread(self._device, self._leave)
+            self._leaving = engine_thread(self.device, self._leave)
             self._leaving.start()
 
     def finish_leaving(self) -> None:
-        if self._leaving is not None and os.getpid() == self._process:
+        if self._leaving is not None and self.is_this_process():
             self._leaving.join()
 
     def _leave(self) -> None:
@@ -282,7 +286,7 @@ class Party:
                     rank = queue.pop()
                     places[rank] = self._locate(rank)
 
-        threads = [engine_thread(self._device, look) for _ in queue[:_LOOKING_THREADS]]
+        threads = [engine_thread(self.device, look) for _ in queue[:_LOOKING_THREADS]]
         deadline = time.monotonic() + _ANSWER_SECONDS
         for thread in threads:
             thread.start()
@@ -337,7 +341,7 @@ class Party:
                     self.lock.release()
 
         if "collectives" not in request or self._locate(self.rank).waits_for(request["collectives"], ()):
-            engine_thread(self._device, stand_in).start()
+            engine_thread(self.device, stand_in).start()
         return {}, ()
 
 

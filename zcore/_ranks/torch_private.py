@@ -37,8 +37,15 @@ def group_exists(group: dist.ProcessGroup) -> bool:
     return group in distributed_c10d._world.pg_map
 
 
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(distributed_c10d._world.pg_map)
+
+
 def abort_group(group: dist.ProcessGroup) -> None:
-    """End its unfinished collectives, and forget it."""
+    """End its unfinished collectives, and forget it unless it is the default group, which torch would not take alone."""
+    if group is dist.group.WORLD:
+        group.abort()
+        return
     with contextlib.suppress(ValueError, KeyError):  # another thread has just done so
         distributed_c10d._abort_process_group(group)
 

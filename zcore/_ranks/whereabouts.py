@@ -69,6 +69,8 @@ class Lookout:
         while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
             frame = frame.f_back
         text = f"is{call} at {frame.f_code.co_filename}:{frame.f_lineno}"
+        if exceeds(queued, self._collectives.joined):
+            text += ", and has queued a torch.distributed collective"
         return Whereabouts(text, activity=activity, blocked_on=blocked_on, queued=queued)
 
     def _stays_in_a_wait(self, frame: FrameType, blocking: Counts, activity: int) -> bool:

@@ -1,5 +1,6 @@
 """How much of an accelerator's memory a rank may use, and the limit on its allocator."""
 
+import functools
 import sys
 from typing import NamedTuple
 
@@ -23,16 +24,45 @@ class _Reading(NamedTuple):
         return self.total - self.free - self.reserved
 
 
+class _Limits:
+    """The limits on one device's allocator, which is the whole process's. That of the newest engine holds."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+        self._by_engine: dict[object, float] = {}
+        self._users = 1.0
+
+    def users(self) -> float:
+        """The fraction that the user has set, as opposed to an engine."""
+        if not self._by_engine and hasattr(self._module, "get_per_process_memory_fraction"):
+            self._users = self._module.get_per_process_memory_fraction(self._device)
+        return self._users
+
+    def set(self, engine: object, fraction: float) -> None:
+        self.users()
+        self._by_engine[engine] = fraction
+        self._apply()
+
+    def lift(self, engine: object) -> None:
+        if self._by_engine.pop(engine, None) is not None:
+            self._apply()
+
+    def _apply(self) -> None:
+        self._module.set_per_process_memory_fraction([self._users, *self._by_engine.values()][-1], self._device)
+
+
+_limits_of = functools.cache(_Limits)
+
+
 class DeviceMemory:
     """The capacity is the stated budget, or else this rank's share of what is free."""
 
     def __init__(self, device: torch.device, stated: int | None, ranks_here: int) -> None:
         self._device, self._stated, self._ranks_here = device, stated, ranks_here
-        self._module = torch.get_device_module(device)
-        self.enforced = all(hasattr(self._module, name) for name in ("set_per_process_memory_fraction", "mem_get_info"))
+        module, self._limits = torch.get_device_module(device), _limits_of(device)
+        self.enforced = all(hasattr(module, name) for name in ("set_per_process_memory_fraction", "mem_get_info"))
         """Whether the allocator can be made to refuse what is beyond the capacity."""
-        self._earlier_limit = getattr(self._module, "get_per_process_memory_fraction", lambda device: 1.0)(device)
-        self._keeps_margin = self._limited = False
+        self._keeps_margin = False
         self._reading = self._read()
         self._set_capacity()
 
@@ -48,8 +78,7 @@ class DeviceMemory:
             self._set_capacity()
 
     def close(self) -> None:
-        if self._limited:
-            self._module.set_per_process_memory_fraction(self._earlier_limit, self._device)
+        self._limits.lift(self)
 
     def _set_capacity(self) -> None:
         reading = self._reading
@@ -58,14 +87,13 @@ class DeviceMemory:
             return
         self.capacity = self._share(reading) if self._stated is None else self._stated
         if self.enforced and (self._stated is not None or self._keeps_margin):
-            self._module.set_per_process_memory_fraction(min(self.capacity / reading.total, 1.0), self._device)
-            self._limited = True
+            self._limits.set(self, min(self.capacity / reading.total, 1.0))
 
     def _share(self, reading: _Reading) -> int:
         # What is outside the allocator already is the best sign of how much more there may be.
         margin = min(reading.outside, _LARGEST_MARGIN, reading.total // _MARGIN_SHARE) if self._keeps_margin else 0
         share = reading.reserved + (reading.free - margin) // self._ranks_here
-        return max(min(share, int(self._earlier_limit * reading.total)), 0)
+        return max(min(share, int(self._limits.users() * reading.total)), 0)
 
     def _read(self) -> _Reading | None:
         try:

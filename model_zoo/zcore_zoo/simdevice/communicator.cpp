@@ -15,6 +15,8 @@ namespace {
 
 using Steady = std::chrono::steady_clock;
 
+std::atomic<int> unfinished_jobs{0};  // in the whole process
+
 struct Job {
   enum class State { kRunning, kDone, kFailed, kAborted };
 
@@ -22,6 +24,7 @@ struct Job {
     std::call_once(once, [&] {
       state = outcome;
       error = cause;
+      --unfinished_jobs;
       ended.set_value();
     });
   }
@@ -122,7 +125,7 @@ class Communicator final : public QueuedBackend {
         carrier_(std::move(carrier)),
         timeout_(int64_t(1000 * timeout)),
         refusal_(std::move(refusal)) {}
-  ~Communicator() override { abort(); }
+  ~Communicator() override { close(); }
 
   const std::string getBackendName() const override { return "simccl"; }
   void setSequenceNumberForGroup() override {}
@@ -142,6 +145,7 @@ class Communicator final : public QueuedBackend {
     std::deque<std::shared_ptr<Job>> done;
     const std::lock_guard lock(pipeline_->mutex);
     done.swap(pipeline_->done);
+    ++unfinished_jobs;
     pipeline_->jobs.push_back(job);
     pipeline_->changed.notify_all();
     return c10::make_intrusive<QueuedWork>(mark(stream_), blocks, std::move(held), std::move(outputs));
@@ -151,10 +155,17 @@ class Communicator final : public QueuedBackend {
     std::unique_lock lock(pipeline_->mutex);
     pipeline_->changed.wait(lock, [&] { return pipeline_->closed || pipeline_->jobs.empty(); });
     lock.unlock();
-    abort();
+    close();
   }
 
+  // Freeing its memory waits for the kernels of all other communicators.
   void abort() override {
+    close();
+    while (unfinished_jobs > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+
+ private:
+  void close() {
     std::unique_lock lock(pipeline_->mutex);
     if (std::exchange(pipeline_->closed, true)) return;
     for (const auto& job : pipeline_->jobs) job->end(Job::State::kAborted);
@@ -167,7 +178,6 @@ class Communicator final : public QueuedBackend {
     occupy(device_, -memory_);
   }
 
- private:
   // As in NCCL, the first collective makes the communicator, on its own device.
   void connect() {
     TORCH_CHECK_WITH(DistBackendError, !pipeline_->closed, "simccl: the communicator was aborted");
