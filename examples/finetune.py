@@ -64,7 +64,6 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS", help="and at the end")
     options = parser.parse_args()
-    options.output = options.output and options.output.expanduser()
     if min(options.steps, options.save_every, 1 if options.batch is None else options.batch) < 1 or options.length < 2:
         parser.error("--steps, --batch and --save-every must be at least 1, and --length at least 2")
     return options
@@ -120,6 +119,7 @@ def peak_memory(device: torch.device) -> str:
 
 def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
     text = read_text(options.text)
+    options.output = options.output and zcore.local_path("--output", options.output)
     options.batch = options.batch or max(8, engine.world_size)
     run: dict[str, Any] = {"losses": [], "words": [] if options.model else commonest_words(text)}
     resuming = options.output and (options.output / "manifest.json").exists()
@@ -149,7 +149,9 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
         sampler.set_state(run["sampler"])
         if engine.rank == 0:
             print(f"Resuming from {options.output} after step {len(run['losses'])}.", flush=True)
-    elif options.output and any(not path.name.startswith("zcore-") for path in options.output.glob("*")):
+    elif options.output and any(
+        not each.name.startswith(("zcore-", "lost+found")) for each in options.output.glob("*")
+    ):
         sys.exit(f"--output {options.output} holds files that are not a checkpoint. Give a new folder.")
     losses = run["losses"]
 

@@ -49,9 +49,9 @@ def test_sizes_are_read_in_any_letter_case(text, size):
         ({"stgae": 3}, '"stgae" is not a setting. Did you mean "stage"?'),
         ({"stage": 4}, "stage=4 is not valid. Use 3 or 2 or 1"),
         ({"stage": True}, "stage=True"),
-        ({"precision": "float16"}, "Use 'fp32' or 'bf16' or 'fp16'"),
+        ({"precision": "float8"}, "Use 'fp32' or 'bf16' or 'fp16'"),
         ({"reduce_dtype": "fp16"}, "reduce_dtype='fp16'"),
-        ({"host_memory": "20G"}, "host_memory='20G' is not a size"),
+        ({"host_memory": "20Q"}, "host_memory='20Q' is not a size"),
         ({"host_memory": "1,5GB"}, "is not a size"),
         ({"unit_size": -1}, "unit_size=-1 is not a size"),
         ({"timeout": 0}, "positive number of seconds"),
@@ -247,18 +247,3 @@ def test_any_module_or_container_gives_a_plain_state_dict():
         assert_close(state, stack()[0].state_dict(prefix="encoder."), rtol=0, atol=0)
 
     spawn(rank, 2)
-
-
-def test_a_write_to_a_state_dict_warns_unless_it_is_loaded():
-    def rank():
-        warnings.simplefilter("error")
-        _, model, _ = prepared()
-        state = model.state_dict()
-        state["0.0.bias"].zero_()
-        model.load_state_dict(state)
-        model(torch.ones(8))
-        model.state_dict()["0.0.bias"].fill_(1)
-        with pytest.warns(UserWarning, match="It is a copy"):
-            model(torch.ones(8))
-
-    spawn(rank, 1)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from zcore._errors import ZcoreError
 from zcore._hookspecs import PLUGIN_API, Command, hookimpl
+from zcore._paths import local_path
 from zcore._registry import installed
 from zcore._sizes import format_size, parse_size
 
@@ -59,6 +60,7 @@ __all__ = [
     "hookimpl",
     "installed",
     "launch",
+    "local_path",
     "parse_size",
 ]
 

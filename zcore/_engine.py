@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self, TypeVar, overload
 
@@ -15,9 +15,11 @@ from zcore._checkpoint.save import save
 from zcore._errors import ZcoreError
 from zcore._model.hooks import units_of
 from zcore._model.prepare import prepare_model
+from zcore._model.release import release_model
 from zcore._optim.binding import bind
 from zcore._optim.interception import watch_all_optimizers
 from zcore._optim.kinds import states_per_weight
+from zcore._runtime.gate import Phase
 from zcore._runtime.runtime import Runtime
 from zcore._strategies.offload import OffloadStrategy
 from zcore._strategies.placement import PlacementStrategy
@@ -84,6 +86,9 @@ class Engine:
 
     def prepare(self, model: Any, optimizer: Any = None) -> tuple[Any, Any]:
         """Shard a model and its optimizer in place, and return them. Rank 0's weights and buffers win."""
+        return self._operate("engine.prepare", self._prepare, model, optimizer)
+
+    def _prepare(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
         runtime = self._runtime
         runtime.passes.end()
         with runtime.party.all_or_none("prepare"):
@@ -103,6 +108,10 @@ class Engine:
         if optimizer is not None:
             bind(runtime, optimizer).adopt_state()
         return model, optimizer
+
+    def release(self, model: torch.nn.Module) -> None:
+        """Give back the memory of a prepared model, and of its optimizers' state. Every rank calls it."""
+        self._operate("engine.release", release_model, self._runtime, model)
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """`loss.backward(**options)`, with the loss scaling that fp16 needs."""
@@ -135,29 +144,31 @@ class Engine:
             not units and next(model.parameters(), None) is not None
         ):
             raise ZcoreError("gathered() was given a model that this engine has not prepared.")
-        for unit in units:
-            runtime.pager.pin(unit)
+        runtime.pager.pin(units)
         try:
             runtime.passes.gather(units)
             yield
         finally:
-            for unit in units:
-                runtime.pager.unpin(unit)
+            runtime.pager.unpin(units)
 
     def save(self, path: str | os.PathLike[str], **objects: Any) -> None:
         """Write a sharded checkpoint to a folder that all ranks share, atomically. Every rank calls it.
 
         An object is a model, an optimizer, a dict, or anything with `state_dict` and `load_state_dict`.
         """
-        save(self._runtime, path, objects)
+        self._operate("engine.save", save, self._runtime, path, objects)
 
     def load(self, path: str | os.PathLike[str], **objects: Any) -> None:
         """Fill objects in place from a checkpoint of any number of ranks, and restore the random state."""
-        load(self._runtime, path, objects)
+        self._operate("engine.load", load, self._runtime, path, objects)
 
     def close(self) -> None:
         """Wait until no other rank needs this one, then give back all memory, threads and files."""
-        self._runtime.close()
+        self._runtime.gate.run("engine.close", Phase.OPERATION, Phase.FREE, self._runtime.close)
+
+    def _operate(self, doing: str, work: Callable[..., Any], *args: Any) -> Any:
+        self._runtime.gate.require_finished_step(doing)
+        return self._runtime.gate.run(doing, Phase.OPERATION, Phase.FREE, work, *args)
 
     def __enter__(self) -> Self:
         return self

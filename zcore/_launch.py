@@ -42,9 +42,10 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
     if not dist.is_initialized():
         adopt_launchers_variables()
     try:
-        chosen = read_settings(path, settings)
+        registry = Registry()
+        chosen = _respell(read_settings(path, settings), registry)
         device = _choose_device(chosen.device)
-        strategies = _compose(chosen)
+        strategies = _compose(chosen, registry)
     except ZcoreError as error:
         _tell_the_others(error, settings.get("group"))
         raise
@@ -55,7 +56,7 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
         with party.all_or_none("launch"):
             further = further_tiers(strategies.offload)
         groups = _make_groups(party, chosen, device)
-        tiers, device_memory = divide_tiers(chosen, device, further, party)
+        chosen, tiers, device_memory = divide_tiers(chosen, device, further, party)
         with party.all_or_none("launch"):
             strategies.topology.setup(EngineWorld(party, groups))
             runtime = Runtime(chosen, strategies, tiers, device_memory, party, groups)
@@ -123,8 +124,17 @@ def _choose_device(device: torch.device | None) -> torch.device:
     return torch.device(device.type, index)
 
 
-def _compose(settings: Settings) -> Strategies:
-    registry, strategies = Registry(), {}
+def _respell(settings: Settings, registry: Registry) -> Settings:
+    """With each strategy's name in the letter case that its plugin has."""
+    respelled: dict[str, Any] = {}
+    for kind in _BASES:
+        if isinstance(value := getattr(settings, kind), Named):
+            respelled[kind] = Named(registry.spelling(kind, value.name), value.options)
+    return attrs.evolve(settings, **respelled)
+
+
+def _compose(settings: Settings, registry: Registry) -> Strategies:
+    strategies = {}
     for kind, base in _BASES.items():
         value = getattr(settings, kind)
         strategy = registry.create(kind, value.name, value.options) if isinstance(value, Named) else value

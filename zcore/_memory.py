@@ -26,20 +26,30 @@ _V1 = _Controller(limits=("memory.limit_in_bytes",), held=("total_rss", "total_s
 _V2 = _Controller(limits=("memory.max", "memory.high"), held=("anon", "shmem"))
 
 
-def host_supplies() -> dict[str, int]:
-    """The free bytes of all that this process draws on: the machine, and each control group with a limit above it.
+class Supply(NamedTuple):
+    """Memory that processes draw on, in bytes."""
+
+    total: int
+    free: int
+
+
+def host_supplies() -> dict[str, Supply]:
+    """All that this process draws on: the machine, and each control group with a limit above it.
 
     Ranks that draw on the same supply give it the same name.
     """
     machine = f"the memory of {machine_name()}"
-    supplies = {machine: _fields(_ROOT / "proc/meminfo").get("MemAvailable:", sys.maxsize // 2048) * 1024}
+    fields = _fields(_ROOT / "proc/meminfo")
+    supplies = {
+        machine: Supply(*(fields.get(name, sys.maxsize // 2048) * 1024 for name in ("MemTotal:", "MemAvailable:")))
+    }
     for folder, controller in _control_groups():
         statistics = _fields(folder / "memory.stat")
         limits = [_number(folder / name) for name in controller.limits]
         limits.append(statistics.get("hierarchical_memory_limit", _NO_LIMIT))  # in v1, of groups that are hidden too
         if min(limits) < _NO_LIMIT:
             held = sum(statistics.get(name, 0) for name in controller.held)
-            supplies[f"{machine}, group {folder.stat().st_ino}"] = max(min(limits) - held, 0)
+            supplies[f"{machine}, group {folder.stat().st_ino}"] = Supply(min(limits), max(min(limits) - held, 0))
     return supplies
 
 

@@ -1,7 +1,9 @@
 """Finds the installed plugins and turns a name into what it stands for."""
 
+import contextlib
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -50,6 +52,11 @@ class Registry:
     def names(self, kind: str) -> list[str]:
         return sorted({name for plugin in self.plugins if not plugin.error for name in plugin.provides.get(kind, ())})
 
+    def spelling(self, kind: str, name: str) -> str:
+        """A name in the letter case that it is registered in."""
+        known = [*self.names(kind), *(each for other, each in _HOMES if other == kind)]
+        return name if name in known else next((each for each in known if each.lower() == name.lower()), name)
+
     def clash(self, kind: str, name: str) -> str | None:
         claimants = self._claimants(kind, name)
         if len(claimants) < 2:
@@ -76,6 +83,7 @@ class Registry:
     def create(self, kind: str, name: str, options: Mapping[str, Any]) -> Any:
         factory = self.load(kind, name)
         signature = inspect.signature(factory)
+        options = dict(_as_declared(signature, key, value) for key, value in options.items())
         try:
             signature.bind(**options)
         except TypeError as error:
@@ -100,6 +108,27 @@ class Registry:
         # What a plugin that does not load would have provided is unknown, so it may be the one that was meant.
         faults = "".join(f" The plugin {plugin.distribution} {plugin.error}" for plugin in self.plugins if plugin.error)
         return f'{kind} "{name}" is not installed (installed: {", ".join(names) or "none"}).{advice}{faults}'
+
+
+def _as_declared(signature: inspect.Signature, key: str, value: Any) -> tuple[str, Any]:
+    """An option under its parameter's name. Text becomes the number or truth value that the annotation asks for."""
+    key = (
+        key
+        if key in signature.parameters
+        else {each.lower(): each for each in signature.parameters}.get(key.lower(), key)
+    )
+    if isinstance(value, str) and key in signature.parameters:
+        kinds, text = set(re.findall(r"\w+", str(signature.parameters[key].annotation))), value.strip().lower()
+        with contextlib.suppress(ValueError, KeyError):
+            if "str" in kinds:
+                return key, value
+            if "float" in kinds:
+                return key, float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+            if "int" in kinds:
+                return key, int(text)
+            if "bool" in kinds:
+                return key, {"true": True, "false": False}[text]
+    return key, value
 
 
 def installed(kind: str) -> Mapping[str, Callable[..., Any]]:

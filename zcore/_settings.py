@@ -1,11 +1,13 @@
 """Reads and checks the settings of a launch."""
 
 import codecs
+import contextlib
+import datetime
 import math
 import os
+import re
 import tomllib
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -13,9 +15,16 @@ import torch
 import torch.distributed as dist
 
 from zcore._errors import ZcoreError, suggestion
+from zcore._paths import local_path
 from zcore._sizes import parse_size
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST = "bf16-mixed"
+
+_OTHER_NAMES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+_OTHER_NAMES |= {"bfloat16-mixed": AUTOCAST}
+_SECONDS_IN = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_LONGEST_WAIT = 2e6  # seconds, or 23 days. Sockets and gloo count milliseconds in 31 bits.
 
 
 def _checked(default: Any, check: Callable[[str, Any], Any]) -> Any:
@@ -30,8 +39,9 @@ def _checked(default: Any, check: Callable[[str, Any], Any]) -> Any:
 
 def _one_of(*choices: Any) -> Any:
     def check(name: str, value: Any) -> Any:
+        text = str(value).strip().lower().removeprefix("torch.").replace("_", "-")
         for choice in choices:
-            if isinstance(value, int | str) and str(value).strip().lower() == str(choice):
+            if isinstance(value, int | str | torch.dtype) and _OTHER_NAMES.get(text, text) == str(choice):
                 return choice
         raise ZcoreError(f"{name}={value!r} is not valid. Use {' or '.join(map(repr, choices))}.")
 
@@ -39,9 +49,44 @@ def _one_of(*choices: Any) -> Any:
 
 
 def _seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ZcoreError(f"{name}={value!r} is not valid. Give a positive number of seconds, such as 600.")
-    return float(value)
+    seconds = value.total_seconds() if isinstance(value, datetime.timedelta) else value
+    if isinstance(value, str) and (match := re.fullmatch(r"(.*\d\.?)\s*([a-z]*)", value.strip().lower())):
+        with contextlib.suppress(ValueError, KeyError):
+            seconds = float(match[1]) * _SECONDS_IN[match[2]]
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise ZcoreError(f'{name}={value!r} is not valid. Give a positive number of seconds, such as 600, or "10min".')
+    return float(min(seconds, _LONGEST_WAIT))
+
+
+@attrs.frozen
+class Share:
+    """A budget that is given as a percentage of all the memory that there is."""
+
+    fraction: float
+
+
+def in_bytes(budget: int | Share | None, total: int) -> int | None:
+    return int(budget.fraction * total) if isinstance(budget, Share) else budget
+
+
+def _budget(name: str, value: Any) -> int | Share:
+    if isinstance(value, Share):
+        return value
+    if not (isinstance(value, str) and value.strip().endswith("%")):
+        return parse_size(name, value)
+    with contextlib.suppress(ValueError):
+        if 0 < (percent := float(value.strip().removesuffix("%"))) <= 100:
+            return Share(percent / 100)
+    raise ZcoreError(f'{name}={value!r} is not valid. Give a percentage above 0 and up to 100, such as "80%".')
+
+
+def _patterns(name: str, value: Any) -> tuple[str, ...]:
+    patterns = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not all(isinstance(pattern, str) and pattern.strip() for pattern in patterns):
+        raise ZcoreError(
+            f'{name}={value!r} is not valid. Give patterns of parameter names, such as ["router", "*norm"].'
+        )
+    return tuple(sorted(pattern.strip() for pattern in patterns))
 
 
 def _device(name: str, value: Any) -> torch.device:
@@ -71,7 +116,7 @@ def _strategy(name: str, value: Any) -> object:
     if not isinstance(value, Mapping):
         return value
     options = dict(value)
-    chosen = options.pop("name", None)
+    chosen = options.pop(next((key for key in options if str(key).lower() == "name"), "name"), None)
     if not isinstance(chosen, str):
         raise ZcoreError(f'{name}={value!r} does not say which strategy it is. Add "name" to the table.')
     return Named(chosen.strip(), options)
@@ -80,12 +125,13 @@ def _strategy(name: str, value: Any) -> object:
 @attrs.frozen(kw_only=True)
 class Settings:
     stage: int = _one_of(3, 2, 1)
-    precision: str = _one_of("fp32", "bf16", "fp16")
+    precision: str = _one_of("fp32", "bf16", "fp16", AUTOCAST)
+    keep_fp32: tuple[str, ...] = _checked((), _patterns)
     reduce_dtype: str = _one_of("fp32", "bf16")
     group: dist.ProcessGroup | None = _checked(None, _group)
     device: torch.device | None = _checked(None, _device)
-    device_memory: int | None = _checked(None, parse_size)
-    host_memory: int | None = _checked(None, parse_size)
+    device_memory: int | Share | None = _checked(None, _budget)
+    host_memory: int | Share | None = _checked(None, _budget)
     unit_size: int | None = _checked(None, parse_size)
     timeout: float = _checked(600, _seconds)
     sharding: object = _checked("bucket", _strategy)
@@ -93,24 +139,31 @@ class Settings:
     offload: object = _checked("none", _strategy)
     topology: object = _checked("data", _strategy)
 
+    @property
+    def low_dtype(self) -> torch.dtype | None:
+        """What parameters and inputs are cast to, if they are."""
+        return DTYPES[self.precision] if self.precision in ("bf16", "fp16") else None
+
 
 def read_settings(path: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Settings:
     from_file = {} if path is None else _read_toml(path)
     known = attrs.fields_dict(Settings)
+    chosen = {}
     for values, origin in ((from_file, f" in {path}"), (keywords, "")):
-        for name in values:
-            if name not in known:
+        for name, value in values.items():
+            chosen[name.lower()] = value
+            if name.lower() not in known:
                 raise ZcoreError(
                     f'"{name}"{origin} is not a setting.{suggestion(name, known)} The settings: {", ".join(known)}.'
                 )
-    return Settings(**{**from_file, **keywords})
+    return Settings(**chosen)
 
 
 def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(path, str | os.PathLike):
         raise ZcoreError(f"launch() takes the path of a TOML file, not {path!r}. Pass other settings as keywords.")
     try:
-        raw = Path(path).read_bytes()
+        raw = local_path("The settings file", path).read_bytes()
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if wide else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))

@@ -8,7 +8,7 @@ from zcore._errors import ZcoreError
 
 _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", start=1):
-    _UNITS |= {f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
+    _UNITS |= {f"{_letter}{b}": 1000**_power for b in ("", "b")} | {f"{_letter}i{b}": 1024**_power for b in ("", "b")}
 
 
 def parse_size(setting: str, value: object) -> int:
@@ -16,12 +16,12 @@ def parse_size(setting: str, value: object) -> int:
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf and value % 1 == 0:
         return int(value)
     if isinstance(value, str):
-        match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)", value.strip().lower())
+        match = re.fullmatch(r"((?:\d[\d_]*\.?\d*|\.\d+)(?:e\+?\d\d?)?)\s*([a-z]*)", value.strip().lower())
         if match and match[2] in _UNITS:
-            return int(Decimal(match[1]) * _UNITS[match[2]])
+            return int(Decimal(match[1].replace("_", "")) * _UNITS[match[2]])
     raise ZcoreError(
         f'{setting}={value!r} is not a size. Give a whole number of bytes, or a string such as "20GB", "1.5GB" '
-        'or "512 MiB" (units: B, KB, MB, GB, TB, KiB, MiB, GiB, TiB).'
+        'or "512 MiB" (units: B, KB, MB, GB, TB, KiB, MiB, GiB, TiB, with or without the B).'
     )
 
 

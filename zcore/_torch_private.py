@@ -36,6 +36,14 @@ def as_subclass(cls: type[_T], tensor: torch.Tensor) -> _T:
     return torch.Tensor._make_subclass(cls, tensor)
 
 
+def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def wrapper(cls: type[_T], shape: Sequence[int], strides: Sequence[int], **options: Any) -> _T:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, **options)
+
+
 def hollow_tensor(cls: type[torch.Tensor], numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A plain flat tensor with no memory behind it. Native code that asks for its pointer gets an error."""
     wrapper = cls._make_wrapper_subclass(cls, (numel,), dtype=dtype, device=device)
@@ -77,6 +85,14 @@ def memory_is_shared(tensor: torch.Tensor) -> bool:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def make_copy_on_write(tensor: torch.Tensor) -> None:
+    """Mark its storage. The clone is dropped, so the first write only takes the mark off."""
+    tensor._lazy_clone()
+
+
+is_copy_on_write: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -297,6 +313,28 @@ def hook_first_after_accumulation(parameter: torch.Tensor, hook: Callable[[Any],
 
 COMPILED_MODULE = "_orig_mod"  # the attribute, and so the part of a key, under which torch.compile keeps a module
 NormWithStatistics = torch.nn.modules.batchnorm._NormBase
+
+
+def inside_ddp() -> bool:
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
+def show_to_flex_attention(cls: type[torch.Tensor], attribute: str) -> None:
+    """Where a `score_mod` or `mask_mod` captures a tensor of this class, have Dynamo take that attribute of it instead.
+
+    flex_attention is always compiled, as one graph, and Dynamo cannot trace a subclass with its own dispatch.
+    """
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    wrap = VariableBuilder._wrap
+
+    def wrap_plain_values(builder: Any, value: Any) -> Any:
+        if issubclass(type(value), cls) and "flex_attention" in str(builder.tx.output.current_tracer.source_target):
+            return VariableBuilder(builder.tx, AttrSource(builder.source, attribute))(getattr(value, attribute))
+        return wrap(builder, value)
+
+    VariableBuilder._wrap = wrap_plain_values  # type: ignore[method-assign,assignment]
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import zcore
 from zcore_zoo._case import Case
 from zcore_zoo._registry import Entry, model_zoo
-from zcore_zoo._trainers import Plain, PlainMixed, Trainer, Zcore
+from zcore_zoo._trainers import Plain, PlainAutocast, PlainMixed, Trainer, Zcore
 
 _Values = dict[str, torch.Tensor]
 _FP16_WARM_UP = 3  # further steps, because loss scaling skips the first ones
@@ -37,13 +37,13 @@ def compare(
     entry = model_zoo[entry] if isinstance(entry, str) else entry
     case = entry.case if isinstance(entry, Entry) else entry
     settings = {"device": "cpu"} | settings
-    reference = Plain if settings.get("precision", "fp32") == "fp32" else PlainMixed
+    reference = {"fp32": Plain, "bf16-mixed": PlainAutocast}.get(settings.get("precision", "fp32"), PlainMixed)
 
     def both(observe: bool) -> tuple[str, str] | None:
         expected, start = _train(case, reference(settings), settings, optimizer, observe)
         trainer = Zcore(settings, init)
         actual, _ = _train(case, trainer, settings, optimizer, observe)
-        rounding = {"bf16": 2**-8, "fp16": 2**-11}
+        rounding = {"bf16": 2**-8, "bf16-mixed": 2**-8, "fp16": 2**-11}
         error = trainer.engine.sharding.tolerance + rounding.get(settings.get("reduce_dtype", ""), 0)
         coarse = rounding.get(settings.get("precision", ""), 0)
         return _first_difference(expected, actual, start, _AMPLIFICATION * error, coarse, "edits" in case.tags)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -122,6 +123,41 @@ class Plain(Trainer):
             if present := [gradient for gradient in gradients if gradient is not None]:
                 mean = torch.stack(present).sum(0) / len(everyone)
                 parameter.grad = torch.empty_like(parameter, dtype=mean.dtype).copy_(mean)
+
+
+class PlainAutocast(Plain):
+    """fp32 weights, with autocast to bf16 around the outermost call of any module that has some."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self._calls = 0
+
+    def add(self, make_model: Callable[[], Any], make_optimizer: _MakeOptimizer) -> tuple[Any, Any]:
+        model, optimizer = super().add(make_model, make_optimizer)
+        for module in model.modules():
+            if next(module.parameters(), None) is not None:
+                module.forward = _Autocasting(module.forward, self)
+        return model, optimizer
+
+
+class _Autocasting:
+    """A module's `forward` under `PlainAutocast`. A copy of the module is plain."""
+
+    def __init__(self, forward: Callable[..., Any], trainer: PlainAutocast) -> None:
+        self.__wrapped__, self._trainer = forward, trainer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        autocast = torch.autocast(torch.device(trainer._device).type, torch.bfloat16)
+        with contextlib.nullcontext() if trainer._calls else autocast:
+            trainer._calls += 1
+            try:
+                return self.__wrapped__(*args, **kwargs)
+            finally:
+                trainer._calls -= 1
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
 
 
 class PlainMixed(Plain):

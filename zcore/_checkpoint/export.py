@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from zcore._checkpoint import folder, manifest, tensorfile
 from zcore._checkpoint.reader import Checkpoint, Saved
 from zcore._checkpoint.tensorfile import Item, name_of
 from zcore._errors import ZcoreError
+from zcore._paths import contents_of, local_path
 from zcore._settings import DTYPES
 from zcore._sizes import format_size
 from zcore._tensors.layout import Layout
@@ -45,18 +45,19 @@ class Export:
     """Write a checkpoint's model as one ordinary safetensors file, with its config if it is from transformers."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("checkpoint", type=Path)
-        parser.add_argument("out", type=Path, help="a new or empty folder")
+        parser.add_argument("checkpoint")
+        parser.add_argument("out", help="a new or empty folder")
         parser.add_argument("--model", metavar="NAME", help="its keyword in engine.save, if there were several")
         parser.add_argument("--precision", choices=list(DTYPES), help="of the weights (default: as they were saved)")
 
     def run(self, arguments: argparse.Namespace) -> int:
-        checkpoint, out = Checkpoint(arguments.checkpoint), Path(os.path.realpath(arguments.out))
+        checkpoint = Checkpoint(local_path("The checkpoint", arguments.checkpoint))
+        out = local_path("The output", arguments.out).resolve()
         names = checkpoint.names("model")
         if arguments.model not in names and (arguments.model or len(names) != 1):
             raise ZcoreError(f"The models in {checkpoint.folder}: {', '.join(names) or 'none'}. Name one with --model.")
         name = arguments.model or names[0]
-        if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_PARTIAL}):
+        if out.exists() and (not out.is_dir() or contents_of(out) - {_PARTIAL}):
             raise ZcoreError(f"{out} already holds something. Give a new or empty folder.")
         if checkpoint.entry(name).get("transformers", {}).get("adapter"):
             raise ZcoreError(
@@ -75,7 +76,7 @@ class Export:
             size, _ = tensorfile.write(staging / "model.safetensors", items, {"format": "pt"})
             for key in notes.keys() & _CONFIGS:
                 (staging / f"{key}.json").write_text(json.dumps(notes[key], indent=2), "ascii")
-        report = {"output": str(out), "tensors": len(items), "bytes": size, "files": sorted(os.listdir(out))}
+        report = {"output": str(out), "tensors": len(items), "bytes": size, "files": sorted(contents_of(out))}
         print(json.dumps(report) if arguments.json else f"Wrote {len(items)} tensors, {format_size(size)}, to {out}.")
         return 0
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from zcore._checkpoint import manifest
 from zcore._errors import ZcoreError
+from zcore._paths import contents_of
 
 _GENERATION = re.compile("zcore-[0-9a-f]{16}")
 
@@ -78,7 +79,7 @@ class Draft:
 
 def _generations_in_use(path: Path) -> set[str] | None:
     """None if that cannot be told. Refuses what is not a checkpoint, or the remains of one."""
-    names = os.listdir(path) if path.is_dir() else None
+    names = contents_of(path) if path.is_dir() else None
     if not os.path.lexists(path) or (names is not None and all(map(_GENERATION.fullmatch, names))):
         return set()
     try:

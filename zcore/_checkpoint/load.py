@@ -10,10 +10,12 @@ from typing import Any, NoReturn
 import torch
 
 from zcore._checkpoint import manifest, objects, tree
+from zcore._checkpoint.classes import Classes
 from zcore._checkpoint.reader import Checkpoint, Saved, whole
 from zcore._errors import ZcoreError
 from zcore._optim.kinds import Update
 from zcore._optim.saved_state import load_whole
+from zcore._runtime.gate import Phase
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
 from zcore._runtime.weights import ensure_master, state_store
@@ -42,11 +44,15 @@ def load(runtime: Runtime, path: object, given: Mapping[str, Any]) -> None:
             for loader in loaders:
                 loader.begin(undo)
         undo.pop_all()
-    with runtime.together("load"), runtime.shelf.updating():
-        for loader in loaders:
-            loader.finish()
+    runtime.gate.run("engine.load", Phase.BUSY, Phase.OPERATION, _finish, runtime, loaders)
     party.agree("the end of load")  # a rank that goes on to save would remove the files
     objects.restore_engine(runtime, own.state, is_own=party.rank < checkpoint.ranks)
+
+
+def _finish(runtime: Runtime, loaders: list["_Loader"]) -> None:
+    with runtime.together("load"), runtime.shelf.updating("engine.load"):
+        for loader in loaders:
+            loader.finish()
 
 
 class _Loader:
@@ -56,8 +62,12 @@ class _Loader:
 
     def __init__(self, runtime: Runtime, checkpoint: Checkpoint, name: str, target: Any) -> None:
         self.runtime, self.checkpoint, self.name, self.target = runtime, checkpoint, name, target
-        self.state = checkpoint.state(name, runtime.party.rank if runtime.party.rank < checkpoint.ranks else 0)
+        self.state = self.saved_by(runtime.party.rank if runtime.party.rank < checkpoint.ranks else 0)
         self.check()
+
+    def saved_by(self, rank: int) -> Any:
+        classes = Classes(self.target if isinstance(self.target, torch.optim.Optimizer) else None)
+        return self.checkpoint.state(self.name, rank, classes, self.runtime.device)
 
     def check(self) -> None:
         if isinstance(self.target, dict) and not isinstance(self.state, dict):
@@ -124,6 +134,7 @@ class _ModelLoader(_Loader):
     def begin(self, undo: contextlib.ExitStack) -> None:
         for weight in self._weights:
             weight.data.keep_copies()
+            self.runtime.handed_out.forget(weight.data.exact)
         self.runtime.pager.clear()
         undo.callback(self.target.load_state_dict, copy.deepcopy(self._before), strict=False)
         self.target.load_state_dict(self._rest, strict=False)
@@ -174,7 +185,7 @@ class _OptimizerLoader(_Loader):
             if binding and weight and binding.update is Update.PER_TENSOR and not binding.owners.is_mine(weight):
                 continue
             if owners and (owner := owners[index]) is not None:
-                trees[owner] = trees.get(owner) or self.checkpoint.state(self.name, owner)["state"]["state"]
+                trees[owner] = trees.get(owner) or self.saved_by(owner)["state"]["state"]
                 own = trees[owner].get(number)
             if own is not None:
                 states[number] = {key: self._later(weight, value) or whole(value) for key, value in own.items()}

@@ -13,13 +13,13 @@ from zcore._errors import ZcoreError
 from zcore._sizes import format_size
 
 NAME = "manifest.json"
-FORMAT, VERSION = "zcore checkpoint", 1
+FORMAT, VERSION = "zcore checkpoint", 2  # a save states the oldest version that can hold it
 ENGINE = "zcore-engine"  # the object that holds the engine's own state. No user's name has a hyphen.
 LIMIT = 64_000_000
 
 
 def dumps(content: Mapping[str, Any]) -> str:
-    content = {"format": FORMAT, "version": VERSION, **content}
+    content = {"format": FORMAT, **content}
     text = json.dumps(content | {"crc32": checksum(content)})
     if len(text) > LIMIT:
         raise ZcoreError(f"The manifest would have {len(text)} bytes, above the limit of {format_size(LIMIT)}.")
@@ -46,7 +46,7 @@ def parse(folder: Path) -> dict[str, Any]:
 
 def read(folder: Path) -> dict[str, Any]:
     content, path = parse(folder), folder / NAME
-    if content.get("version") != VERSION:
+    if content.get("version") not in range(1, VERSION + 1):
         raise ZcoreError(
             f"{path} has format version {content.get('version')!r}, but this zcore reads up to version {VERSION}. "
             "A newer format needs a newer zcore-kernel."

@@ -14,6 +14,7 @@ from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._optim.binding import Binding, bind
 from zcore._optim.kinds import Update
+from zcore._paths import local_path
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
 
@@ -23,7 +24,7 @@ _SCHEDULES = 1  # changes with the meaning of a learned schedule, which is then 
 def folder_at(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ZcoreError(f"The path of a checkpoint cannot be {path!r}. Give a folder, and the objects as keywords.")
-    return Path(os.path.abspath(Path(path).expanduser()))
+    return local_path("The path of a checkpoint", path)
 
 
 def kinds_of(objects: Mapping[str, Any]) -> dict[str, str]:

@@ -10,8 +10,10 @@ import attrs
 import torch
 
 from zcore._checkpoint import manifest, tensorfile, tree
+from zcore._checkpoint.classes import Classes
 from zcore._checkpoint.tensorfile import TensorFile, dtype_named
 from zcore._errors import ZcoreError, suggestion
+from zcore._strategies.tiers import HOST
 from zcore._tensors.layout import Layout
 
 
@@ -49,7 +51,7 @@ class Checkpoint:
                 if tensorfile.checksum(path := self.folder / file["path"]) != file["crc32"]:
                     raise ZcoreError(f"{path} has been altered: its checksum does not match.")
 
-    def state(self, name: str, rank: int) -> Any:
+    def state(self, name: str, rank: int, classes: Classes | None = None, device: torch.device = HOST) -> Any:
         """What a rank saved of an object, with a `Saved` for each tensor."""
         entry = self.entry(name)
 
@@ -65,7 +67,8 @@ class Checkpoint:
             return Saved(self, name, key, dtype, layout, spread["ranks"], spread["parts"], about)
 
         with manifest.reading(self.folder):
-            return tree.decode(json.loads(self.file(name, rank).metadata["state"]), tensor)
+            decoder = tree.Decoder(tensor, classes or Classes(), device)
+            return decoder.decode(json.loads(self.file(name, rank).metadata["state"]))
 
     def file(self, name: str, rank: int) -> TensorFile:
         path = self.entry(name)["files"][rank]["path"]

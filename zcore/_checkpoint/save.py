@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from zcore._checkpoint import folder, manifest, objects, tensorfile, tree
+from zcore._checkpoint.classes import Classes
 from zcore._checkpoint.export import export_notes
 from zcore._checkpoint.tensorfile import Item, name_of
 from zcore._errors import UNFILLED, ZcoreError
 from zcore._model.state_dict import to_host
 from zcore._optim.kinds import Update
 from zcore._optim.saved_state import sharded_state
+from zcore._runtime.gate import Phase
 from zcore._runtime.runtime import Runtime
 from zcore._tensors.layout import Layout
 from zcore._tensors.paged import whole_store
@@ -28,6 +30,7 @@ def save(runtime: Runtime, path: object, given: Mapping[str, Any]) -> None:
     runtime.shelf.require_whole()
     runtime.passes.end()
     with party.all_or_none("save"):
+        runtime.handed_out.check_all()
         target, kinds = objects.folder_at(path), objects.kinds_of(given)
         bindings = [objects.divided_binding(runtime, given[name]) for name in kinds]
     party.agree("save", {"the objects": str(kinds), "the checkpoint's name": target.name}, _ADVICE)
@@ -36,7 +39,8 @@ def save(runtime: Runtime, path: object, given: Mapping[str, Any]) -> None:
     with party.all_or_none("save"):
         parts = {name: _Part(runtime, name, kind, given[name]) for name, kind in kinds.items()}
         parts[manifest.ENGINE] = _Part(runtime, manifest.ENGINE, "state", objects.engine_state(runtime))
-    party.agree("save", {f"the tensors of {name}": part.summary() for name, part in parts.items()}, _ADVICE)
+    summaries = {f"the tensors of {name}": part.summary() for name, part in parts.items()}
+    version = max(party.agree("save", summaries, _ADVICE, value=max(part.version for part in parts.values())))
     with contextlib.ExitStack() as afterwards:
         with party.all_or_none("save"), _writing(target):
             draft = afterwards.enter_context(contextlib.closing(folder.Draft(target))) if party.rank == 0 else None
@@ -45,12 +49,16 @@ def save(runtime: Runtime, path: object, given: Mapping[str, Any]) -> None:
             home = next((home for home in folder.homes(target) if (home / generation).is_dir()), None)
             if home is None:
                 raise ZcoreError(f"Rank {party.rank} does not see rank 0's {target}. Give a path that all ranks share.")
-            mine = {name: part.write(home, generation) for name, part in parts.items()}
+            mine = runtime.gate.run("engine.save", Phase.BUSY, Phase.OPERATION, _write, parts, home, generation)
         files = party.agree("save", value=mine)
         with party.all_or_none("save"), _writing(target):
             if draft is not None:
                 entries = {name: part.entry | {"files": [own[name] for own in files]} for name, part in parts.items()}
-                draft.commit(manifest.dumps({"ranks": party.size, "objects": entries}))
+                draft.commit(manifest.dumps({"version": version, "ranks": party.size, "objects": entries}))
+
+
+def _write(parts: Mapping[str, "_Part"], home: Path, generation: str) -> dict[str, Any]:
+    return {name: part.write(home, generation) for name, part in parts.items()}
 
 
 @contextlib.contextmanager
@@ -77,10 +85,12 @@ class _Part:
         else:
             state = value if isinstance(value, dict) else value.state_dict()
             self.entry |= {} if state is value else {"class": type(value).__name__}
+        encoder = tree.Encoder(self._tensor, Classes(value if kind == "optimizer" else None))
         try:
-            self._state = json.dumps(tree.encode(state, name, self._tensor), separators=(",", ":"))
+            self._state = json.dumps(encoder.encode(state, name), separators=(",", ":"))
         except RecursionError:
             raise ZcoreError(f"{name} contains itself, so it cannot be saved.") from None
+        self.version = encoder.version
 
     def summary(self) -> str:
         return f"{len(self.entry['tensors'])}, set {manifest.checksum(self.entry['tensors']):x}"

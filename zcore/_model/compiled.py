@@ -8,6 +8,7 @@ import attrs
 import torch
 
 from zcore import _torch_private as private
+from zcore._model.precision import WrappedForward
 from zcore._runtime.world import has_parts
 from zcore._tensors.paged import PagedTensor, real
 from zcore._tensors.store import Source
@@ -21,15 +22,15 @@ def wrap(module: torch.nn.Module, entry: str, around: _Around) -> None:
         setattr(module, entry, _CompiledCall(module, call, around))
 
 
-class _CompiledCall:
+class _CompiledCall(WrappedForward):
+    """Takes the place of a block's compiled code."""
+
     def __init__(self, module: torch.nn.Module, call: Callable[..., Any], around: _Around) -> None:
-        self._module, self.__wrapped__, self._around = module, call, around
+        super().__init__(call, around)
+        self._module = module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._with_plain_weights, args, kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _identity, (self.__wrapped__,)
 
     def _with_plain_weights(self, *args: Any, **kwargs: Any) -> Any:
         with _plain_weights(self._module) as origins, _paging_saved(origins):
@@ -45,6 +46,15 @@ class _Unpage(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
+
+
+@private.uncompiled
+def _plain_values(tensor: PagedTensor) -> torch.Tensor:
+    return _Unpage.apply(tensor)
+
+
+PagedTensor._zcore_plain = property(_plain_values)  # type: ignore[attr-defined]
+private.show_to_flex_attention(PagedTensor, "_zcore_plain")
 
 
 @contextlib.contextmanager
@@ -97,10 +107,6 @@ def _paging_saved(origins: list[tuple[torch.Tensor, PagedTensor]]) -> Iterator[N
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         yield
-
-
-def _identity(value: Any) -> Any:
-    return value
 
 
 def _with_version(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -9,35 +9,20 @@ from typing import Any
 import torch
 
 from zcore import _torch_private as private
-from zcore._errors import UNFILLED, ZcoreError
+from zcore._errors import RELEASED, UNFILLED, ZcoreError
 from zcore._model import compiled, state_dict
 from zcore._model.native import NativeReads, ParameterTable
+from zcore._model.precision import WrappedForward, cast_inputs, in_fp32, is_kept_stock_layer
 from zcore._runtime.embeddings import is_large_table, take_rows
+from zcore._runtime.gate import access, change
 from zcore._runtime.graph import nodes_behind, take_gradients_early
 from zcore._runtime.products import is_large_matrix, reuse_memory
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Unit
-from zcore._settings import DTYPES
+from zcore._settings import AUTOCAST
 from zcore._tensors.paged import PagedTensor
 
 _UNSEEN = "zcore compiles blocks that it has seen. Call engine.prepare(model) again."
-
-
-def _cast_inputs(dtype: torch.dtype | None, args: Any, kwargs: Any) -> Any:
-    if dtype is None:
-        return args, kwargs
-
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-    def changes(value: Any) -> bool:
-        leaves = private.tree_leaves(value)
-        return any(isinstance(t, torch.Tensor) and t.is_floating_point() and t.dtype != dtype for t in leaves)
-
-    def convert(value: Any) -> Any:  # a container with nothing to cast, such as a cache, keeps its identity
-        return private.tree_map_only(torch.Tensor, cast, value) if changes(value) else value
-
-    return tuple(map(convert, args)), {key: convert(value) for key, value in kwargs.items()}
 
 
 def _nothing(*arguments: object) -> None:
@@ -78,8 +63,8 @@ class PreparedModel:
     def __init__(self, runtime: Runtime, model: torch.nn.Module, unfilled: Sequence[torch.Tensor]) -> None:
         self.runtime, self.model = runtime, model
         self._unfilled = {buffer: private.version(buffer) for buffer in unfilled}  # until they are written
-        self.name = f"model {len(runtime.models)}"
-        self.dtype = None if runtime.settings.precision == "fp32" else DTYPES[runtime.settings.precision]
+        self.name = f"model {next(runtime.model_numbers)}"
+        self.dtype, self.released = runtime.settings.low_dtype, False
         self.native = NativeReads(runtime)
         self.has_large_table = self.has_large_matrix = False
         self.outermost: ModuleCalls | None = None
@@ -106,6 +91,8 @@ class PreparedModel:
             if module not in self._calls:
                 self._calls[module] = ModuleCalls(self, module, name)
                 state_dict.hook(module, is_root=module is self.model)
+                if self.dtype is not None and is_kept_stock_layer(module):
+                    vars(module)["forward"] = WrappedForward(module.forward, in_fp32)
             table = private.parameters_of(module)
             if not isinstance(table, ParameterTable):
                 private.replace_parameters(module, ParameterTable(table, self.native))
@@ -126,7 +113,7 @@ class PreparedModel:
         self._require_buffers()
         due, self._checked_at = always or self._checked_at != self.runtime.passes.steps, self.runtime.passes.steps
         if due:
-            state_dict.check_copies(self.runtime)
+            self.runtime.handed_out.check_all()
         if self.native.changed or (due and self._read_structure() != self._structure):
             self.refresh()
         if self._unprepared and torch.is_grad_enabled():
@@ -134,6 +121,21 @@ class PreparedModel:
             raise ZcoreError(
                 f"{name} was added or replaced after prepare, so the ranks would each train their own. "
                 "Call engine.prepare(model) again."
+            )
+
+    def check_caller(self) -> None:
+        """Refuse, or warn of, the tools that a sharded model does not suit."""
+        if self.released:
+            raise ZcoreError(RELEASED)
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            tool = "torch.jit.trace" if torch.jit.is_tracing() else "torch.export"
+            raise ZcoreError(f"{tool} cannot record a sharded model. Give it copy.deepcopy(model), which is whole.")
+        if private.inside_ddp():
+            self.runtime.warnings.once(
+                "DDP",
+                "A prepared model is wrapped in DistributedDataParallel, which keeps every gradient whole and reduces "
+                "it a second time, so the saving of memory and most of the speed are lost. The engine averages "
+                "gradients itself: remove the wrapper. If a Trainer has added it, use zcore_transformers.Trainer.",
             )
 
     def is_unfilled(self, buffer: torch.Tensor) -> bool:
@@ -153,7 +155,9 @@ class ModuleCalls:
     def __init__(self, model: PreparedModel, module: torch.nn.Module, path: str) -> None:
         self._model, self._module, self._path = model, module, path
         self._name = f"{path} of {model.name}" if path else model.name
+        self.gate = model.runtime.gate
         self._handles: list[Any] = []
+        self._wrapper: WrappedForward | None = None
         self._units: Sequence[Unit] | None = None
         self._first_node = 0
         self._casts = False  # recomputation must do as the forward pass did
@@ -165,8 +169,13 @@ class ModuleCalls:
                 self._module.register_forward_hook(_Hook(self._leave), always_call=True),
             ]
             vars(self._module)["_zcore_unhook"] = _Unhook(self._module)
+            if self._model.runtime.settings.precision == AUTOCAST:
+                self._wrapper = vars(self._module)["forward"] = WrappedForward(self._module.forward, self._autocasting)
 
     def unhook(self) -> None:
+        attributes = vars(self._module)
+        if self._wrapper is not None and attributes.get("forward") is self._wrapper:
+            attributes["forward"] = attributes["forward"].__wrapped__
         while self._handles:
             self._handles.pop().remove()
 
@@ -178,9 +187,27 @@ class ModuleCalls:
         args, kwargs = self._enter(self._module, args, kwargs) or (args, kwargs)
         output = None
         try:
-            return (output := call(*args, **kwargs))
+            autocasts = self._model.runtime.settings.precision == AUTOCAST
+            return (output := self._autocasting(call, args, kwargs) if autocasts else call(*args, **kwargs))
         finally:
             self._leave(self._module, args, output)
+
+    def _autocasting(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Not for an inner call, which may be in a region where the model has turned autocast off."""
+        if not self._starts_autocast():
+            return forward(*args, **kwargs)
+        with torch.autocast(self._model.runtime.device.type, torch.bfloat16):
+            return forward(*args, **kwargs)
+
+    @private.uncompiled
+    def _starts_autocast(self) -> bool:
+        passes = self._model.runtime.passes
+        if passes.bystander.outermost is not None:
+            return self._is_outer_for_a_bystander()
+        return self._casts or not passes.running()
+
+    def _is_outer_for_a_bystander(self) -> bool:
+        return self._model.runtime.passes.bystander.outermost is self or self._module is self._model.model
 
     def _enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         model = self._model
@@ -188,37 +215,60 @@ class ModuleCalls:
         if private.in_backward():
             if model.runtime.settings.stage > 1:
                 passes.current()  # before reentrant checkpointing starts a backward of its own
-        elif passes.in_forward and model.outermost is not self:
+        elif passes.in_forward and passes.leads() and model.outermost is not self:
             self._casts = module is model.model
-        else:  # entering the outermost module again means that its last call was interrupted
-            # A compiled module is running already, so it is too late to take its hooks away.
-            if module is model.model or not private.compiled_entry(module):
-                model.check_structure(always=module is model.model)
-            self._casts = True
-            passes.begin_forward(self._name, self._declared_units(), module.training)
-            model.outermost = self
-            model.native.begin()
-            self._first_node = private.next_node_number()
+        elif passes.bystander.outermost is not None or not self._begin():
+            passes.bystander.outermost = passes.bystander.outermost or self
+            return cast_inputs(model.dtype, args, kwargs) if self._is_outer_for_a_bystander() else None
         if model.runtime.periods.followed and (unit := self._own_unit()) is not None:
             model.runtime.periods.enter(self, self._path, unit)
-        return _cast_inputs(model.dtype, args, kwargs) if self._casts else None
+        return cast_inputs(model.dtype, args, kwargs) if self._casts else None
+
+    @change("a forward pass")
+    def _begin(self) -> bool:
+        """Open a pass, unless this thread is a bystander. A second call means that the last one was interrupted."""
+        model, module = self._model, self._module
+        passes = model.runtime.passes
+        model.check_caller()
+        if not passes.take_the_lead(wanted=torch.is_grad_enabled()):
+            return False
+        # A compiled module is running already, so it is too late to take its hooks away.
+        if module is model.model or not private.compiled_entry(module):
+            model.check_structure(always=module is model.model)
+        self._casts = True
+        passes.begin_forward(self._name, self._declared_units(), module.training)
+        model.outermost = self
+        model.native.begin()
+        self._first_node = private.next_node_number()
+        return True
 
     def _leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         model = self._model
+        passes = model.runtime.passes
+        if passes.bystander.outermost is not None:
+            passes.bystander.outermost = None if passes.bystander.outermost is self else passes.bystander.outermost
+            return
+        if self.gate.is_busy_here():
+            return  # this call was refused, and the pass that is open belongs to another
         if model.runtime.periods.followed:
             model.runtime.periods.leave(self, output)
-        if model.outermost is self:
-            model.outermost = None
-            runtime, passes = model.runtime, model.runtime.passes
-            passes.end_forward(failed=output is None and isinstance(sys.exception(), torch.OutOfMemoryError))
-            nodes = functools.cache(functools.partial(nodes_behind, output, self._first_node))
-            model.native.end(nodes)
-            if runtime.settings.stage > 1 and torch.is_grad_enabled() and passes.repeats(self._declared_units()):
-                take_gradients_early(nodes())
-            elif model.has_large_table and torch.is_grad_enabled():
-                take_rows(nodes())
-            if model.has_large_matrix and not runtime.counts_memory and torch.is_grad_enabled():
-                reuse_memory(nodes())
+        if model.outermost is self and passes.leads():
+            self._end(output)
+
+    @access("a forward pass")
+    def _end(self, output: Any) -> None:
+        model = self._model
+        model.outermost = None
+        runtime, passes = model.runtime, model.runtime.passes
+        passes.end_forward(failed=output is None and isinstance(sys.exception(), torch.OutOfMemoryError))
+        nodes = functools.cache(functools.partial(nodes_behind, output, self._first_node))
+        model.native.end(nodes)
+        if runtime.settings.stage > 1 and torch.is_grad_enabled() and passes.repeats(self._declared_units()):
+            take_gradients_early(nodes())
+        elif model.has_large_table and torch.is_grad_enabled():
+            take_rows(nodes())
+        if model.has_large_matrix and not runtime.counts_memory and torch.is_grad_enabled():
+            reuse_memory(nodes())
 
     def _own_unit(self) -> Unit | None:
         """The unit that entering this module starts to use: that of its own weights, or its only one."""

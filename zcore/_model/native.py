@@ -32,11 +32,12 @@ class NativeReads:
 
     @private.uncompiled
     def look_up(self, parameter: PagedTensor) -> None:
-        source = parameter._zcore_source
-        if self._runtime.passes.running():
+        passes, weight = self._runtime.passes, parameter._zcore_weight
+        if passes.running():
+            source = parameter._zcore_source if weight is None else weight.data
             source = getattr(source, "part", source)
             source.hand_out()
-            if self._lookups is not None:
+            if self._lookups is not None and passes.leads():
                 self._lookups.append((private.next_node_number(), source))
 
     def end(self, nodes: Callable[[], Sequence[Any]]) -> None:

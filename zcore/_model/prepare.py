@@ -8,6 +8,7 @@ import torch
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._model.hooks import PreparedModel
+from zcore._model.precision import named_by
 from zcore._model.survey import Candidate, describe, survey
 from zcore._runtime.gradients import on_gradient
 from zcore._runtime.initializer import obstacle
@@ -28,6 +29,7 @@ _ADVICE = "Every rank must build the same model."
 def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torch.Tensor, int]) -> None:
     """Every check comes first, so a model that is refused is left as it was."""
     party = runtime.party
+    runtime.passes.take_the_lead(wanted=True)
     runtime.passes.end()
     runtime.writer.commit_draft()
     with party.all_or_none("prepare"):
@@ -65,6 +67,9 @@ def prepare_model(runtime: Runtime, model: torch.nn.Module, states: Mapping[torc
         runtime.models[model] = PreparedModel(runtime, model, unfilled)
     runtime.models[model].refresh()
     runtime.strategies.topology.prepared(model)
+    for pattern in runtime.settings.keep_fp32 if party.rank == 0 else ():
+        if not any(named_by(each, [pattern]) for each in runtime.models):
+            runtime.warnings.once(("keep_fp32", pattern), f'The pattern "{pattern}" in keep_fp32 matches no parameter.')
 
 
 def _new_parameters(runtime: Runtime, model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
@@ -79,6 +84,7 @@ def _new_parameters(runtime: Runtime, model: torch.nn.Module) -> dict[str, torch
             if parameter._zcore_source.runtime is not runtime:
                 raise ZcoreError(f"{name} belongs to another engine. Build a new model and load its state_dict().")
             if parameter._zcore_weight is not None:
+                parameter._zcore_weight.data.cell.open()  # it may have been released
                 continue
         if reason := obstacle(parameter):
             raise ZcoreError(f"The parameter {name} {reason}.")
@@ -150,14 +156,14 @@ def _fill(
         gradient = take_local_gradient(parameter)
         layout, shard = Layout.of(parameter), _rank_zeros_shard(runtime, parameter, unit.holders)
         store = working_store(runtime, unit, member.name, layout, memory.pop(member).copy_(shard))
-        weight = Weight(parameter, store, unit, len(runtime.weights), member.exact_dtype)
-        weight.states = states.get(parameter, 0)
-        if parameter.requires_grad:
+        weight = Weight(parameter, store, unit, next(runtime.weight_numbers), member.exact_dtype)
+        weight.states, weight.shows_master = states.get(parameter, 0), member.shows_master
+        if member.has_master:
             ensure_master(weight, shard)
         store.fill(unfilled=parameter.is_meta)
         if not isinstance(parameter, PagedTensor):
             ShardedParam(parameter).release()
-        page(parameter, store)
+        page(parameter, store.exact if member.shows_master else store)
         vars(parameter)["_zcore_weight"] = weight
         unit.weights.append(weight)
         runtime.weights.append(weight)

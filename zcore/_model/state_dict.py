@@ -1,12 +1,11 @@
 """Makes `state_dict()` give plain, whole host tensors. One rank alone may ask."""
 
-import warnings
+import contextlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 import torch
 
 from zcore import _torch_private as private
@@ -45,80 +44,70 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return store.layout.view(store.runtime.pager.exact_copy(store.exact, HOST)).detach()
 
 
-@attrs.frozen
-class _Handed:
-    """A weight's copy in a state dict."""
-
-    destination: "weakref.ref[Any]"
-    tensor: "weakref.ref[torch.Tensor]"
-    probe: torch.Tensor
-    """Shares the copy's version counter but not its memory."""
-    version: int
-
-
-def check_copies(runtime: Runtime) -> None:
-    """In plain PyTorch a write to a state dict's tensor changes the model. Here it cannot, so say so."""
-    for store, handed in list(runtime.handed_out.items()):
-        _check_copy(store, handed)
-        if handed.tensor() is None:
-            runtime.handed_out.pop(store, None)
-
-
-def _check_copy(store: Store, handed: _Handed) -> None:
-    if private.version(handed.probe) != handed.version:
-        store.runtime.handed_out.pop(store, None)
-        warnings.warn(
-            "A tensor from state_dict() was written to. It is a copy, so the sharded model has not changed. "
-            "To change the model, call load_state_dict() or write to its parameters.",
-            stacklevel=2,
-        )
-
-
 def _check_size(module: torch.nn.Module, prefix: str, keep_vars: bool) -> None:
     if not prefix and not keep_vars:
         require_room(module.parameters())
 
 
-def _convert(state: dict[str, Any], keys: Iterable[str]) -> None:
+class _Copied(NamedTuple):
+    """Where a weight was last copied to, so that its tied uses in the same dict share that copy."""
+
+    destination: "weakref.ref[Any]"
+    tensor: "weakref.ref[torch.Tensor]"
+
+
+_last_copied: "weakref.WeakKeyDictionary[Store, _Copied]" = weakref.WeakKeyDictionary()
+
+
+def _convert(module: torch.nn.Module, state: dict[str, Any], prefix: str, keys: Iterable[str]) -> None:
+    if (runtime := _runtime_of(module)) is None:
+        return
     for key in keys:
         value = state.get(key)
         if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):  # as with keep_vars=True
             continue
         store = whole_store(value)
-        if store is None or not isinstance(state, OrderedDict):
-            state[key] = to_host(value)
-            continue
-        handed = store.runtime.handed_out.get(store)
-        if handed is not None and handed.destination() is state and (tied := handed.tensor()) is not None:
+        last = None if store is None else _last_copied.get(store)
+        if last is not None and last.destination() is state and (tied := last.tensor()) is not None:
             state[key] = tied.detach()
             continue
-        if handed is not None:
-            _check_copy(store, handed)
         with private.unobserved():
             copy = state[key] = to_host(value)
-            probe = copy.detach()
-            probe.data = copy.new_empty(0)
-        store.runtime.handed_out[store] = _Handed(weakref.ref(state), weakref.ref(copy), probe, private.version(probe))
+        if store is not None and isinstance(state, OrderedDict):  # a plain dict cannot be referred to weakly
+            _last_copied[store] = _Copied(weakref.ref(state), weakref.ref(copy))
+        if copy is not value:
+            runtime.handed_out.add(store.exact if store else _owner_of(module, key.removeprefix(prefix)), key, copy)
 
 
-def _is_sharded(module: torch.nn.Module) -> bool:
+def _owner_of(module: torch.nn.Module, name: str) -> torch.nn.Module:
+    """The module whose loading fills a buffer."""
+    with contextlib.suppress(AttributeError):  # a hook may have renamed it
+        return module.get_submodule(name.rpartition(".")[0])
+    return module
+
+
+def _runtime_of(module: torch.nn.Module) -> Runtime | None:
     """A copy of a prepared model keeps these hooks, and is plain."""
-    return any(isinstance(parameter, PagedTensor) for parameter in module.parameters())
+    return next((each._zcore_source.runtime for each in module.parameters() if isinstance(each, PagedTensor)), None)
 
 
 def _convert_own(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    if _is_sharded(module):
-        own = [*private.parameters_of(module), *dict(module.named_buffers(recurse=False))]
-        _convert(state, [prefix + name for name in own])
+    own = [*private.parameters_of(module), *dict(module.named_buffers(recurse=False))]
+    _convert(module, state, prefix, [prefix + name for name in own])
 
 
 def _convert_all(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    if _is_sharded(module):
-        _convert(state, [key for key in state if key.startswith(prefix)])
+    _convert(module, state, prefix, [key for key in state if key.startswith(prefix)])
 
 
-def _before_load(module: torch.nn.Module, state: object, prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
-    if metadata.get("assign_to_params_buffers") and _is_sharded(module):
+def _before_load(module: torch.nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+    if (runtime := _runtime_of(module)) is None:
+        return
+    if metadata.get("assign_to_params_buffers"):
         raise ZcoreError("load_state_dict(assign=True) would replace the sharded parameters. Leave assign out.")
-    for store in filter(None, map(whole_store, module.parameters(recurse=False))):
-        store.runtime.handed_out.pop(store, None)  # any edits to the copies are about to count
+    for name, parameter in module.named_parameters(prefix.removesuffix("."), recurse=False):
+        if name in state and (store := whole_store(parameter)) is not None:
+            runtime.handed_out.forget(store.exact)
+    unhooked = [child for child in module.children() if _runtime_of(child) is None]  # as they have no weights
+    for owner in (module, *(each for child in unhooked for each in child.modules())):
+        runtime.handed_out.forget(owner)

@@ -1,15 +1,16 @@
 """Works out a model's units and their sizes, without touching it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import attrs
 import torch
 
-from zcore import _torch_private as private
 from zcore._errors import ZcoreError
+from zcore._model.precision import Dtypes, choose_dtypes
 from zcore._optim.kinds import states_per_weight
 from zcore._runtime.units import group_parameters
-from zcore._settings import DTYPES, Settings
+from zcore._settings import Settings
 from zcore._strategies.placement import UnitInfo
 from zcore._strategies.topology import Mesh
 
@@ -23,6 +24,7 @@ class Candidate:
     mesh: Mesh
     dtype: torch.dtype
     exact_dtype: torch.dtype
+    shows_master: bool
 
     @property
     def shard_size(self) -> int:
@@ -31,6 +33,10 @@ class Candidate:
     @property
     def gathered(self) -> int:
         return self.parameter.numel() // self.mesh.parts * self.dtype.itemsize
+
+    @property
+    def has_master(self) -> bool:
+        return self.dtype != self.exact_dtype and (self.parameter.requires_grad or self.shows_master)
 
     def __str__(self) -> str:
         frozen = "" if self.parameter.requires_grad else ", frozen"
@@ -46,11 +52,13 @@ def describe_units(
     world_size: int = 1,
     precision: str = "fp32",
     unit_size: int | str | None = None,
+    keep_fp32: Sequence[str] = (),
 ) -> list[UnitInfo]:
     """The units that `prepare` would make on that many ranks. The model may be on the meta device."""
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
         raise ZcoreError(f"world_size={world_size!r} is not valid. Give a number of ranks, 1 or more.")
-    mesh, settings = Mesh([range(world_size)]), Settings(precision=precision, unit_size=unit_size)  # type: ignore[arg-type]
+    chosen: dict[str, Any] = {"precision": precision, "unit_size": unit_size, "keep_fp32": keep_fp32}
+    mesh, settings = Mesh([range(world_size)]), Settings(**chosen)
     groups = survey(model, dict(model.named_parameters()), settings, lambda name, parameter: mesh)
     states = states_per_weight(optimizer)
     return [describe(group, states) for group in groups]
@@ -62,15 +70,13 @@ def survey(
     settings: Settings,
     mesh: Callable[[str, torch.nn.Parameter], Mesh],
 ) -> list[list[Candidate]]:
-    low = DTYPES[settings.precision]
-    # Buffers are not cast, and torch's kernels want a norm's weights in the dtype of its statistics.
-    norms = [module for module in model.modules() if isinstance(module, private.NormWithStatistics)]
-    uncast = {parameter for module in norms for parameter in module.parameters()}
     candidates = {}
-    for name, parameter in parameters.items():
-        cast = low != torch.float32 and parameter.is_floating_point() and parameter not in uncast
-        dtypes = (low, torch.float32) if cast else (parameter.dtype, parameter.dtype)
-        candidates[parameter] = Candidate(name, parameter, mesh(name, parameter), *dtypes)
+    for name, dtypes in choose_dtypes(model, parameters, settings).items():
+        parameter = parameters[name]
+        holders = mesh(name, parameter)
+        if dtypes.shows_master and holders.parts > 1:  # a topology computes with its part of what is gathered
+            dtypes = Dtypes(dtypes.exact, dtypes.exact)
+        candidates[parameter] = Candidate(name, parameter, holders, *dtypes)
     sizes = {parameter: candidate.gathered for parameter, candidate in candidates.items()}
     groups: dict[tuple[int, Mesh], list[Candidate]] = {}
     for index, members in enumerate(group_parameters(model, sizes, settings.unit_size)):
@@ -87,6 +93,6 @@ def describe(group: Sequence[Candidate], states: Mapping[torch.Tensor, int]) -> 
         gathered=sum(member.gathered for member in group),
         weights=sum(member.shard_size * member.dtype.itemsize for member in group),
         gradients=sum(trained.values()),
-        masters=sum(size for member, size in trained.items() if member.dtype != member.exact_dtype),
+        masters=sum(m.shard_size * m.exact_dtype.itemsize for m in group if m.has_master),
         states=sum(size * states.get(member.parameter, 0) for member, size in trained.items()),
     )

@@ -11,12 +11,15 @@ import torch
 import torch.distributed as dist
 
 from zcore import _torch_private as private
+from zcore._checkpoint.tree import obstacle_to_saving
 from zcore._errors import ZcoreError
 from zcore._optim.elementwise import ShardStep, shard_state
 from zcore._optim.kinds import Update, declared_update, states_per_weight
 from zcore._optim.per_tensor import Owners
 from zcore._optim.saved_state import complete_state, load_state
+from zcore._optim.scaler import NO_SCALER, ScalerReport, scaler_report
 from zcore._optim.stand_ins import Member, PartialSteps
+from zcore._runtime.gate import access, change, operation
 from zcore._runtime.gradients import GRADIENT_ADVICE
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
@@ -24,6 +27,7 @@ from zcore._runtime.weights import ensure_master
 from zcore._tensors.paged import repoint
 
 _Closure = Callable[[], Any]
+_STATELESS_STEPS = 32  # after which an optimizer is taken to keep no state, since fp16 skips no more than that at first
 
 
 def bind(runtime: Runtime, optimizer: torch.optim.Optimizer) -> "Binding":
@@ -35,7 +39,8 @@ def bind(runtime: Runtime, optimizer: torch.optim.Optimizer) -> "Binding":
 
 class Binding:
     def __init__(self, runtime: Runtime, optimizer: torch.optim.Optimizer) -> None:
-        self.runtime, self.optimizer = runtime, optimizer
+        self.runtime, self.optimizer, self.gate = runtime, optimizer, runtime.gate
+        self._checked_for_saving = False
         private.ensure_hook_tables(optimizer)
         self.update = declared_update(optimizer) or Update.WHOLE
         if declared_update(optimizer) is None and runtime.party.rank == 0:
@@ -63,8 +68,18 @@ class Binding:
             return self._step_whole(closure, args, kwargs)
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._step_shards(closure, args, kwargs)
+        return loss
+
+    @operation("optimizer.step()")
+    @change("optimizer.step()")
+    def _step_shards(self, closure: _Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         runtime = self.runtime
-        with self._meeting() as members, runtime.shelf.updating():
+        with (
+            scaler_report(self.optimizer) as report,
+            self._meeting(report) as members,
+            runtime.shelf.updating("optimizer.step()"),
+        ):
             steps = PartialSteps(self.optimizer, (None, *args) if closure and args else args, kwargs)
             if members and self.update is Update.ELEMENTWISE:
                 step = ShardStep(runtime, steps, members)
@@ -80,18 +95,24 @@ class Binding:
                     runtime.pager.forget(master)
             runtime.pager.refresh(member.weight.data for member in members or ())
         torch.autograd.graph.increment_version([member.weight.parameter for member in members or ()])
-        return loss
+        self._warn_of_what_cannot_be_saved()
 
     @contextlib.contextmanager
-    def _meeting(self) -> Iterator[list[Member] | None]:
+    def _meeting(self, report: ScalerReport = NO_SCALER) -> Iterator[list[Member] | None]:
         """Agree on a step. Gives the parameters that have a gradient, or None if the step is to be skipped."""
         runtime, members = self.runtime, self.members(strict=True)
         weights = [member.weight for member in members]
+        runtime.passes.take_the_lead(wanted=True)
+        runtime.handed_out.check_all()
+        for weight in weights:
+            weight.data.cell.open()  # it may have been released
         runtime.gradients.settle()
+        runtime.gradients.require_unspoiled(weights)
+        self._warn_of_lost_updates([member for member in members if member.weight.grad is not None])
         for weight in weights:
             weight.data.keep_copies()
         runtime.pager.clear()
-        subject, facts = f"the step of {self.name}", self._option_facts()
+        subject, facts = f"the step of {self.name}", self._option_facts() | report.facts()
         if runtime.placer.watcher is not None:
             states = states_per_weight(self.optimizer)
             for member in members:
@@ -101,12 +122,25 @@ class Binding:
             yield None
         else:
             with runtime.together(subject, lambda: facts | runtime.gradients.facts(weights), GRADIENT_ADVICE):
-                members = [member for member in members if member.weight.grad is not None]
+                members = [member for member in members if member.weight.grad is not None and not report.overflowed]
                 for member in members:
+                    if report.scale != 1:
+                        runtime.gradients.multiply(member.weight, 1 / report.scale)
                     ensure_master(member.weight)
                     member.weight.data.exact.unedited = None
                 yield members
         runtime.passes.stepped(self._index)
+
+    def _warn_of_lost_updates(self, members: Sequence[Member]) -> None:
+        coarse = [member.weight for member in members if member.weight.exact_dtype.itemsize == 2]
+        if coarse and self.runtime.party.rank == 0:
+            dtype = coarse[0].exact_dtype
+            self.runtime.warnings.once(
+                "no master",
+                f"{type(self.optimizer).__name__} steps {coarse[0].name} and {len(coarse) - 1} more weights in {dtype} "
+                "with no fp32 master, so an update that is small beside its weight rounds to nothing. Launch with "
+                f'precision="{"bf16" if dtype is torch.bfloat16 else "fp16"}", or load the model in fp32.',
+            )
 
     def _overflowed(self, subject: str, weights: Sequence[Weight]) -> bool:
         party, scale = self.runtime.party, self.runtime.loss_scale
@@ -128,26 +162,57 @@ class Binding:
             raise ZcoreError(
                 f'{type(optimizer).__name__} with a closure cannot skip an overflow. Use precision="bf16".'
             )
-        with self._meeting() as stepping:
-            members = self.members()
-            for member in members:
-                if member.weight.parameter.requires_grad:
-                    ensure_master(member.weight)
-        if stepping is None:
+        if (stepping := self._begin_whole_step()) is None:
             return None
         losses: dict[int, tuple[Any, Any]] = {}
-        weights = [member.weight for member in members if member.weight.data.master is not None]
+        weights = [each.weight for each in self.members() if each.weight.data.master and not each.weight.shows_master]
 
         def with_working_weights() -> Any:
             assert closure is not None
-            with _showing(weights, masters=False):
+            self._show(weights, masters=False)
+            try:
                 return self.averaging(closure, losses)()
+            finally:
+                self._show(weights, masters=True)
 
-        with _showing(weights, masters=True):
+        outer = self.gate.unfinished_step  # a wrapper's step calls that of the optimizer inside it
+        try:
+            self.gate.unfinished_step = "optimizer.step()"
+            self._show(weights, masters=True)
             leading = () if closure is None else (with_working_weights,)
             result = private.bare_step(optimizer)(optimizer, *leading, *args, **kwargs)
+            self._show(weights, masters=False)
+            self.gate.unfinished_step = outer
+        except BaseException:  # it repeats both, in case an interrupt has cut them short
+            self._show(weights, masters=False)
+            self.gate.unfinished_step = outer
+            raise
+        self._warn_of_what_cannot_be_saved()
         torch.autograd.graph.increment_version([member.weight.parameter for member in stepping])
         return losses.get(id(result), (None, result))[1]
+
+    @operation("optimizer.step()")
+    @change("optimizer.step()")
+    def _begin_whole_step(self) -> list[Member] | None:
+        with self._meeting() as stepping:
+            for member in self.members():
+                if member.weight.parameter.requires_grad:
+                    ensure_master(member.weight)
+        return stepping
+
+    @access("optimizer.step()")
+    def _show(self, weights: Sequence[Weight], masters: bool) -> None:
+        """Make the parameters their fp32 masters, or their working copies again."""
+        for weight in weights:
+            parameter: Any = weight.parameter
+            repoint(parameter, weight.data.exact if masters else weight.data)
+
+    def _warn_of_what_cannot_be_saved(self) -> None:
+        """After the first step that leaves any state, and not at the first checkpoint, hours in."""
+        if not self._checked_for_saving:
+            self._checked_for_saving = bool(self.optimizer.state) or self.runtime.passes.steps > _STATELESS_STEPS
+            if obstacle := obstacle_to_saving(self.optimizer):
+                self.runtime.warnings.once((self.name, "saving"), f"engine.save will refuse this optimizer: {obstacle}")
 
     def averaging(self, closure: _Closure, losses: dict[int, tuple[Any, Any]]) -> _Closure:
         """A line search must see the loss that belongs to the mean gradient, or the ranks would part ways."""
@@ -227,22 +292,6 @@ class Binding:
             vars(optimizer)["step"] = types.MethodType(torch.compiler.disable(step), optimizer)
         vars(optimizer).update(_zcore_binding=self, load_state_dict=functools.partial(load_state, self))
         optimizer.register_state_dict_post_hook(functools.partial(complete_state, self), prepend=True)
-
-
-@contextlib.contextmanager
-def _showing(weights: Sequence[Weight], masters: bool) -> Iterator[None]:
-    """Meanwhile the parameters are their fp32 masters, or their working copies. Afterwards they are the other."""
-
-    def show(masters: bool) -> None:
-        for weight in weights:
-            parameter: Any = weight.parameter
-            repoint(parameter, weight.data.exact if masters else weight.data)
-
-    show(masters)
-    try:
-        yield
-    finally:
-        show(not masters)
 
 
 def _numbers(option: object) -> object:

@@ -24,7 +24,7 @@ def _intercept(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: 
         return None
     whole = binding.update is Update.WHOLE
     # From a hook, masters cannot be put in place safely, and the user's own hooks would come after the step.
-    if binding.runtime.settings.precision != "fp32" if whole else private.has_step_pre_hooks(optimizer):
+    if binding.runtime.settings.low_dtype is not None if whole else private.has_step_pre_hooks(optimizer):
         raise ZcoreError(f"Pass {type(optimizer).__name__} to engine.prepare(model, optimizer) before its first step.")
     kwargs = dict(kwargs)
     given = len(args) > 1 and callable(args[1])

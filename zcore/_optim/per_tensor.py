@@ -1,6 +1,7 @@
 """An optimizer that works tensor by tensor gets each one whole, on the one rank that owns it and keeps its state."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zcore._checkpoint.classes import Classes
+from zcore._optim import parcels
 from zcore._optim.stand_ins import Member, PartialSteps, stand_in
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
@@ -32,11 +35,16 @@ class Owners:
                 self._loads[holders, self._owners[weight]] += weight.data.numel
             if self.is_mine(weight):
                 own = state.get(member.parameter)
-                self._runtime.shelf.parcels[self._key(weight)] = own
+                self._offer(weight, own)
                 if own and not any(map(_parked, own.values())):
                     self._park(weight, own, {})
             else:
                 state.pop(member.parameter, None)
+
+    def forget(self, weight: Weight) -> None:
+        if weight in self._owners:
+            self._loads[weight.unit.holders, self._owners.pop(weight)] -= weight.data.numel
+            self._runtime.shelf.parcels.pop(self._key(weight), None)
 
     def is_mine(self, weight: Weight) -> bool:
         return self._owners[weight] == weight.unit.holders.index
@@ -48,7 +56,8 @@ class Owners:
     def state_elsewhere(self, weight: Weight) -> dict[str, Any] | None:
         holders = weight.unit.holders
         owner = self._owners.get(weight, holders.index)
-        return None if owner == holders.index else self._runtime.shelf.fetch_parcel(holders, owner, self._key(weight))
+        parcel = None if owner == holders.index else self._runtime.shelf.fetch_parcel(holders, owner, self._key(weight))
+        return None if parcel is None else parcels.unpack(parcel[0], parcel[1], self._classes)
 
     def step(self, steps: PartialSteps, members: Sequence[Member]) -> None:
         """In rounds of one tensor for each rank, so that all work at once and little is whole."""
@@ -79,7 +88,7 @@ class Owners:
             if done is not None and done.state:
                 self._park(member.weight, done.state, parked[member])
                 self._optimizer.state[member.parameter] = done.state
-                self._runtime.shelf.parcels[self._key(member.weight)] = done.state
+                self._offer(member.weight, done.state)
             self._spread(member.weight, None if done is None else done.tensor.detach())
 
     def _unpark(self, member: Member, parked: dict[str, Any]) -> dict[str, Any]:
@@ -132,6 +141,13 @@ class Owners:
             dist.all_to_all_single(shard.view(torch.uint8), rows.view(torch.uint8), one, everyone, holders.group)
         for store in {data, data.exact}:
             store.cell.write(shard)
+
+    def _offer(self, weight: Weight, state: dict[str, Any] | None) -> None:
+        self._runtime.shelf.parcels[self._key(weight)] = functools.partial(parcels.pack, state, self._classes)
+
+    @functools.cached_property
+    def _classes(self) -> Classes:
+        return Classes(self._optimizer)
 
     def _key(self, weight: Weight) -> str:
         return f"{self._name}: {weight.index}"

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from zcore import _torch_private as private
+from zcore._checkpoint.instances import wraps_tensors
 from zcore._errors import ZcoreError
 from zcore._model.state_dict import require_room, to_host
 from zcore._optim.kinds import Update
+from zcore._runtime.gate import Phase
 from zcore._tensors.layout import checksum
 from zcore._tensors.paged import plain
 
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
 
 def complete_state(binding: "Binding", optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
     """Turn what torch packed into whole host tensors, with what other ranks hold."""
-    binding.runtime.shelf.require_whole()
+    runtime = binding.runtime
+    runtime.shelf.require_at_rest("state_dict()")
+    runtime.handed_out.check(binding)
     if binding.shows_shards:
         return
     if binding.update is Update.PER_TENSOR:
@@ -33,7 +37,9 @@ def complete_state(binding: "Binding", optimizer: torch.optim.Optimizer, packed:
     def snapshot(tensor: torch.Tensor) -> torch.Tensor:
         # A counter must not go on with training while the copied moments do not.
         copy = to_host(tensor)
-        return copy.clone() if copy is tensor else copy
+        copy = copy.clone() if copy is tensor else copy
+        runtime.handed_out.add(binding, f"state of {binding.name}", copy)
+        return copy
 
     packed["state"] = private.tree_map_only(torch.Tensor, snapshot, dict(packed["state"]))
 
@@ -48,6 +54,11 @@ def sharded_state(binding: "Binding") -> dict[str, Any]:
 
 
 def load_state(binding: "Binding", state_dict: dict[str, Any]) -> None:
+    # It is an operation, since a wrapper's hooks may write to weights, and may be part of another, such as a load.
+    binding.gate.run("load_state_dict()", Phase.OPERATION, Phase.OPERATION, _load_state, binding, state_dict)
+
+
+def _load_state(binding: "Binding", state_dict: dict[str, Any]) -> None:
     runtime, optimizer, subject = binding.runtime, binding.optimizer, f"load_state_dict of {binding.name}"
     before = optimizer.param_groups, optimizer.state
     runtime.passes.end()
@@ -56,7 +67,7 @@ def load_state(binding: "Binding", state_dict: dict[str, Any]) -> None:
             load_whole(binding, state_dict)
             _check_shapes(binding)
         runtime.party.agree(subject, _facts(state_dict), "Load the same state on every rank.")
-    except Exception:
+    except BaseException:
         optimizer.param_groups, optimizer.state = before
         raise
     with runtime.together(subject):
@@ -69,7 +80,8 @@ def load_state(binding: "Binding", state_dict: dict[str, Any]) -> None:
 def load_whole(binding: "Binding", state_dict: dict[str, Any]) -> None:
     """torch casts the state to each parameter's dtype and device, so it is shown empty fp32 ones on the host."""
     optimizer, members = binding.optimizer, binding.members()
-    if binding.update is Update.WHOLE and binding.runtime.settings.precision == "fp32":
+    binding.runtime.handed_out.forget(binding)
+    if binding.update is Update.WHOLE and binding.runtime.settings.low_dtype is None:
         members = []  # there the cast is right, and a wrapper may pass the parameters on to an inner optimizer
     blanks = {member.parameter: torch.empty(0, dtype=member.weight.exact_dtype, device="cpu") for member in members}
     lists = [(group["params"], group["params"][:]) for group in optimizer.param_groups]
@@ -97,5 +109,5 @@ def _check_shapes(binding: "Binding") -> None:
 
 def _facts(state_dict: dict[str, Any]) -> dict[str, int]:
     tensors = [leaf for leaf in private.tree_leaves(state_dict) if isinstance(leaf, torch.Tensor)]
-    digest = sum(checksum(plain(tensor).to_dense()) for tensor in tensors)
+    digest = sum(checksum(plain(tensor).to_dense()) for tensor in tensors if not wraps_tensors(tensor))
     return {"the number of tensors": len(tensors), "the state's checksum": digest}

@@ -93,6 +93,14 @@ class Coordinator:
             self.failure = self.failure or reason
             self._decide()
 
+    def forget_arrivals(self) -> None:
+        """A lone rank was interrupted, perhaps in the middle of being answered."""
+        self._lock = threading.Lock()
+        self._waiting.clear()
+        self._passive.clear()
+        self._drops.clear()
+        self._freed = []
+
     def hung_up(self, rank: int) -> None:
         if rank not in self._left:
             self.fail(f"rank {rank} has died")

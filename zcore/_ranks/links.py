@@ -5,6 +5,7 @@ group, and does not notice that a sender has died. A message is JSON and raw byt
 """
 
 import contextlib
+import errno
 import hmac
 import json
 import os
@@ -32,6 +33,8 @@ Handler = Callable[[int, Message, bytearray], tuple[Message, Buffers]]
 _FRAME = struct.Struct("!QQ")
 _GREETING = struct.Struct("!32sI")
 _GREETING_SECONDS = 10
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)  # these pass, and say nothing of another rank
+_RETRY_SECONDS = 0.05
 
 
 class Unreachable(ZcoreError):
@@ -72,8 +75,12 @@ class Links:
         send: Buffers = (),
         into: Buffers = (),
         timeout: float | None = None,
+        lives: Callable[[], bool] | None = None,
     ) -> tuple[Message, bytearray]:
-        """Run a rank's handler and return its reply. The reply's bytes go to `into` if that is given."""
+        """Run a rank's handler and return its reply. The reply's bytes go to `into` if that is given.
+
+        With `lives`, the wait goes on after each `timeout` for as long as that says that the rank still answers.
+        """
         if self.inherited:
             raise ZcoreError(FORKED)
         timeout = timeout or self._timeout
@@ -85,12 +92,17 @@ class Links:
                 connection = self._connect(rank, timeout)
             connection.settimeout(timeout)
             _send(connection, {"verb": verb, "request": request}, send)
+            while lives is not None and not _has_data(connection):
+                if not lives():
+                    raise TimeoutError
             reply, data = _receive(connection, into)
         except BaseException as error:
             if connection is not None:
                 connection.close()
             if isinstance(error, TimeoutError):
                 raise Unreachable(f"rank {rank} has not answered for {timeout:.3g} s") from None
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                raise Unreachable(f"rank {self._rank} could not connect to rank {rank} ({error})") from None
             if isinstance(error, OSError):
                 raise Unreachable(f"rank {rank} has died or left ({error})", dead=True) from None
             raise
@@ -130,18 +142,32 @@ class Links:
                 raise TimeoutError
             time.sleep(0.005)
         host, port, token = json.loads(self._directory.get(f"address/{rank}"))
-        connection = socket.create_connection((host, port), timeout)
+        while True:
+            try:
+                connection = socket.create_connection((host, port), timeout)
+                break
+            except OSError as error:
+                if error.errno not in _SHORTAGES or time.monotonic() > deadline:
+                    raise
+                time.sleep(_RETRY_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(_GREETING.pack(bytes.fromhex(token), self._rank))
         return connection
 
     def _accept(self, server: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                connection, _ = server.accept()
-                thread = engine_thread(self._device, self._serve, connection)
-                self._serving[connection] = thread
+        """Only closing ends it. While descriptors or threads are short, callers wait."""
+        connection = None
+        while self._listener is not None:
+            try:
+                connection = connection or server.accept()[0]
+                thread = self._serving[connection] = engine_thread(self._device, self._serve, connection)
                 thread.start()
+                connection = None
+            except (OSError, RuntimeError):
+                if connection is not None:
+                    del self._serving[connection]
+                if self._listener is not None:
+                    time.sleep(_RETRY_SECONDS)
 
     def _serve(self, connection: socket.socket) -> None:
         sender = None
@@ -186,6 +212,15 @@ def _send(connection: socket.socket, message: Message, buffers: Buffers) -> None
     connection.sendall(_FRAME.pack(len(text), sum(buffer.nbytes for buffer in buffers)) + text)
     for buffer in buffers:
         connection.sendall(buffer)
+
+
+def _has_data(connection: socket.socket) -> bool:
+    """Wait for it, up to the connection's timeout."""
+    try:
+        connection.recv(1, socket.MSG_PEEK)
+    except TimeoutError:
+        return False
+    return True
 
 
 def _receive(connection: socket.socket, into: Buffers) -> tuple[Message, bytearray]:

@@ -11,7 +11,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from zcore._errors import CLOSED, ZcoreError
+from zcore._errors import CLOSED, ZcoreError, is_interrupt, reentry
 from zcore._ranks.collectives import UserCollectives
 from zcore._ranks.coordinator import Coordinator
 from zcore._ranks.exit import leave_at_exit
@@ -23,6 +23,7 @@ from zcore._ranks.threads import engine_thread, using
 from zcore._ranks.whereabouts import Lookout, Whereabouts
 
 _ANSWER_SECONDS = 2.0  # for requests that need no work
+_LONG_PAUSE = 30.0  # seconds for which native code may keep a living rank's threads from running
 _WATCH_SECONDS = 0.1
 _LOOKING_THREADS = 64
 
@@ -70,7 +71,8 @@ class Party:
         self.device, self._process = device, os.getpid()
         self._leaving: threading.Thread | None = None
         self.collectives = UserCollectives(group)
-        self._lookout = Lookout(threading.get_ident(), self.collectives)
+        self.lookout = Lookout(self.collectives)
+        self._meeting: str | None = None  # that the holder of the lock is in
         self._stopped = threading.Event()
         self._watchdog = engine_thread(device, self._watch)
         store = group.get_group_store()
@@ -95,7 +97,10 @@ class Party:
             self.wait_for_queued()
         with self.lock, contextlib.ExitStack() as afterwards:
             self.check()
-            afterwards.callback(setattr, self, "_awaited", None)
+            if self._meeting is not None:
+                raise reentry(request.subject, f"a wait for {self._meeting}")
+            afterwards.callback(vars(self).update, _awaited=None, _meeting=None)
+            self._meeting = request.subject
             if request.kind == Kind.EXIT or (request.kind > Kind.BACKWARD and not request.passive):
                 self._awaited = request.subject
             while True:
@@ -154,12 +159,15 @@ class Party:
             raise ZcoreError(f"{subject} failed on {contrast(errors, ': ')}")
 
     @contextlib.contextmanager
-    def irreversible(self, subject: str) -> Iterator[None]:
-        """Run this rank's part of joint work. An error leaves the ranks out of step, so it ends the engine."""
+    def irreversible(self, subject: str, transient: bool = False) -> Iterator[None]:
+        """Run this rank's part of joint work. An error leaves the ranks out of step, so it ends the engine.
+
+        Work that is `transient` changes no weight or optimizer state, so a lone rank survives an interrupt in it.
+        """
         try:
             yield
         except BaseException as error:
-            if self._failure or self.closed:
+            if self._failure or self.closed or (transient and self._survives(error)):
                 raise
             lost = isinstance(error, Unreachable) or _is_transport_error(error)
             reason = self._diagnose() if lost else f"rank {self.rank} raised {error!r} during {subject}"
@@ -185,6 +193,18 @@ class Party:
         self.locate_all(range(self.size))  # which tells them the reason, before they see their transfers fail
         self.on_break()
         return error
+
+    def interrupted(self, error: BaseException) -> bool:
+        """An interrupt has left the engine's code. Returns whether the engine can go on, and otherwise stops it."""
+        self._awaited = self._meeting = None
+        if self.closed or self._failure:
+            return False
+        if self._coordinator is not None and self._survives(error):
+            self._coordinator.forget_arrivals()
+            return True
+        self._fail(f"rank {self.rank} raised {error!r} inside the engine")
+        self.on_break()
+        return False
 
     def check(self) -> None:
         if self.closed:
@@ -222,6 +242,9 @@ class Party:
         while self.on_close:
             self.on_close.pop()()
 
+    def _survives(self, error: BaseException) -> bool:
+        return self.size == 1 and is_interrupt(error)
+
     def _tell_member(self, action: Callable[[Member], Any]) -> Any:
         return None if (member := self.member()) is None else action(member)
 
@@ -242,13 +265,24 @@ class Party:
             if self._coordinator:
                 return self._coordinator.arrive(0, request)
             # Rank 0 keeps the time. This limit is for when rank 0 itself is frozen.
-            limit = self.timeout * (1000 if request.kind == Kind.EXIT else 1) + 2 * _ANSWER_SECONDS
-            return Answer(**self.links.call(0, "meet", attrs.asdict(request, recurse=False), timeout=limit)[0])
+            # A rank that leaves waits for as long as others work, so it asks now and then whether rank 0 lives.
+            limit = self.timeout + 2 * _ANSWER_SECONDS
+            lives = self._rank_zero_answers if request.kind == Kind.EXIT else None
+            message = attrs.asdict(request, recurse=False)
+            return Answer(**self.links.call(0, "meet", message, timeout=limit, lives=lives)[0])
         except Unreachable as error:
             return Answer(verdict=Verdict.ALONE, error=str(error), fatal=True)
         except BaseException as error:
-            self._fail(f"rank {self.rank} raised {error!r} while it waited for {request.subject}")
+            if not self._survives(error):
+                self._fail(f"rank {self.rank} raised {error!r} while it waited for {request.subject}")
             raise
+
+    def _rank_zero_answers(self) -> bool:
+        try:
+            self.links.call(0, "fail", {"reason": None}, timeout=min(self.timeout, _LONG_PAUSE))
+        except ZcoreError:
+            return False
+        return True
 
     def _fail(self, reason: str, subject: str | None = None) -> str:
         """Stop the engine on all ranks, and return the message for this one."""
@@ -299,7 +333,7 @@ class Party:
         if rank == self.rank:
             if awaited := self._awaited:
                 return Whereabouts(f"waits for {awaited}", activity=self.activity, needs_everyone=True)
-            place = self._lookout.look(self.activity)
+            place = self.lookout.look(self.activity)
             return attrs.evolve(
                 place, failure=self._failure, progress=self._tell_member(lambda member: member.progress())
             )

@@ -98,7 +98,7 @@ def machine_name() -> str:
 def _my_seat(store: dist.Store, device: torch.device) -> Seat:
     host = [machine_name(), socket.gethostname()]
     with contextlib.suppress(OSError):
-        host.append(os.readlink("/proc/self/ns/net"))
+        host.append(str(os.stat("/proc/self/ns/net").st_ino))
     address = network.gloos_address() or network.outward_address(_known_hosts(store))
     return Seat(_digest(host), None if device.type == "cpu" else _digest(_device_name(device)), address)
 

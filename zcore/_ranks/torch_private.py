@@ -42,7 +42,7 @@ def all_groups() -> list[dist.ProcessGroup]:
 
 
 def abort_group(group: dist.ProcessGroup) -> None:
-    """End its unfinished collectives, and forget it unless it is the default group, which torch would not take alone."""
+    """End its unfinished collectives, and forget it. torch would forget the default group only with all others."""
     if group is dist.group.WORLD:
         group.abort()
         return

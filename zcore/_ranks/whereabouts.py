@@ -1,8 +1,9 @@
-"""What a rank's main thread is doing, as seen from another of its threads."""
+"""What a rank's training thread is doing, as seen from another of its threads."""
 
 import dis
 import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from traceback import walk_stack
@@ -48,13 +49,17 @@ class Whereabouts:
 class Lookout:
     """Describes one thread, at once: a rank that asks is kept from its meeting until it has the answer."""
 
-    def __init__(self, thread: int, collectives: UserCollectives) -> None:
-        self._thread, self._collectives = thread, collectives
+    def __init__(self, collectives: UserCollectives) -> None:
+        self.thread = threading.current_thread()
+        """The one that trains. Once it has ended, the main thread is described."""
+        self._collectives = collectives
         self._last_seen: tuple[object, float] = None, 0.0  # in which `wait()`, and since when
 
     def look(self, activity: int) -> Whereabouts:
         blocking, queued = self._collectives.blocking(), self._collectives.queued()
-        frame = sys._current_frames().get(self._thread)
+        frame = sys._current_frames().get(
+            (self.thread if self.thread.is_alive() else threading.main_thread()).ident or 0
+        )
         if frame is None:
             return Whereabouts("has ended", activity=activity, queued=queued)
         call, blocked_on = "", list[int]()

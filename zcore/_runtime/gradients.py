@@ -12,6 +12,7 @@ import torch.distributed as dist
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._ranks.meetings import Kind, Request
+from zcore._runtime.gate import access, change
 from zcore._runtime.units import Unit, Weight
 from zcore._settings import DTYPES
 from zcore._strategies.sharding import Wait
@@ -36,6 +37,7 @@ def on_gradient(parameter: PagedTensor) -> None:
 class Gradients:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
+        self.gate = runtime.gate
         self._travel_dtype = DTYPES[runtime.settings.reduce_dtype]
         self._touched: set[int] = set()
         self._holding: set[Weight] = set()  # those with an unreduced gradient
@@ -47,6 +49,7 @@ class Gradients:
         self._written = torch.Event(runtime.device) if on_device else None
         self._stream = torch.Stream(runtime.device) if on_device else None
 
+    @change("a backward pass")
     def arrive(self, weight: Weight, gradient: torch.Tensor) -> None:
         runtime = self._runtime
         runtime.party.check()
@@ -65,14 +68,14 @@ class Gradients:
             # Rows are added in place only once autograd has let go of the gradient.
             current.gradient_arrived(weight, may_wait=weight.rows is not None)
         if runtime.shelf.is_crowded():  # deliveries wait on the host, whatever tier their gradients belong in
-            with runtime.party.lock, runtime.joint_work("the gradients"):
+            with runtime.party.lock, runtime.joint_work("the gradients", transient=True):
                 self._take_deliveries()
 
     def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
         """Add a gradient to what this rank has yet to send. One that covers other ranks' parts is sent at once."""
         gradient, data = plain(gradient) if isinstance(gradient, PagedTensor) else gradient, weight.data
-        self._touched.add(weight.index)
         self._unsettled = True
+        self._touched.add(weight.index)
         with private.unobserved():
             gradient, layout = gradient if gradient.layout is torch.strided else gradient.to_dense(), data.part.layout
             if gradient.shape != layout.shape:
@@ -85,6 +88,7 @@ class Gradients:
         self._holding.add(weight)
         self._mark_written()
 
+    @change("a backward pass")
     def hold_rows(self, weight: Weight, rows: torch.Tensor) -> None:
         """Likewise for a sparse gradient, which is added when the rest is sent."""
         self._touched.add(weight.index)
@@ -118,8 +122,9 @@ class Gradients:
         for weight in sorted(self._holding, key=lambda weight: weight.index):
             self.deliver(weight)
 
+    @access("a read of a gradient")
     def get(self, weight: Weight) -> torch.Tensor | None:
-        self.settle()
+        self.settle(weight)
         if weight.grad is not None and weight.grad_tensor is None:
             weight.grad_tensor = paged(weight.grad)
         return weight.grad_tensor
@@ -147,16 +152,38 @@ class Gradients:
             yield
             self._stream.record_event().synchronize()  # unlike a stream's own method, this lets other threads run
 
-    def settle(self, passive: bool = False) -> None:
-        """Wait until every rank's backwards so far are in the shards."""
+    @access("a read of a gradient")
+    def settle(self, weight: Weight | None = None) -> None:
+        """Wait until every rank's backwards so far are in the shards.
+
+        An interrupt just before the engine's hook leaves a gradient with autograd. That of `weight` is taken first.
+        """
         party = self._runtime.party
-        if self._unsettled and not passive:
+        if weight is not None and not private.in_backward():
+            left = take_local_gradient(weight.parameter)
+            if left is not None:
+                self.hold(weight, left)
+        if self._unsettled:
             self._runtime.passes.end()
             party.wait_for_queued()
-        if self._unsettled or passive:
             with party.lock:
-                if self._unsettled or passive:  # a stand-in may just have done it
-                    party.meet(Request(kind=Kind.GRADIENTS, subject="the gradients", passive=passive))
+                if self._unsettled:  # a stand-in may just have done it
+                    party.meet(Request(kind=Kind.GRADIENTS, subject="the gradients"))
+
+    def stand_in(self) -> None:
+        """Settle on behalf of the leading thread, which is blocked and may hold the gate."""
+        self._runtime.party.meet(Request(kind=Kind.GRADIENTS, subject="the gradients", passive=True))
+
+    def recount(self) -> None:
+        """After an interrupt, trust the weights' own records over the lists of them."""
+        weights = self._runtime.weights
+        self._holding = {weight for weight in weights if weight.unreduced is not None or weight.rows is not None}
+        self._touched |= {weight.index for weight in weights if weight.pending is not None or weight in self._holding}
+        self._unsettled |= bool(self._touched)
+
+    def require_unspoiled(self, weights: Sequence[Weight]) -> None:
+        if (weight := next(filter(_is_spoiled, weights), None)) is not None:
+            raise ZcoreError(f"An interrupt has spoiled the gradient of {weight.name}. Call zero_grad(), and go on.")
 
     def describe(self, request: Request) -> None:
         request.touched = f"{sum(1 << index for index in self._touched):x}"
@@ -169,6 +196,9 @@ class Gradients:
         """
         runtime, mask = self._runtime, int(touched, 16)
         weights = [weight for weight in runtime.weights if mask >> weight.index & 1]
+        before = [_is_spoiled(weight) for weight in weights]
+        for weight in weights:
+            weight.spoiled = True  # until they are in their shards
         if anyone_holds:
             self._reduce_all(weights)
         self._take_deliveries()
@@ -183,6 +213,8 @@ class Gradients:
                 weight.finite = _is_finite(weight.grad, on_host=only_copying)
         for weight in runtime.weights:
             weight.pending = None
+        for weight, spoiled in zip(weights, before, strict=True):
+            weight.spoiled = spoiled
         self._any_since_step |= bool(weights)
         self._touched.clear()
         self._unsettled = False
@@ -201,18 +233,24 @@ class Gradients:
         store.is_gradient = True
         return store
 
+    @change("clip_grad_norm_")
     def clip(self, weights: Sequence[Weight], max_norm: float, norm_type: float) -> torch.Tensor:
         runtime = self._runtime
         self.settle()
+        self.require_unspoiled(weights)
         facts = {"max_norm": max_norm, "norm_type": norm_type}
         with runtime.together("clip_grad_norm_", lambda: facts | self.facts(weights), GRADIENT_ADVICE):
-            stores = [weight.grad for weight in weights if weight.grad is not None]
-            norm = self._norm(stores, norm_type)
+            norm = self._norm([weight.grad for weight in weights if weight.grad is not None], norm_type)
             coefficient = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-            for store in stores:
-                runtime.pager.forget(store)
-                store.cell.factor = coefficient * store.cell.factor
+            for weight in weights:
+                self.multiply(weight, coefficient)
         return norm
+
+    def multiply(self, weight: Weight, factor: float | torch.Tensor) -> None:
+        """Scale a weight's gradient, if it has one, with no pass over memory. All ranks do so together."""
+        if (store := weight.grad) is not None:
+            self._runtime.pager.forget(store)
+            store.cell.factor = factor * store.cell.factor
 
     def facts(self, weights: Sequence[Weight]) -> dict[str, str]:
         """Tells whether all ranks have kept, cleared and replaced the same gradients."""
@@ -240,8 +278,8 @@ class Gradients:
 
     def _take_deliveries(self) -> None:
         deliveries = self._runtime.shelf.take_deliveries()
-        for index in sorted(deliveries):
-            weight, part = self._runtime.weights[index], deliveries.pop(index)
+        for weight in [weight for weight in self._runtime.weights if weight.index in deliveries] if deliveries else ():
+            part = deliveries.pop(weight.index)
             padding = weight.data.shard_numel - len(part)
             self._accumulate(weight, torch.cat([part, part.new_zeros(padding)]) if padding else part)
         self._mark_written()
@@ -283,8 +321,14 @@ class Gradients:
             weight.pending = self.new_store(weight, shard, factor)
         else:
             runtime.pager.forget(store)
+            spoiled = _is_spoiled(weight)
+            weight.spoiled, store.zeroed = True, False
             store.cell.add(shard, factor)
-            store.zeroed = False
+            weight.spoiled = spoiled
+
+
+def _is_spoiled(weight: Weight) -> bool:
+    return weight.spoiled and (store := weight.grad or weight.pending) is not None and not store.zeroed
 
 
 def _is_finite(store: Store, on_host: bool = False) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from zcore import _torch_private as private
 from zcore._errors import FORKED, ZcoreError
+from zcore._runtime.gate import access, change
 from zcore._runtime.units import Unit
 from zcore._strategies.sharding import fresh
 from zcore._strategies.tiers import HOST, MemorySlot
@@ -45,11 +46,18 @@ def _is_its_own_whole(store: Store) -> bool:
 class Pager:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime, self._links, self._groups = runtime, runtime.party.links, runtime.groups
+        self.gate = runtime.gate
         self._window: dict[Residence, None] = {}  # the least recently used first
         self._latest: Residence | None = None
         self._watched: dict[Store, int] = {}
 
+    @access("a read of a weight")
     def read(self, store: Store) -> torch.Tensor:
+        return self._read(store)
+
+    def _read(self, store: Store) -> torch.Tensor:
+        if self._runtime.handed_out.copies and not self._runtime.passes.running():
+            self._runtime.handed_out.check(store.exact)
         if store.unfilled or self._links.inherited or self._groups.aborted:
             self._require_readable(store)
         if store.is_gradient:
@@ -65,20 +73,24 @@ class Pager:
                 self._latest = residence
         return whole
 
+    @access("a read of a weight")
     def hand_out(self, store: Store) -> None:
-        self.read(store)
+        self._read(store)
         if store.residence is not None:
             store.residence.handed_out = _moment()
 
+    @access("a read of a weight")
     def watch(self, source: Source) -> None:
         """Note values whose address was taken outside a pass, where native code may well write to it."""
         if isinstance(source, Store) and source not in self._watched and not self._runtime.passes.running():
             self._watched[source] = checksum(source.read())
             self.hand_out(source)
 
+    @access("a read of a weight")
     def exact_copy(self, store: Store, device: torch.device | None = None) -> torch.Tensor:
         """A store's values in fresh flat memory, never by way of a lossy strategy."""
-        self._runtime.shelf.require_whole()
+        self._runtime.shelf.require_at_rest(f"a read of {store.name}")
+        self._runtime.handed_out.check(store.exact)
         self._require_readable(store)
         if store.is_gradient:
             self._runtime.gradients.settle()
@@ -112,10 +124,23 @@ class Pager:
             self._evict(residence)
         self.check_watched()
 
+    def drop(self) -> None:
+        """Let go of all that is paged in, whatever state an interrupt has left the records in."""
+        window, self._window, self._latest = self._window, {}, None
+        stores = [store for residence in window for store in residence.stores]
+        for weight in self._runtime.weights:
+            for store in filter(None, (weight.data, weight.data.part, weight.data.master, weight.grad)):
+                stays = store is weight.data.part and weight.unit.always_whole and store.residence is None
+                stores += [] if stays else [store]
+        for store in stores:
+            store.hide()
+            store.residence = None
+
     def check_watched(self) -> None:
         for store in list(self._watched):
             self._check_unwritten(store)
 
+    @access("an eviction")
     def release(self, chosen: Callable[[Unit], bool]) -> bool:
         """Let go of some units early, unless native code is about to read them. Returns whether there were any."""
         now, before = _moment(), len(self._window)
@@ -125,16 +150,18 @@ class Pager:
                 self._evict(residence)
         return len(self._window) < before
 
-    def pin(self, unit: Unit) -> None:
-        unit.pins += 1
-        if unit.pins == 1 and not unit.always_whole:
-            for store in unit.stores:
+    @change("engine.gathered")
+    def pin(self, units: Sequence[Unit]) -> None:
+        for unit in units:
+            unit.pins += 1
+            for store in unit.stores if unit.pins == 1 and not unit.always_whole else ():
                 self.forget(store)
 
-    def unpin(self, unit: Unit) -> None:
-        unit.pins -= 1
-        if not unit.pins and not unit.always_whole:
-            for store in unit.stores:
+    @access("engine.gathered")
+    def unpin(self, units: Sequence[Unit]) -> None:
+        for unit in units:
+            unit.pins -= 1
+            for store in () if unit.pins or unit.always_whole else unit.stores:
                 self.forget(store)
 
     def refresh(self, stores: Iterable[Store]) -> None:

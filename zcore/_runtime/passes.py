@@ -1,8 +1,16 @@
-"""Opens and closes passes, and learns their schedules from one step to the next."""
+"""Opens and closes passes, and learns their schedules from one step to the next.
+
+Note: threads
+One thread leads: the last to have prepared a model, run a forward pass with gradients, or stepped. Only its calls, and
+autograd's, open and follow passes, so that every rank issues the same collectives in the same order. Any other thread
+is a bystander, such as one that evaluates meanwhile. It reads weights by the served path, which needs no other rank's
+consent.
+"""
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +18,7 @@ import torch
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._ranks.meetings import Kind, Request, Verdict
+from zcore._runtime.gate import access
 from zcore._runtime.schedule import Entry, Pass
 from zcore._runtime.units import Unit
 
@@ -23,9 +32,17 @@ _ROOM_TO_END = 6  # units: two gathers in flight, each with its shards and a buc
 _REMEMBERED = 256  # forward passes since the last backward
 
 
+class _Bystander(threading.local):
+    """What each thread has of its own."""
+
+    outermost: object = None
+    """The module whose call it is in, if it is running a forward pass without leading."""
+
+
 class Passes:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
+        self.gate, self._lookout, self.bystander = runtime.gate, runtime.party.lookout, _Bystander()
         self._open: tuple[Pass, str | None] | None = None  # with the name that it is learned under
         self._learned: dict[str, list[Entry]] = {}
         self._number = 0  # of the open pass's meeting
@@ -39,10 +56,23 @@ class Passes:
         self._backwards = 0
 
     def running(self) -> bool:
-        return self.in_forward or private.in_backward()
+        """Whether this thread is in a forward or a backward."""
+        return (self.in_forward and self.leads()) or private.in_backward() or self.bystander.outermost is not None
 
+    def leads(self) -> bool:
+        return threading.get_ident() == self._lookout.thread.ident
+
+    def take_the_lead(self, wanted: bool) -> bool:
+        """Returns whether this thread leads now. It takes over if that is `wanted` between forwards, or none leads."""
+        if not self._lookout.thread.is_alive() or (wanted and not self.in_forward):
+            self._lookout.thread = threading.current_thread()
+        return self.leads()
+
+    @access("a pass")
     def current(self) -> Pass | None:
         """The open pass. Nothing announces a backward, so its first need opens it."""
+        if not (self.leads() or private.in_backward()):
+            return None
         if self._cut_short:
             self.end()
         if self._open is None and private.in_backward():
@@ -70,10 +100,12 @@ class Passes:
         if not torch.is_grad_enabled():  # otherwise backward starts with what forward used last
             self._runtime.pager.clear()
 
+    @access("engine.gathered")
     def gather(self, units: Sequence[Unit]) -> None:
         """Page in units, in a pass of their own unless one is running."""
-        own = not self.running()
+        own = not self.running() and self.take_the_lead(wanted=False)
         if own:
+            self.end()
             self._begin_gathering(f"the gathering of units {[unit.index for unit in units[:1]]}+{len(units)}", units)
         try:
             for unit in units:
@@ -103,6 +135,11 @@ class Passes:
 
     def forget_schedules(self) -> None:
         self._learned.clear()
+        self._forwards = [(name, units) for name, units in self._forwards if set(units) <= set(self._runtime.units)]
+
+    def drop(self) -> None:
+        """Give up the open pass without finishing it, which only a lone rank can."""
+        self._open, self._cut_short, self.in_forward = None, False, False
 
     def help_with(self, schedule: Sequence[Entry]) -> None:
         """Take part in a pass that only other ranks are running."""
@@ -131,6 +168,7 @@ class Passes:
         self._cut_short = False
         if self._open is not None:
             current, subject = self._open
+            current.require_idle("a call that ends a pass")
             try:
                 self._runtime.party.check()
                 trace = current.finish()
@@ -172,21 +210,21 @@ class Passes:
         self._backwards += 1
 
         def finish() -> None:
-            if self._open is not None and self._open[0] is current():
-                self.end()
-                self._runtime.pager.clear()
+            self._end_backward(current)
 
         def abandon() -> None:
             with contextlib.suppress(ZcoreError):  # the engine has stopped, and says so at its next use
-                if self._open is not None and self._open[0] is current() and self._has_room_to_end():
-                    finish()
-
-        def callback() -> None:
-            finish()
+                self._end_backward(current, failed=True)
 
         # A backward that raises drops its callbacks uncalled. The other ranks still need this one's collectives.
-        weakref.finalize(callback, abandon).atexit = False
-        private.after_backward(callback)
+        weakref.finalize(finish, abandon).atexit = False
+        private.after_backward(finish)
+
+    @access("a backward pass")
+    def _end_backward(self, backward: Callable[[], Pass | None], failed: bool = False) -> None:
+        if self._open is not None and self._open[0] is backward() and (not failed or self._has_room_to_end()):
+            self.end()
+            self._runtime.pager.clear()
 
     def _guess_backward(self) -> list[Entry]:
         if self._backwards > 1:

@@ -7,6 +7,7 @@ import attrs
 import torch
 
 from zcore import _torch_private as private
+from zcore._runtime.gate import access
 from zcore._runtime.graph import tensors_of
 from zcore._runtime.units import Unit
 from zcore._strategies.placement import Period
@@ -28,7 +29,7 @@ class _Visit:
 class Periods:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        self.followed = False
+        self.gate, self.followed = runtime.gate, False
         self._open: list[_Visit] = []
         self._latest: tuple[_Visit, int] | None = None
 
@@ -64,6 +65,7 @@ class Periods:
                 visit.backward = private.backward_number()
                 self._start(visit)
 
+    @access("a pass")
     def _start(self, visit: _Visit) -> None:
         runtime, latest, self._latest = self._runtime, self._latest, (visit, private.backward_number())
         before = latest[0] if latest and latest[1] == self._latest[1] else visit

@@ -1,6 +1,7 @@
 """The parts of an engine, and what they share. Every paged tensor keeps it alive."""
 
 import contextlib
+import itertools
 import math
 import weakref
 from collections.abc import Iterator, Mapping
@@ -11,10 +12,14 @@ import torch
 import torch.distributed as dist
 
 from zcore import _torch_private as private
+from zcore._errors import Warnings
 from zcore._ranks.groups import Groups
 from zcore._ranks.meetings import Answer, Kind, Request, Verdict
 from zcore._ranks.party import Facts, Party
+from zcore._runtime.finalizers import keep_interrupts
+from zcore._runtime.gate import Gate
 from zcore._runtime.gradients import Gradients
+from zcore._runtime.handed_out import HandedOut
 from zcore._runtime.initializer import Initializer
 from zcore._runtime.loss_scale import LossScale
 from zcore._runtime.pager import Pager
@@ -31,7 +36,7 @@ from zcore._strategies.sharding import Allocator, ShardingStrategy, fresh
 from zcore._strategies.tiers import Tier
 from zcore._strategies.topology import Mesh, TopologyStrategy
 from zcore._tensors.sharded import ShardedTensor
-from zcore._tensors.store import Holders, Store
+from zcore._tensors.store import Holders
 from zcore._tiers.device_memory import DeviceMemory
 from zcore._tiers.interceptor import Interceptor
 from zcore._tiers.mover import Mover
@@ -63,9 +68,12 @@ class Runtime:
         self.units: list[Unit] = []
         self.weights: list[Weight] = []
         self.models: dict[torch.nn.Module, Any] = {}
-        self.handed_out: weakref.WeakKeyDictionary[Store, Any] = weakref.WeakKeyDictionary()  # by state_dict()
+        self.model_numbers, self.weight_numbers = itertools.count(), itertools.count()  # a release frees none of them
+        self.gate = Gate(self._interrupted)
+        self.handed_out = HandedOut()
         self.optimizers = 0
         self.owned_state: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers, whose state goes at close
+        self.warnings = Warnings()
         self.pool = Pool()
         self.shelf = Shelf(party, self.device)
         self.loss_scale = LossScale(settings.precision == "fp16")
@@ -80,6 +88,7 @@ class Runtime:
         self.placer = Placer(self)
         self._holders: dict[Mesh, Holders] = {}
         party.member = weakref.ref(self)
+        keep_interrupts()
         party.on_close += [self.pool.close, self.transfers.pinned.close, self.shelf.close]
         if groups.queue_collectives():
             party.on_stop.insert(0, self.shelf.finish_published)
@@ -103,8 +112,8 @@ class Runtime:
                 yield
 
     @contextlib.contextmanager
-    def joint_work(self, subject: str) -> Iterator[None]:
-        with self.party.irreversible(subject), private.unobserved():
+    def joint_work(self, subject: str, transient: bool = False) -> Iterator[None]:
+        with self.party.irreversible(subject, transient), private.unobserved():
             yield
 
     def holders(self, mesh: Mesh) -> Holders:
@@ -140,12 +149,20 @@ class Runtime:
         self.party.finish_leaving()
         self.pager.clear()
         for weight in self.weights:
-            weight.data.hide()
-            weight.data.part.hide()
-            weight.data.exact.unedited = None
-            weight.unreduced = weight.rows = weight.pending = weight.grad = weight.grad_tensor = None
+            weight.drop_memory()
+        self.handed_out.copies.clear()
         for optimizer in self.owned_state:
             optimizer.state.clear()
+
+    def _interrupted(self, error: BaseException) -> None:
+        """See the note on re-entry and interrupts."""
+        if self.party.interrupted(error):
+            if self.device.type != "cpu":
+                torch.accelerator.synchronize(self.device)  # before the buffers of unfinished transfers are dropped
+            self.passes.drop()
+            self.pager.drop()
+            self.gradients.recount()
+            self.shelf.free_all_dropped()
 
     # What a party asks of its member.
 
@@ -160,7 +177,7 @@ class Runtime:
             with self.gradients.aside(passive):
                 self.gradients.deliver_all()
         elif answer.kind == Kind.GRADIENTS:
-            with self.gradients.aside(passive), self._publishing("the gradients"):
+            with self.gradients.aside(passive), self._publishing("the gradients", transient=True):
                 touched, anyone_holds = answer.value
                 self.gradients.attend(touched, anyone_holds, only_copying=passive)
         elif answer.verdict == Verdict.HELP:
@@ -170,7 +187,7 @@ class Runtime:
         if overdue is not None:
             self.passes.catch_up(*overdue)
         else:
-            self.gradients.settle(passive=True)
+            self.gradients.stand_in()
 
     def overdue(self) -> list[int] | None:
         return self.passes.overdue() if self.device.type == "cpu" else None  # a device's host never waits there
@@ -182,9 +199,9 @@ class Runtime:
         self.passes.end()
 
     @contextlib.contextmanager
-    def _publishing(self, subject: str) -> Iterator[None]:
+    def _publishing(self, subject: str, transient: bool = False) -> Iterator[None]:
         try:
-            with self.joint_work(subject):
+            with self.joint_work(subject, transient):
                 yield
         finally:
             self.shelf.publish(self.party.number)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from zcore._errors import reentry
 from zcore._runtime.units import Unit, Weight
 from zcore._strategies.sharding import Wait
 from zcore._tiers.transfers import Gathered
@@ -62,7 +63,7 @@ class Pass:
         self._strayed: int | None = None  # the place of the last gather, if it was wanted out of turn
         self._trace: dict[object, Entry] = {}  # in order of use; a unit's reduce moves to its latest gradient
         self._visits: dict[Unit, object] = {}  # the key of each unit's latest reduce there
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._busy_since: float | None = None
 
     def start(self) -> None:
@@ -72,6 +73,7 @@ class Pass:
 
     def take(self, unit: Unit) -> list[torch.Tensor] | None:
         """A unit's whole weights, if the schedule has them."""
+        self.require_idle(f"a read of {unit.name}")
         self._trace[object()] = [unit.index]
         places = self._gathers_of[unit.index]
         if not places:
@@ -108,6 +110,11 @@ class Pass:
                     self._issue_through(min(behind))
                 self._issue_ready()
 
+    def require_idle(self, doing: str) -> None:
+        with self._lock:  # so that only this thread's own work is seen
+            if self._busy_since is not None:
+                raise reentry(doing, "a transfer")
+
     def overdue(self) -> int | None:
         """How much this rank has issued, if it has been waiting for a while. Called from another thread."""
         since = self._busy_since
@@ -131,7 +138,7 @@ class Pass:
 
     @contextlib.contextmanager
     def _working(self, subject: str) -> Iterator[None]:
-        with self._lock, self._runtime.joint_work(subject):
+        with self._lock, self._runtime.joint_work(subject, transient=True):
             self._busy_since = time.monotonic()
             try:
                 yield

@@ -13,19 +13,17 @@ import io
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from zcore import _torch_private as private
-from zcore._errors import ZcoreError
+from zcore._errors import ZcoreError, reentry
 from zcore._ranks.links import Buffers, Message
 from zcore._ranks.party import Party
 from zcore._strategies.tiers import HOST
 from zcore._tensors.layout import bytes_of
-from zcore._tensors.paged import PagedTensor, over
-from zcore._tensors.store import Cell, Holders, Parked, Store
+from zcore._tensors.store import Cell, Holders, Store
 
 _APART = 1 << 26  # bytes of delivered gradients that are kept apart by sender, to be summed in a repeatable order
 _FINISHING = 10.0  # seconds that the device gets for the last joint change, once the engine has stopped
@@ -36,9 +34,11 @@ class Shelf:
         self._party, self._device = party, device
         self._cells: dict[str, Cell] = {}
         self._dropped: deque[str] = deque()  # appended to by destructors, in any thread
+        self._reported: set[str] = set()  # as dropped, and not yet freed
+        self._updating: str | None = None
         self._serial = (0, 0)
         self._torn: str | None = None
-        self.parcels: dict[str, Any] = {}  # optimizer state that one rank owns whole
+        self.parcels: dict[str, Callable[[], Any]] = {}  # each packs optimizer state that this rank owns whole
         self._inbox: dict[int, dict[int, torch.Tensor]] = {}  # by weight, then by sender
         self._inbox_bytes = 0
         # A request names the last joint change that its sender made, and waits until this rank has made it too.
@@ -62,11 +62,21 @@ class Shelf:
         self._dropped.append(key)
 
     def take_dropped(self) -> list[str]:
-        return [self._dropped.popleft() for _ in range(len(self._dropped))]
+        keys = list(self._dropped)
+        self._reported.update(keys)
+        for _ in keys:
+            self._dropped.popleft()
+        return keys
 
     def free(self, keys: Sequence[str]) -> None:
         for key in keys:
-            del self._cells[key]
+            self._cells.pop(key, None)
+            self._reported.discard(key)
+
+    def free_all_dropped(self) -> None:
+        """For a lone rank, whose meeting about them may have been interrupted."""
+        self.take_dropped()
+        self.free(list(self._reported))
 
     def publish(self, number: float) -> None:
         """Announce that this rank has done its part of a meeting."""
@@ -77,12 +87,21 @@ class Shelf:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
+    def updating(self, subject: str) -> Iterator[None]:
         try:
+            self._updating = subject
             yield
+            self._updating = None
         except BaseException as error:
+            self._updating = None
             self._torn = f"A step was left half-applied by {error!r}, so the model cannot be read or saved."
             raise
+
+    def require_at_rest(self, doing: str) -> None:
+        """For this rank's own reads. Those of other ranks wait for the update to be published."""
+        self.require_whole()
+        if self._updating is not None:
+            raise reentry(doing, self._updating)
 
     def require_whole(self) -> None:
         if self._torn:
@@ -117,7 +136,7 @@ class Shelf:
 
     def fetch(self, stores: Sequence[Store], into: Sequence[torch.Tensor]) -> None:
         """Read whole tensors that have the same holders into flat host memory. No other rank need take part."""
-        self.require_whole()
+        self.require_at_rest(f"a read of {stores[0].name}")
         holders = stores[0].holders
         for index, rank in enumerate(holders.row):
             parts = [flat[store.held_by(index)] for store, flat in zip(stores, into, strict=True)]
@@ -179,7 +198,7 @@ class Shelf:
     def _on_parcel(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         file = io.BytesIO()
         with self._caught_up(request):
-            torch.save(private.tree_map_only(torch.Tensor, _copied_to_host, self.parcels.get(request["key"])), file)
+            torch.save(self.parcels.get(request["key"], lambda: None)(), file)
         return {}, [file.getbuffer()]
 
     def _on_deliver(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
@@ -196,15 +215,3 @@ class Shelf:
             else:
                 parts[sender] = part
                 self._inbox_bytes += part.nbytes
-
-
-def _copied_to_host(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, PagedTensor) and isinstance(source := tensor._zcore_source, Parked):
-        return over(tensor, source.cell.look() if source.whole is None else source.whole.cpu()).clone()
-    if tensor.is_cpu or tensor.layout != torch.strided:
-        return tensor
-    # Its whole storage, since packing a tensor with gaps would take a kernel.
-    storage = tensor.untyped_storage().cpu()
-    return torch.empty(0, dtype=tensor.dtype, device=HOST).set_(
-        storage, tensor.storage_offset(), tensor.shape, tensor.stride()
-    )

@@ -33,6 +33,15 @@ class Weight(ShardedParam):
         self.pending: Store | None = None
         self.grad_tensor: torch.Tensor | None = None  # what the user sees of `grad`
         self.finite: torch.Tensor | None = None  # under fp16: whether this rank's shard of `grad` has not overflowed
+        self.shows_master = False  # under "bf16-mixed": the parameter is its fp32 master, and only casts use `data`
+        self.spoiled = False  # an interrupt has left its gradient neither as it was nor as it should be
+
+    def drop_memory(self) -> None:
+        """Of all but its shards."""
+        for store in (self.data, self.data.part, self.data.exact):
+            store.hide()
+        self.data.exact.unedited = None
+        self.unreduced = self.rows = self.pending = self.grad = self.grad_tensor = None
 
 
 @attrs.define(eq=False)

@@ -46,7 +46,7 @@ class EngineWorld:
         # On a device, the block's collectives would queue behind a gather that one of these ranks has yet to issue.
         for progress, _ in notes:
             runtime.passes.catch_up(*progress)
-        with runtime.joint_work(subject):
+        with runtime.joint_work(subject, transient=True):
             yield [value for _, value in notes]
 
 

@@ -1,16 +1,17 @@
 """Carries writes to paged tensors back to the shards. Every rank must make the same ones."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
 from zcore._ranks.meetings import name_ranks
+from zcore._runtime.gate import change
 from zcore._runtime.units import Weight
 from zcore._runtime.weights import ensure_master, remember_unedited, with_low_bits, working_store
-from zcore._tensors.dispatch import Arguments, Keywords, substitute, tensors_in
+from zcore._tensors.dispatch import Arguments, Keywords, is_blank_for, substitute, tensors_in
 from zcore._tensors.layout import Layout, checksum
 from zcore._tensors.paged import PagedTensor, over, plain, real, repoint, whole_store
 from zcore._tensors.store import Copy, Part, Source, Store
@@ -28,8 +29,10 @@ _ADVICE = "Every rank must make the same writes: seed random ones alike, and ave
 class Writer:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
+        self.gate = runtime.gate
         self._draft: Store | None = None  # inside engine.init(), the one store whose writes are still local
 
+    @change("a write to a sharded tensor")
     def write(
         self, targets: list[torch.Tensor], op: Operator, run: Callable[..., Any], args: Arguments, kwargs: Keywords
     ) -> Any:
@@ -107,9 +110,8 @@ class Writer:
         if old is not None and old is given:
             return
         if weight is not None:
-            shows_master = old is weight.data.master  # as it does while some optimizers step
-            self._assign_weight(weight, value)
-            repoint(tensor, weight.data.exact if shows_master else weight.data)
+            shows_master = old is weight.data.master  # as it does while some optimizers step, too
+            self._assign_weight(weight, value, shows_master)
         elif old is not None and not old.prepared:
             self.commit_draft()
             if given is None or given.prepared:
@@ -122,12 +124,17 @@ class Writer:
         else:
             raise ZcoreError("Only a parameter's .data can be replaced, not that of a view of it. Use copy_().")
 
+    @change("an assignment to a gradient")
     def assign_gradient(self, weight: Weight, value: torch.Tensor | None) -> None:
+        self._assign_gradient(weight, value)
+
+    def _assign_gradient(self, weight: Weight, value: torch.Tensor | None) -> None:
         """`parameter.grad = value`."""
         runtime, data = self._runtime, weight.data
-        runtime.gradients.settle()
+        runtime.gradients.settle(weight)
         if value is None:
-            weight.grad = weight.grad_tensor = weight.finite = None
+            weight.grad_tensor = weight.grad = weight.finite = None
+            weight.spoiled = False
             return
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"assigned grad expected to be a Tensor or None but got {type(value).__name__}")
@@ -138,28 +145,34 @@ class Writer:
             )
         given = whole_store(value)
         if given is not None and given.is_gradient and _aligned(value, data):
-            weight.grad, weight.grad_tensor = given, value
+            weight.grad, weight.grad_tensor, weight.spoiled = given, value, False
             return
         flat = data.layout.flatten(plain(value).to_dense())
         self._require_same(f"an assignment to {weight.name}.grad", flat)
         with runtime.together(f"an assignment to {weight.name}.grad"):
             weight.grad = runtime.shelf.add(runtime.gradients.new_store(weight, runtime.shard_of(flat, data.holders)))
-            weight.grad_tensor = None
+            weight.grad_tensor, weight.spoiled = None, False
 
-    def _assign_weight(self, weight: Weight, value: torch.Tensor) -> None:
+    @change("an assignment to .data")
+    def _assign_weight(self, weight: Weight, value: torch.Tensor, shows_master: bool) -> None:
         runtime, old, given = self._runtime, weight.data, whole_store(value)
-        subject = f"an assignment to {weight.name}.data"
-        if value.dtype not in (old.dtype, weight.exact_dtype) or value.device != old.device:
+        subject, parameter = f"an assignment to {weight.name}.data", cast(PagedTensor, weight.parameter)
+        dtype = weight.exact_dtype if weight.shows_master else old.dtype
+        if value.dtype not in (dtype, weight.exact_dtype) or value.device != old.device:
             raise ZcoreError(
-                f"{weight.name} cannot become {value.dtype} on {value.device} after prepare: it is {old.dtype} on "
+                f"{weight.name} cannot become {value.dtype} on {value.device} after prepare: it is {dtype} on "
                 f"{old.device}. Cast the model before prepare, or use the settings precision and device."
             )
+        if is_blank_for(value, weight):  # from `to_empty()`: any values will do, so it keeps those that it has
+            old.fill()
+            return
         gradient = runtime.gradients.get(weight)
         if given is not None and given.unit is not None and given.holders is old.holders and given.dtype == old.dtype:
             with runtime.together(subject, {"the tensor": given.key}, _ADVICE):
                 weight.data = given
                 given.join(weight.unit)
                 runtime.pager.refresh([given])
+                repoint(parameter, given.exact if shows_master else given)
         else:
             layout = Layout.of(value)
             if not layout.divides_into(parts := old.holders.mesh.parts):
@@ -175,8 +188,9 @@ class Writer:
                     if layout == old.layout:
                         weight.data.exact.unedited = old.master.unedited or old.master.cell
                 runtime.pager.refresh([weight.data])
+                repoint(parameter, weight.data.exact if shows_master else weight.data)
         if gradient is not None and weight.data.layout != old.layout:
-            self.assign_gradient(weight, gradient if gradient.shape == value.shape else None)
+            self._assign_gradient(weight, gradient if gradient.shape == value.shape else None)
 
     def _ensure_master(self, store: Store) -> None:
         """A frozen weight that is updated by hand, as a teacher's is, needs a master as much as a trained one."""

@@ -47,6 +47,9 @@ class ShardingStrategy(abc.ABC):
         """
         return [fresh(size, dtype, device) for size in sizes]
 
+    def free(self, shards: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:  # noqa: B027
+        """A unit has been released, and no rank will read these shards again. Some may not be from `allocate`."""
+
     def written(self, group: dist.ProcessGroup) -> None:  # noqa: B027
         """Called on a group's ranks if its next gather may start while some are still writing to their shards.
 

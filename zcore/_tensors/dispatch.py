@@ -1,5 +1,6 @@
 """Runs operators on paged tensors. How to treat each operator is worked out once."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import torch
 
 from zcore import _torch_private as private
-from zcore._errors import ZcoreError
+from zcore._errors import ZcoreError, is_interrupt
+from zcore._runtime.gate import close_open_blocks
 from zcore._tensors import recurrent
 from zcore._tensors.layout import Layout
 from zcore._tensors.paged import PagedTensor, paged, real, whole_store
-from zcore._tensors.store import Copy
+from zcore._tensors.store import Copy, Store
 from zcore._torch_private import Operator
 
 Arguments = Sequence[Any]
@@ -19,7 +21,7 @@ Keywords = dict[str, Any]
 _Handler = Callable[[Operator, Arguments, Keywords], Any]
 
 _NEED_NO_VALUES = {
-    *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"{kind}_like" for kind in ("zeros", "ones", "full", "rand", "randn", "randint")),
     *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
     "is_same_size",
     "is_pinned",
@@ -28,6 +30,9 @@ _NEED_NO_VALUES = {
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _CHANGE_GEOMETRY = {"resize_", "resize_as_", "set_"}
 _UPDATE_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # their schemas omit the write
+
+_AVERAGE_IN_PLACE = ("add_", "lerp_")
+_SMALL_SHARE = 0.1  # a weight times less than this may well be a term of a moving average
 
 _NESTED = (list, tuple)
 
@@ -38,7 +43,15 @@ def run_operator(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     handler = _handlers.get(op)
     if handler is None:
         handler = _handlers[op] = _choose_handler(op)
-    return handler(op, args, kwargs)
+    try:
+        return handler(op, args, kwargs)
+    except RuntimeError as error:
+        _explain_bytes_of_a_weight(error, op, [*args, *kwargs.values()])
+        raise
+    except BaseException as error:
+        if is_interrupt(error):
+            close_open_blocks(error)
+        raise
 
 
 PagedTensor._run_operator = staticmethod(run_operator)
@@ -63,6 +76,22 @@ def tensors_in(values: Arguments) -> list[torch.Tensor]:
     return found
 
 
+def is_blank_for(tensor: torch.Tensor, weight: object) -> bool:
+    """Whether a tensor came from `empty_like` of this weight's parameter, and has not been touched since."""
+    return getattr(tensor, "_zcore_blank_for", None) == id(weight) and private.is_copy_on_write(tensor)
+
+
+def _explain_bytes_of_a_weight(error: RuntimeError, op: Operator, operands: Arguments) -> None:
+    """An optimizer's state takes the dtype that its weights have during the step, which is that of their masters."""
+    for tensor in tensors_in(operands) if "must match the size" in str(error) else ():
+        store = getattr(tensor, "_zcore_source", None)
+        if isinstance(store, Store) and store.master is not None and not tensor.is_floating_point():
+            raise ZcoreError(
+                f"{op} pairs the bytes of {store.name}, which is {store.dtype}, with those of another tensor: {error}. "
+                'Optimizer state is fp32, like the master. Use precision="bf16-mixed", under which parameters are too.'
+            ) from error
+
+
 def _choose_handler(op: Operator) -> _Handler:
     if not isinstance(op, Operator):
         return _read
@@ -72,6 +101,8 @@ def _choose_handler(op: Operator) -> _Handler:
         return _collective
     if name == "record_stream":
         return _read
+    if name == "empty_like":
+        return _blank
     if name in _NEED_NO_VALUES:
         return _without_values
     if name in _CHANGE_GEOMETRY or torch.Tag.inplace_view in op.tags:
@@ -89,6 +120,8 @@ def _choose_handler(op: Operator) -> _Handler:
     if name == "_cudnn_rnn_flatten_weight":
         return _flatten_recurrent
     handler = functools.partial(_write, written) if written else _read
+    if name.removeprefix("_foreach_") in ("lerp", "mul") and not written:
+        handler = _maybe_averaging
     return functools.partial(_one_at_a_time, handler) if name.startswith("_foreach_") else handler
 
 
@@ -100,6 +133,16 @@ def _read(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 def _without_values(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     with private.no_torch_dispatch():
         return op(*args, **kwargs)
+
+
+def _blank(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """`to_empty()` assigns this to the parameter. Its contents differ between ranks, but nobody has chosen them."""
+    blank = _without_values(op, args, kwargs)
+    if (weight := getattr(args[0], "_zcore_weight", None)) is not None and not blank.is_meta:
+        with contextlib.suppress(RuntimeError):  # not every allocator's memory takes the mark
+            private.make_copy_on_write(blank)
+            blank._zcore_blank_for = id(weight)
+    return blank
 
 
 def _view(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
@@ -115,6 +158,7 @@ def _view(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _copy(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    args = [_as_working_values(args[0], kwargs.get("dtype")), *args[1:]]
     tensor = args[0]
     source = tensor._zcore_source
     stays = (kwargs.get("device") or source.device) == source.device and not kwargs.get("pin_memory")
@@ -138,6 +182,16 @@ def _copy(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     return paged(copy)
 
 
+def _as_working_values(tensor: Any, dtype: torch.dtype | None) -> Any:
+    """A master's cast to the working dtype exists already, and is what the ranks gather."""
+    master = tensor._zcore_source
+    working = master.working() if isinstance(master, Store) and tensor.dtype is master.dtype else None
+    if working is None or working.dtype is not dtype:
+        return tensor
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return _view(torch.ops.aten.as_strided.default, [paged(working), *geometry], {})
+
+
 def _write(written: list[tuple[int, str]], op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     targets = tensors_in([args[index] if index < len(args) else kwargs.get(key) for index, key in written])
     return _write_to(targets, op, op, args, kwargs)
@@ -147,9 +201,29 @@ def _write_to(targets: list[torch.Tensor], op: Operator, run: Any, args: Argumen
     for target in targets:
         if isinstance(target, PagedTensor):
             return target._zcore_source.runtime.writer.write(targets, op, run, args, kwargs)
+    if len(targets) == 1 and targets[0].dtype.itemsize == 2 and private.operator_name(op).endswith(_AVERAGE_IN_PLACE):
+        _warn_of_a_stalling_average(args, kwargs)
     in_fp32 = op.namespace == "aten" and len(targets) == 1 and targets[0].dtype == torch.float32
     args, kwargs = substitute(_real_master if in_fp32 else real, args, kwargs)
     return run(*args, **kwargs)
+
+
+def _maybe_averaging(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    if len(args) > 2 or (isinstance(args[1], float) and 0 < args[1] <= _SMALL_SHARE):
+        _warn_of_a_stalling_average(args, kwargs)
+    return _read(op, args, kwargs)
+
+
+def _warn_of_a_stalling_average(args: Arguments, kwargs: Keywords) -> None:
+    """Between passes, a share of a trained low-precision weight is going into a tensor of the same precision."""
+    for store in filter(None, map(whole_store, tensors_in([*args, *kwargs.values()]))):
+        if store.master is not None and not store.runtime.passes.running():
+            store.runtime.warnings.once(
+                "a stalling average",
+                f"A share of {store.name} is being computed in {store.dtype}. If this is a moving average, its small "
+                "updates will round to nothing. Keep it in fp32, as p.detach().float() or a copy.deepcopy of the "
+                'model, and update it in place: it then follows the fp32 master. Or use precision="bf16-mixed".',
+            )
 
 
 def _real_master(tensor: PagedTensor) -> torch.Tensor:

@@ -54,7 +54,7 @@ class PagedTensor(torch.Tensor):
         # Clearing or moving a gradient that is not there must not wait for the next one.
         gradients, caller = weight.data.runtime.gradients, sys._getframe(1)
         if private.only_clears(caller):  # making a paged tensor of each would be most of its time
-            gradients.settle()
+            gradients.settle(weight)
             return None if weight.grad is None else _SOME_GRADIENT
         return gradients.get(weight) if caller.f_code.co_name in _TIDYING else gradients.look(weight)
 
@@ -121,6 +121,8 @@ class PagedTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self._zcore_source.runtime.party.closed:
             return f"<tensor of shape {list(self.shape)} from a closed engine>"
+        if isinstance(self._zcore_source, Store) and self._zcore_source.cell.released:
+            return f"<tensor of shape {list(self.shape)} from a released model>"
         return repr(_unpaged(self, plain(self)))
 
     def __format__(self, specification: str) -> str:
@@ -181,8 +183,8 @@ def repoint(tensor: PagedTensor, store: Store) -> None:
 
 
 def take_local_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    gradient = _get_grad(parameter)
-    _set_grad(parameter, None)
+    if (gradient := _get_grad(parameter)) is not None:
+        _set_grad(parameter, None)
     return gradient
 
 

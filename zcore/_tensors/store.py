@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from zcore import _torch_private as private
-from zcore._errors import CLOSED, UNFILLED, ZcoreError
+from zcore._errors import CLOSED, RELEASED, UNFILLED, ZcoreError
 from zcore._ranks.groups import Groups
+from zcore._runtime.gate import access
 from zcore._strategies.tiers import HOST, MemorySlot, Slot
 from zcore._strategies.topology import Mesh
 from zcore._tensors.layout import Layout
@@ -73,11 +74,15 @@ class Cell(Slot):
     tier: str = "host"
     nbytes: int = 0
     dtype: torch.dtype | None = None
+    released: bool = False
 
     def open(self) -> Slot:
         if self.slot is None:
-            raise ZcoreError(CLOSED)
+            raise ZcoreError(RELEASED if self.released else CLOSED)
         return self.slot
+
+    def release(self) -> None:
+        self.slot, self.released = None, True
 
     def read(self) -> torch.Tensor:
         """Without the factor."""
@@ -164,9 +169,10 @@ class Source(abc.ABC):
         self._lend()
 
     def hide(self) -> None:
-        if self._take_back is not None:
-            self._take_back()
-        self.whole = self._take_back = self.packed = None
+        take_back, self._take_back = self._take_back, None  # first, since a second call would lend the memory again
+        if take_back is not None:
+            take_back()
+        self.whole = self.packed = None
         for copy in self.copies or ():
             copy.hide()
 
@@ -239,7 +245,8 @@ class Store(Source, ShardedTensor):
             raise ZcoreError(f"{self.name} {UNFILLED}")
 
     def fill(self, unfilled: bool = False) -> None:
-        self.unfilled = self.part.unfilled = self.exact.unfilled = unfilled
+        working = self.working() or self
+        working.unfilled = working.part.unfilled = working.exact.unfilled = unfilled
 
     def join(self, unit: "Unit") -> None:
         """Become a weight's values, once it is on the shelf."""
@@ -304,12 +311,13 @@ class Copy(Source):
     ) -> None:
         """`make` gives the values in fresh flat memory."""
         super().__init__(origins[0].runtime, layout, dtype, origins[0].device)
-        self.origins, self._make = list(origins), make
+        self.origins, self._make, self.gate = list(origins), make, self.runtime.gate
         for origin in self.origins:
             if origin.copies is None:
                 origin.copies = weakref.WeakSet()
             origin.copies.add(self)
 
+    @access("a read of a weight")
     def read(self) -> torch.Tensor:
         if (whole := self.whole) is None:
             self.show(whole := self._make())

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Mapping
 
+import attrs
 import torch
 import torch.distributed as dist
 
@@ -10,7 +11,7 @@ from zcore import _memory
 from zcore._errors import ZcoreError
 from zcore._ranks.launchers import number
 from zcore._ranks.party import Party
-from zcore._settings import Settings
+from zcore._settings import Settings, in_bytes
 from zcore._strategies.offload import OffloadStrategy
 from zcore._strategies.tiers import HOST, MemoryTier, Tier
 from zcore._tiers.device_memory import DeviceMemory
@@ -28,8 +29,8 @@ def further_tiers(offload: OffloadStrategy) -> Mapping[str, Tier]:
 
 def divide_tiers(
     settings: Settings, device: torch.device, further: Mapping[str, Tier], party: Party
-) -> tuple[dict[str, Tier], DeviceMemory | None]:
-    """All tiers, each with this rank's capacity. Every rank calls it."""
+) -> tuple[Settings, dict[str, Tier], DeviceMemory | None]:
+    """The settings with any percentage in bytes, and all tiers with this rank's capacities. Every rank calls it."""
     supplies = _memory.host_supplies()
     device_memory = None
     if device.type != "cpu":  # before the meeting, after which other ranks start to fill it
@@ -38,14 +39,17 @@ def divide_tiers(
     sharers = _count_sharers([*supplies, *(tier.supply for tier in further.values() if tier.supply)], party)
     for tier in further.values():
         tier.capacity //= sharers[tier.supply] if tier.supply else 1
-    host_share = _memory.resident() + min(free // sharers[name] for name, free in supplies.items())
+    host_total = min(supply.total // sharers[name] for name, supply in supplies.items())
+    host_share = _memory.resident() + min(supply.free // sharers[name] for name, supply in supplies.items())
+    on_host = in_bytes(settings.host_memory, host_total)
+    on_device = in_bytes(settings.device_memory, host_total) if device_memory is None else device_memory.stated
     if device_memory is None:
-        stated = [limit for limit in (settings.device_memory, settings.host_memory) if limit is not None]
-        host = on_device = MemoryTier(HOST, min(stated, default=host_share))
+        stated = [limit for limit in (on_device, on_host) if limit is not None]
+        tiers = dict.fromkeys(("device", "host"), MemoryTier(HOST, min(stated, default=host_share)))
     else:
-        host = MemoryTier(HOST, host_share if settings.host_memory is None else settings.host_memory)
-        on_device = MemoryTier(device, device_memory.capacity)
-    return {"device": on_device, "host": host, **further}, device_memory
+        tiers = {"device": MemoryTier(device, device_memory.capacity)}
+        tiers["host"] = MemoryTier(HOST, host_share if on_host is None else on_host)
+    return attrs.evolve(settings, device_memory=on_device, host_memory=on_host), {**tiers, **further}, device_memory
 
 
 def _count_sharers(supplies: list[str], party: Party) -> dict[str, int]:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from zcore._errors import ZcoreError
+from zcore._settings import Share, in_bytes
+
 _LARGEST_MARGIN = 1 << 30  # bytes
 _MARGIN_SHARE = 16  # and at most one part in this many of the device
 
@@ -57,13 +60,18 @@ _limits_of = functools.cache(_Limits)
 class DeviceMemory:
     """The capacity is the stated budget, or else this rank's share of what is free."""
 
-    def __init__(self, device: torch.device, stated: int | None, ranks_here: int) -> None:
-        self._device, self._stated, self._ranks_here = device, stated, ranks_here
+    def __init__(self, device: torch.device, stated: int | Share | None, ranks_here: int) -> None:
+        self._device, self._ranks_here = device, ranks_here
         module, self._limits = torch.get_device_module(device), _limits_of(device)
         self.enforced = all(hasattr(module, name) for name in ("set_per_process_memory_fraction", "mem_get_info"))
         """Whether the allocator can be made to refuse what is beyond the capacity."""
         self._keeps_margin = False
         self._reading = self._read()
+        if self._reading is None and isinstance(stated, Share):
+            raise ZcoreError(
+                f"device_memory cannot be a percentage: {device} does not say how much it has. Give a size."
+            )
+        self.stated = in_bytes(stated, self._reading.total // ranks_here if self._reading else 0)
         self._set_capacity()
 
     def keep_margin(self) -> None:
@@ -73,7 +81,7 @@ class DeviceMemory:
 
     def measure_again(self) -> None:
         """Libraries take their memory at first use. On a shared device, that cannot be told from tensors."""
-        if self._ranks_here == 1 and self._stated is None:
+        if self._ranks_here == 1 and self.stated is None:
             self._reading = self._read()
             self._set_capacity()
 
@@ -83,10 +91,10 @@ class DeviceMemory:
     def _set_capacity(self) -> None:
         reading = self._reading
         if reading is None:
-            self.capacity = sys.maxsize if self._stated is None else self._stated
+            self.capacity = sys.maxsize if self.stated is None else self.stated
             return
-        self.capacity = self._share(reading) if self._stated is None else self._stated
-        if self.enforced and (self._stated is not None or self._keeps_margin):
+        self.capacity = self._share(reading) if self.stated is None else self.stated
+        if self.enforced and (self.stated is not None or self._keeps_margin):
             self._limits.set(self, min(self.capacity / reading.total, 1.0))
 
     def _share(self, reading: _Reading) -> int:

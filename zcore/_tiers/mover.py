@@ -1,7 +1,6 @@
 """Keeps each unit's shards in their tiers. It is the `Memory` that a placement strategy is given."""
 
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ import torch
 from zcore import _memory
 from zcore import _torch_private as private
 from zcore._errors import ZcoreError
+from zcore._runtime.gate import access
 from zcore._runtime.units import PARTS, Unit
 from zcore._sizes import format_size
 from zcore._strategies.placement import Holdings, UnitPlacement
@@ -27,7 +27,7 @@ class Mover:
         self._runtime, self.device = runtime, runtime.device
         self.capacities = {name: tier.capacity for name, tier in runtime.tiers.items()}
         self.incoming = 0  # the bytes of plain host parameters that are about to be sharded
-        self._lock = threading.RLock()  # a backward may run on two threads
+        self.gate = runtime.gate
         self._device_memory = device_memory
         self.enforced = device_memory is not None and device_memory.enforced
 
@@ -146,11 +146,12 @@ class Mover:
             found |= {(unit.index, part): size for part, size in here.items()}
         return found
 
+    @access("an eviction")
     def evict(self, unit: int, part: str, tier: str) -> None:
         runtime = self._runtime
         if tier not in runtime.tiers or part not in (*PARTS, "gathered") or not 0 <= unit < len(runtime.units):
             raise ZcoreError(f'There is no part "{part}" of unit {unit} to evict to a tier "{tier}".')
-        with self._lock, private.unobserved():
+        with private.unobserved():
             chosen = runtime.units[unit]
             self._move(chosen, "weights" if part == "gathered" else part, tier)
             if part in ("gathered", "weights") and runtime.settings.stage == 3 and chosen.always_whole:

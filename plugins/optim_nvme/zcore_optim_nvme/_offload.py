@@ -34,7 +34,7 @@ def update_in_memory(step: Step, shards: Sequence[ShardUpdate], threaded: bool =
             continue
         key = id(shard.options), _count_step(shard), float(shard.grad_scale)
         if key not in rules:
-            rules[key] = _rule(shard.options, *key[1:])
+            rules[key] = _rule(step.optimizer, shard.options, *key[1:])
         _adam(shard, weight, rules[key], threaded)
     step.run(others)
 
@@ -48,10 +48,10 @@ def _count_step(shard: ShardUpdate) -> int:
     return int(state["step"].item())
 
 
-def _rule(options: dict[str, Any], step: int, grad_scale: float) -> Rule:
+def _rule(optimizer: torch.optim.Optimizer, options: dict[str, Any], step: int, grad_scale: float) -> Rule:
     numbers = (options[key] for key in ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"))
     lr, betas, eps, decay, decoupled = numbers
-    corrected = options.get("bias_correction", True)
+    corrected = options["bias_correction"] if isinstance(optimizer, HybridAdam) else True  # torch's ignores the key
     return Rule.of(step, lr, betas, eps, decay, decoupled, corrected, options["maximize"], grad_scale)
 
 

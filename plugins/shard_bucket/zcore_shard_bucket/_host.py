@@ -31,6 +31,7 @@ class Host:
         self.written = True  # since the last gather
         self._weights_start, self._blocks_end = len(arenas[0].pages), 0
         self._wholes: dict[int, int] = {}  # the offset of a weight, by the address of this rank's shard
+        self._ends: dict[int, int] = {}  # and where it ends
         self._blocks: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by size
 
     @staticmethod
@@ -41,12 +42,30 @@ class Host:
     def allocate(self, sizes: Sequence[int], dtype: torch.dtype) -> list[torch.Tensor]:
         arena, shards, self.written = self._arenas[0], [], True
         for size in sizes:
+            end = self._weights_start
             self._weights_start -= _rounded(size * dtype.itemsize * len(self._arenas), _LINE)
             self._require_room()
             offset = self._weights_start + self._rank * size * dtype.itemsize
             shards.append(arena.tensor(offset, size, dtype) if size else torch.empty(0, dtype=dtype, device="cpu"))
-            self._wholes[shards[-1].data_ptr()] = self._weights_start
+            if size:
+                self._wholes[shards[-1].data_ptr()], self._ends[shards[-1].data_ptr()] = self._weights_start, end
         return shards
+
+    def free(self, shards: Sequence[torch.Tensor]) -> None:
+        """Give the pages of these weights back to the system, and their addresses too where no weight lies below."""
+        pages, before = self._arenas[0].pages, len(self._wholes)
+        for shard in shards:
+            self._wholes.pop(shard.data_ptr(), None)
+            self._ends.pop(shard.data_ptr(), None)
+        if len(self._wholes) == before:
+            return
+        # Every rank removes the same pages, before any of them can come to allocate them again.
+        start = _rounded(self._weights_start, mmap.PAGESIZE)
+        for first, end in [*sorted((self._wholes[key], end) for key, end in self._ends.items()), (len(pages), 0)]:
+            if (length := (first - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+                pages.madvise(mmap.MADV_REMOVE, start, length)
+            start = max(start, _rounded(end, mmap.PAGESIZE))
+        self._weights_start = min(self._wholes.values(), default=len(pages))
 
     def holds(self, tensor: ShardedTensor) -> bool:
         return not len(tensor.payload) or tensor.payload.data_ptr() in self._wholes

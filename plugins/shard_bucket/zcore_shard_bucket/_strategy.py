@@ -48,6 +48,10 @@ class BucketTensorShardStrategy(ShardingStrategy):
         host = self._hosts.get(group.group_name) if suits else None
         return super().allocate(sizes, dtype, device, group) if host is None else host.allocate(sizes, dtype)
 
+    def free(self, shards: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:
+        if (host := self._host_of(group)) is not None:
+            host.free(shards)
+
     def start_gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
         if self._is_alone(tensors, group):
             for tensor in tensors:

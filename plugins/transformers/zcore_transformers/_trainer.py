@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 import transformers
 
-from zcore import Engine, ZcoreError
+from zcore import Engine, ZcoreError, local_path
 from zcore_transformers._accelerator import EngineAccelerator
 
 _INSTEAD = {
@@ -47,6 +47,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"The TrainingArguments have {args.world_size} x {args.device.type}, and the engine has "
                 f"{engine.world_size} x {engine.device.type}. On the CPU, give them use_cpu=True."
             )
+        local_path("output_dir", args.output_dir)
         args._n_gpu = min(args.n_gpu, 1)  # a rank has one device, so there is no DataParallel
         super().create_accelerator_and_postprocess()
         EngineAccelerator.take_over(self.accelerator, engine)
@@ -63,6 +64,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if step > start and _saved_objects(str(path)) is None and any(path.iterdir()):
                 raise ZcoreError(f"{path} is not zcore's, so a save would not replace it. Give another output_dir.")
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        """Each trial of a search, and each call of `train`, starts a new model. The engine would keep the last."""
+        last: Any = getattr(self, "model", None)
+        if getattr(last, "_is_accelerate_prepared", False):
+            self.engine.release(last)
+            last._is_accelerate_prepared = False
+            self.accelerator.free_memory()
+        return super().call_model_init(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not self._checkpointing:

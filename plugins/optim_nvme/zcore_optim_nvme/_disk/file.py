@@ -13,7 +13,7 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
-from zcore import ZcoreError, format_size
+from zcore import ZcoreError, format_size, local_path
 
 ALIGNMENT = 4096  # of offsets, lengths and addresses, for direct I/O
 _MOUNTS = Path("/proc/self/mountinfo")
@@ -30,7 +30,7 @@ class ScratchFile:
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         if not isinstance(folder, str | os.PathLike | None) or folder == "":
             raise ZcoreError(f"The folder for offloaded state is {folder!r}. Give a path, or None for a temporary one.")
-        self.folder = Path(tempfile.gettempdir() if folder is None else folder).expanduser().absolute()
+        self.folder = local_path("The folder for offloaded state", tempfile.gettempdir() if folder is None else folder)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(buffering=0, prefix=".zcore-", dir=self.folder)  # noqa: SIM115

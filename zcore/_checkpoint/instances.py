@@ -1,0 +1,57 @@
+"""Takes an instance apart into plain values, and puts one together again, without running any code of its class."""
+
+import contextlib
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._tensors.paged import PagedTensor
+
+
+def is_tensor_subclass(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not (
+        type(value) is torch.Tensor or isinstance(value, torch.nn.Parameter | PagedTensor)
+    )
+
+
+def wraps_tensors(tensor: torch.Tensor) -> bool:
+    """Whether it has no memory of its own, only tensors among its attributes, as quantized state has."""
+    return private.has_own_dispatch(type(tensor)) and not isinstance(tensor, PagedTensor)
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether its attributes are all that there is to it, as opposed to a function, a lock or a subclass of list."""
+    try:
+        empty(type(value))
+    except TypeError:
+        return False
+    return not isinstance(value, type | types.FunctionType)
+
+
+def empty(cls: type) -> Any:
+    return types.SimpleNamespace() if cls is types.SimpleNamespace else object.__new__(cls)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name, slot in _slots(type(value)).items():
+        with contextlib.suppress(AttributeError):  # it is unset
+            attributes[name] = slot.__get__(value)
+    return attributes
+
+
+def fill(value: object, attributes: Mapping[str, Any]) -> None:
+    slots = _slots(type(value))
+    for name, attribute in attributes.items():
+        if name in slots:
+            slots[name].__set__(value, attribute)
+        else:
+            object.__getattribute__(value, "__dict__")[name] = attribute
+
+
+def _slots(cls: type) -> dict[str, Any]:
+    members = (item for each in reversed(cls.__mro__) if "__slots__" in vars(each) for item in vars(each).items())
+    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}

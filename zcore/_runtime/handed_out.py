@@ -1,0 +1,74 @@
+"""Notices writes to the tensors of a state dict.
+
+In plain PyTorch those are the model's own memory, so a write to one changes the model. Here they are copies, and such a
+write is an error unless the dict is loaded next. A write through `.data` leaves no mark on a tensor, and a checksum at
+every step would be slow. So each copy's memory is marked copy-on-write, with no second owner: torch takes that mark
+off, at no cost, when anything asks for a writable pointer. Only then is the checksum taken again.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+
+from zcore import _torch_private as private
+from zcore._errors import ZcoreError
+from zcore._tensors.layout import Layout, checksum
+
+
+class _Copy(NamedTuple):
+    """One tensor of a state dict. Its memory is kept until the first check after the user has dropped it."""
+
+    name: str
+    flat: torch.Tensor
+    checksum: int
+
+
+class HandedOut:
+    """The copies, by the thing that loading them would fill: a store, a buffer or an optimizer."""
+
+    def __init__(self) -> None:
+        self.copies: dict[object, list[_Copy]] = {}
+
+    def add(self, origin: object, name: str, copy: torch.Tensor) -> None:
+        if copy.layout is torch.strided and copy.numel() and type(copy) is torch.Tensor:
+            with private.unobserved():
+                flat = Layout.of(copy).flatten(copy.detach())
+            self.copies.setdefault(origin, []).append(_Copy(name, flat, checksum(flat)))
+            _mark(flat)
+
+    def forget(self, origin: object) -> None:
+        """It is being loaded, which makes earlier writes count or overwrites them."""
+        self.copies.pop(origin, None)
+
+    def check(self, origin: object) -> None:
+        copies = self.copies.pop(origin, [])
+        if written := next(filter(_is_written, copies), None):
+            self.copies.clear()  # one error for a whole dict
+            raise ZcoreError(
+                f'The tensor "{written.name}" of a state_dict() was written to. It is a copy of what is sharded, so '
+                "the write has not reached that. Call load_state_dict() with the dict on every rank, also after "
+                "torch.distributed.checkpoint.load has filled it. To change only the copy, clone() it first."
+            )
+        if alive := [copy for copy in copies if private.memory_is_shared(copy.flat)]:
+            self.copies[origin] = alive
+
+    def check_all(self) -> None:
+        for origin in list(self.copies):
+            self.check(origin)
+
+
+def _is_written(copy: _Copy) -> bool:
+    if private.is_copy_on_write(copy.flat):
+        return False
+    written = checksum(copy.flat) != copy.checksum  # saving it, too, asks for a pointer
+    _mark(copy.flat)
+    return written
+
+
+def _mark(flat: torch.Tensor) -> None:
+    with (
+        private.unobserved(),
+        contextlib.suppress(RuntimeError),
+    ):  # memory that has been moved to /dev/shm takes no mark
+        private.make_copy_on_write(flat)
