@@ -3,7 +3,6 @@
 import copy
 import io
 import sys
-import warnings
 
 import pytest
 import torch

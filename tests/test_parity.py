@@ -17,7 +17,7 @@ AXES = {
     "offload": ("none", "host"),
 }
 PRODUCT = [dict(zip(AXES, values, strict=True)) for values in itertools.product(*AXES.values())]
-VARIANTS = [{"precision": "bf16"}, {"precision": "fp16"}, {"device": "sim"}]
+VARIANTS = [{"precision": "bf16"}, {"precision": "fp16"}, {"device": "sim"}, {"precision": "bf16-mixed"}]
 PLACED = [{"placement": name, "device": device} for device in ("sim", "cpu") for name in ("auto", "host", "static")]
 STRICT = [
     {"stage": 3},

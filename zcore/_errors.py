@@ -7,6 +7,7 @@ from collections.abc import Iterable
 CLOSED = "The engine is closed, and its weights are gone. Call state_dict() before close()."
 RELEASED = "This model has been released, and its weights are gone. Call state_dict() before release()."
 FORKED = "A forked process cannot use a sharded model. Give it a copy.deepcopy of the model."
+UNRECORDABLE = "cannot record a sharded model. Give it copy.deepcopy(model), which is whole."
 UNFILLED = "was built on the meta device and has no values yet. Fill it with engine.load or load_state_dict first."
 
 

@@ -99,16 +99,16 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def before_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Call `check(a, b)` before `a.data = b`, if either is of a subclass with its own dispatch.
+def before_data_assignment(accepts: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Call `accepts(a, b)` before `a.data = b`, if either is of a subclass with its own dispatch.
 
     That assignment reaches no subclass's code, but it first asks an operator whether the two are compatible.
+    So does `Module.to`, which replaces a parameter if they are not. Where `accepts` returns False, torch decides.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(tensor: torch.Tensor, source: torch.Tensor) -> bool:
-        check(tensor, source)
-        return decompose(op, (tensor, source), {})
+        return accepts(tensor, source) or decompose(op, (tensor, source), {})
 
     _overrides.impl(op, kernel, "PythonTLSSnapshot")
 

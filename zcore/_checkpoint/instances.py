@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,16 @@ def is_tensor_subclass(value: object) -> bool:
 def wraps_tensors(tensor: torch.Tensor) -> bool:
     """Whether it has no memory of its own, only tensors among its attributes, as quantized state has."""
     return private.has_own_dispatch(type(tensor)) and not isinstance(tensor, PagedTensor)
+
+
+def rebuilt_on_host(tensor: torch.Tensor, copy: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A subclass's tensor from copies of its parts. Its own `clone` may be missing, or drop its attributes."""
+    if wraps_tensors(tensor):
+        result = private.wrapper(type(tensor), tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    else:
+        result = private.as_subclass(type(tensor), copy(private.as_subclass(torch.Tensor, tensor)))
+    fill(result, private.tree_map_only(torch.Tensor, copy, attributes_of(tensor)))
+    return result
 
 
 def is_plain_object(value: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from zcore import _torch_private as private
-from zcore._errors import RELEASED, UNFILLED, ZcoreError
+from zcore._errors import RELEASED, UNFILLED, UNRECORDABLE, ZcoreError
 from zcore._model import compiled, state_dict
 from zcore._model.native import NativeReads, ParameterTable
 from zcore._model.precision import WrappedForward, cast_inputs, in_fp32, is_kept_stock_layer
@@ -22,7 +22,12 @@ from zcore._runtime.units import Unit
 from zcore._settings import AUTOCAST
 from zcore._tensors.paged import PagedTensor
 
-_UNSEEN = "zcore compiles blocks that it has seen. Call engine.prepare(model) again."
+# What Dynamo says when it meets a hook in code that must be one graph.
+_UNSEEN = f"zcore compiles blocks that it has seen. Call engine.prepare(model) again. torch.export {UNRECORDABLE}"
+
+
+class _Nameless(ZcoreError, AttributeError):
+    """Only TorchScript insists on a hook's name. To other code, it just has none."""
 
 
 def _nothing(*arguments: object) -> None:
@@ -41,6 +46,10 @@ class _Hook:
 
     def __reduce__(self) -> Any:
         return functools.partial, (_nothing,)
+
+    @property
+    def __name__(self) -> str:
+        raise _Nameless(f"torch.jit.script {UNRECORDABLE}")
 
 
 class _Unhook:
@@ -129,7 +138,7 @@ class PreparedModel:
             raise ZcoreError(RELEASED)
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             tool = "torch.jit.trace" if torch.jit.is_tracing() else "torch.export"
-            raise ZcoreError(f"{tool} cannot record a sharded model. Give it copy.deepcopy(model), which is whole.")
+            raise ZcoreError(f"{tool} {UNRECORDABLE}")
         if private.inside_ddp():
             self.runtime.warnings.once(
                 "DDP",

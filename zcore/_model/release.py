@@ -2,6 +2,7 @@
 
 import torch
 
+from zcore import _memory
 from zcore._errors import ZcoreError
 from zcore._runtime.runtime import Runtime
 from zcore._runtime.units import Weight
@@ -41,6 +42,7 @@ def release_model(runtime: Runtime, model: torch.nn.Module) -> None:
         runtime.passes.forget_schedules()
         runtime.pool.empty_out()
         runtime.transfers.pinned.empty_out()
+    _memory.trim()
     runtime.placer.place()  # the other models may use the room
 
 

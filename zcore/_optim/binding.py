@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from zcore import _torch_private as private
 from zcore._checkpoint.tree import obstacle_to_saving
-from zcore._errors import ZcoreError
+from zcore._errors import ZcoreError, is_interrupt
 from zcore._optim.elementwise import ShardStep, shard_state
 from zcore._optim.kinds import Update, declared_update, states_per_weight
 from zcore._optim.per_tensor import Owners
@@ -183,9 +183,12 @@ class Binding:
             result = private.bare_step(optimizer)(optimizer, *leading, *args, **kwargs)
             self._show(weights, masters=False)
             self.gate.unfinished_step = outer
-        except BaseException:  # it repeats both, in case an interrupt has cut them short
+        except BaseException as error:  # it repeats both, in case an interrupt has cut them short
             self._show(weights, masters=False)
             self.gate.unfinished_step = outer
+            if closure is None and is_interrupt(error):  # in a closure it is most likely in a pass, which is survived
+                with runtime.party.irreversible("optimizer.step()"):
+                    raise
             raise
         self._warn_of_what_cannot_be_saved()
         torch.autograd.graph.increment_version([member.weight.parameter for member in stepping])

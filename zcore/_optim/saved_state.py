@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from zcore import _torch_private as private
-from zcore._checkpoint.instances import wraps_tensors
+from zcore._checkpoint.instances import is_tensor_subclass, rebuilt_on_host, wraps_tensors
 from zcore._errors import ZcoreError
 from zcore._model.state_dict import require_room, to_host
 from zcore._optim.kinds import Update
@@ -36,6 +36,8 @@ def complete_state(binding: "Binding", optimizer: torch.optim.Optimizer, packed:
 
     def snapshot(tensor: torch.Tensor) -> torch.Tensor:
         # A counter must not go on with training while the copied moments do not.
+        if is_tensor_subclass(tensor):
+            return rebuilt_on_host(tensor, snapshot)
         copy = to_host(tensor)
         copy = copy.clone() if copy is tensor else copy
         runtime.handed_out.add(binding, f"state of {binding.name}", copy)

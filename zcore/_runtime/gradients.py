@@ -42,7 +42,7 @@ class Gradients:
         self._touched: set[int] = set()
         self._holding: set[Weight] = set()  # those with an unreduced gradient
         self._unsettled = False
-        self._any_since_step = False
+        self._any_since_step = self._ever_interrupted = False
         self._backward = -1  # at stage 1, the last one that a gradient came from
         self._seen_missing: set[Weight] | None = None  # read as None or zeros since this rank last asked the others
         on_device = runtime.device.type != "cpu"
@@ -170,13 +170,18 @@ class Gradients:
                 if self._unsettled:  # a stand-in may just have done it
                     party.meet(Request(kind=Kind.GRADIENTS, subject="the gradients"))
 
+    def before_read(self, store: Store) -> None:
+        self.settle()
+        if self._ever_interrupted:
+            self.require_unspoiled([weight for weight in self._runtime.weights if weight.grad is store])
+
     def stand_in(self) -> None:
         """Settle on behalf of the leading thread, which is blocked and may hold the gate."""
         self._runtime.party.meet(Request(kind=Kind.GRADIENTS, subject="the gradients", passive=True))
 
     def recount(self) -> None:
         """After an interrupt, trust the weights' own records over the lists of them."""
-        weights = self._runtime.weights
+        weights, self._ever_interrupted = self._runtime.weights, True
         self._holding = {weight for weight in weights if weight.unreduced is not None or weight.rows is not None}
         self._touched |= {weight.index for weight in weights if weight.pending is not None or weight in self._holding}
         self._unsettled |= bool(self._touched)
@@ -199,6 +204,8 @@ class Gradients:
         before = [_is_spoiled(weight) for weight in weights]
         for weight in weights:
             weight.spoiled = True  # until they are in their shards
+            if weight.grad is not None:
+                weight.grad.zeroed = False
         if anyone_holds:
             self._reduce_all(weights)
         self._take_deliveries()
@@ -328,7 +335,7 @@ class Gradients:
 
 
 def _is_spoiled(weight: Weight) -> bool:
-    return weight.spoiled and (store := weight.grad or weight.pending) is not None and not store.zeroed
+    return weight.spoiled and not (weight.grad is not None and weight.grad.zeroed)
 
 
 def _is_finite(store: Store, on_host: bool = False) -> torch.Tensor:

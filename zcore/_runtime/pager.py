@@ -61,7 +61,7 @@ class Pager:
         if store.unfilled or self._links.inherited or self._groups.aborted:
             self._require_readable(store)
         if store.is_gradient:
-            self._runtime.gradients.settle()
+            self._runtime.gradients.before_read(store)
         whole = store.whole
         if whole is None:
             whole = self._page_in(store)
@@ -93,7 +93,7 @@ class Pager:
         self._runtime.handed_out.check(store.exact)
         self._require_readable(store)
         if store.is_gradient:
-            self._runtime.gradients.settle()
+            self._runtime.gradients.before_read(store)
         with private.unobserved():
             if store.whole is not None and not (self._runtime.sharding.tolerance and store.prepared):
                 return store.whole.to(device or store.device, copy=True)

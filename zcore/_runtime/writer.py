@@ -136,6 +136,7 @@ class Writer:
             weight.grad_tensor = weight.grad = weight.finite = None
             weight.spoiled = False
             return
+        data.cell.open()
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"assigned grad expected to be a Tensor or None but got {type(value).__name__}")
         if value.shape != data.layout.shape or value.dtype not in (data.dtype, weight.exact_dtype):
@@ -156,6 +157,7 @@ class Writer:
     @change("an assignment to .data")
     def _assign_weight(self, weight: Weight, value: torch.Tensor, shows_master: bool) -> None:
         runtime, old, given = self._runtime, weight.data, whole_store(value)
+        old.cell.open()
         subject, parameter = f"an assignment to {weight.name}.data", cast(PagedTensor, weight.parameter)
         dtype = weight.exact_dtype if weight.shows_master else old.dtype
         if value.dtype not in (dtype, weight.exact_dtype) or value.device != old.device:
@@ -287,6 +289,8 @@ def _family(store: Store) -> Sequence[Store]:
 
 
 def _before_change(source: Source) -> None:
+    if isinstance(source, Store):
+        source.cell.open()  # it may have been released
     if isinstance(source, Copy):
         source.make_real()
     for each in _family(source) if isinstance(source, Store) else [source]:

@@ -120,7 +120,7 @@ def _choose_handler(op: Operator) -> _Handler:
     if name == "_cudnn_rnn_flatten_weight":
         return _flatten_recurrent
     handler = functools.partial(_write, written) if written else _read
-    if name.removeprefix("_foreach_") in ("lerp", "mul") and not written:
+    if name.removeprefix("_foreach_") in ("lerp", "mul", "sub") and not written:
         handler = _maybe_averaging
     return functools.partial(_one_at_a_time, handler) if name.startswith("_foreach_") else handler
 
@@ -209,7 +209,13 @@ def _write_to(targets: list[torch.Tensor], op: Operator, run: Any, args: Argumen
 
 
 def _maybe_averaging(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    if len(args) > 2 or (isinstance(args[1], float) and 0 < args[1] <= _SMALL_SHARE):
+    """For `average.lerp(weight, share)`, `share * weight` and `average - weight`."""
+    name = private.operator_name(op)
+    if name.endswith("sub"):
+        is_likely = any(type(tensor) is torch.Tensor and tensor.itemsize == 2 for tensor in tensors_in(args))
+    else:
+        is_likely = name.endswith("lerp") or (isinstance(args[1], float) and 0 < args[1] <= _SMALL_SHARE)
+    if is_likely:
         _warn_of_a_stalling_average(args, kwargs)
     return _read(op, args, kwargs)
 
@@ -220,7 +226,7 @@ def _warn_of_a_stalling_average(args: Arguments, kwargs: Keywords) -> None:
         if store.master is not None and not store.runtime.passes.running():
             store.runtime.warnings.once(
                 "a stalling average",
-                f"A share of {store.name} is being computed in {store.dtype}. If this is a moving average, its small "
+                f"{store.name} is being blended in {store.dtype}. If this is a moving average, its small "
                 "updates will round to nothing. Keep it in fp32, as p.detach().float() or a copy.deepcopy of the "
                 'model, and update it in place: it then follows the fp32 master. Or use precision="bf16-mixed".',
             )

@@ -168,12 +168,14 @@ def _refuse_stale_graph(gradient: torch.Tensor) -> None:
     raise ZcoreError("This graph was built before prepare, so its gradients would be lost. Run the forward pass again.")
 
 
-def _refuse_to_hollow_out(tensor: torch.Tensor, source: torch.Tensor) -> None:
+def _accepts_as_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+    """A weight's own setter judges what it is given, on every kind of device."""
     if isinstance(source, PagedTensor) and not isinstance(tensor, PagedTensor):
         raise ZcoreError("A plain tensor's .data cannot become an alias of a sharded one. Assign a clone() of it.")
+    return isinstance(tensor, PagedTensor) and tensor._zcore_weight is not None
 
 
-private.before_data_assignment(_refuse_to_hollow_out)
+private.before_data_assignment(_accepts_as_data)
 
 
 def repoint(tensor: PagedTensor, store: Store) -> None:

@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import pytest
@@ -67,3 +68,42 @@ def test_no_optimizer_state_is_on_the_device():
 
     simdevice.build()
     assert spawn(rank, 2) == [256 * 256 // 2 * (2 + 4)] * 2  # bf16 weights and fp32 gradients
+
+
+SCALED = {
+    "fused AdamW": lambda parameters: torch.optim.AdamW(parameters, fused=True, **ADAM),
+    "fused amsgrad": lambda parameters: torch.optim.Adam(parameters, fused=True, amsgrad=True, maximize=True, **ADAM),
+    "fused SGD": lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9, fused=True),
+    "AdamW": lambda parameters: torch.optim.AdamW(parameters, **ADAM),
+    "a key that torch ignores": lambda parameters: torch.optim.Adam([{"params": parameters, "bias_correction": False}]),
+}
+
+
+@pytest.mark.parametrize("clips", [False, True], ids=["", "clipped"])
+@pytest.mark.parametrize("name", SCALED)
+@pytest.mark.parametrize("offload", ["host", "nvme"])
+def test_a_grad_scaler_unscales_and_skips_as_in_plain_pytorch(offload, name, clips, tmp_path):
+    """The second step overflows on rank 1 alone."""
+
+    def run(model, optimizer, ranks):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        for step in range(5):
+            for rank in ranks:
+                x = torch.linspace(-1, rank + step, 4) * (float("inf") if (step, rank) == (1, 1) else 1)
+                scaler.scale(model(x).square().mean() / len(ranks)).backward()
+            if clips:
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return model.state_dict(), optimizer.state_dict()["state"], scaler.get_scale()
+
+    def rank(rank):
+        plain = torch.nn.Linear(4, 3)
+        model = copy.deepcopy(plain)
+        engine = zcore.launch(offload="host" if offload == "host" else {"name": "nvme", "dir": tmp_path})
+        actual = run(*engine.prepare(model, SCALED[name](model.parameters())), [rank])
+        torch.testing.assert_close(actual, run(plain, SCALED[name](plain.parameters()), [0, 1]))
+
+    spawn(rank, 2)

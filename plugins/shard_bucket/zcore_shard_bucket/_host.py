@@ -66,6 +66,7 @@ class Host:
                 pages.madvise(mmap.MADV_REMOVE, start, length)
             start = max(start, _rounded(end, mmap.PAGESIZE))
         self._weights_start = min(self._wholes.values(), default=len(pages))
+        self._free_idle_blocks()
 
     def holds(self, tensor: ShardedTensor) -> bool:
         return not len(tensor.payload) or tensor.payload.data_ptr() in self._wholes
@@ -136,6 +137,14 @@ class Host:
             self._blocks[size].append(start)
         pages[start + _LINE - 1] = _LENT
         return start + _LINE
+
+    def _free_idle_blocks(self) -> None:
+        """The next model may need other sizes. A page that is removed reads as zeros, so the block stays free."""
+        pages = self._arenas[self._rank].pages
+        for size, starts in self._blocks.items():
+            for start in starts:
+                if pages[start + _LINE - 1] == _FREE:
+                    pages.madvise(mmap.MADV_REMOVE, start, size)
 
     def _require_room(self) -> None:
         if self._blocks_end > self._weights_start:

@@ -1,5 +1,7 @@
 """The Trainer on 2 ranks, against the stock one on the same ranks."""
 
+import functools
+
 import peft
 import pytest
 import torch
@@ -126,3 +128,27 @@ def test_arguments_that_cannot_be_honoured_are_refused(base, tmp_path):
                 trainer(Trainer, CAUSAL.from_pretrained(base), tmp_path, zcore.launch()).train(resume)
 
     spawn(rank, 1)
+
+
+def test_each_new_model_of_model_init_releases_the_last(base, tmp_path):
+    """A search calls it for every trial, and so does each call of `train`."""
+
+    def model_init():
+        models.append(CAUSAL.from_pretrained(base))
+        return models[-1]
+
+    def rank():
+        options = {"save_strategy": "no", "max_steps": 2}
+        stock = trainer(transformers.Trainer, CAUSAL.from_pretrained(base), tmp_path / "stock", **options)
+        stock.train()
+        ours = trainer(functools.partial(Trainer, model_init=model_init), None, tmp_path, zcore.launch(), **options)
+        for _ in range(3):
+            ours.train()
+            assert figures(ours) == pytest.approx(figures(stock), rel=1e-4)
+        for model in models[-3:-1]:
+            with pytest.raises(zcore.ZcoreError, match="has been released"):
+                model.state_dict()
+        assert_close(models[-1].state_dict(), stock.model.state_dict())
+
+    models = []
+    spawn(rank, 2)

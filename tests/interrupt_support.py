@@ -1,0 +1,86 @@
+"""Does something at a chosen line of whatever is running, as a signal's handler would."""
+
+import contextlib
+import gc
+import random
+import sys
+
+import torch
+import torch.distributed as dist
+
+from support import stack
+
+
+class Tripwire:
+    """Calls `action` at the line of that number among all that this thread runs in the block. It also counts them."""
+
+    def __init__(self, line=None, action=None):
+        self.line, self.action, self.lines, self.where = line, action, 0, None
+
+    def __enter__(self):
+        gc.collect()  # or the finalizers of earlier garbage would be among the lines
+        sys.settrace(self._trace)
+        return self
+
+    def __exit__(self, *exception):
+        sys.settrace(None)
+
+    def _trace(self, frame, event, argument):
+        if frame.f_code.co_filename == __file__ or self.where:
+            return None
+        self.lines += event == "line"
+        if event == "line" and self.lines == self.line:
+            self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            self.action()
+        return self._trace
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def seeded_lines(total, count, seed=0):
+    return random.Random(seed).sample(range(1, total + 1), min(count, total))
+
+
+def batch(number, rank=None):
+    rank = (dist.get_rank() if dist.is_initialized() else 0) if rank is None else rank
+    return torch.randn(3, 8, generator=torch.Generator().manual_seed(100 * number + rank))
+
+
+def backward(model, number):
+    model(batch(number).to(next(model.parameters()).device)).float().square().mean().backward()
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+
+
+class Reference:
+    """Plain PyTorch, on the batches of all ranks."""
+
+    def __init__(self, ranks=1, optimizer=adam, autocast=False):
+        self.model, self.ranks = stack(), ranks
+        self.optimizer = optimizer(self.model)
+        self.context = (lambda: torch.autocast("cpu")) if autocast else contextlib.nullcontext
+
+    def gradients(self, number):
+        self.model.zero_grad()
+        for rank in range(self.ranks):
+            with self.context():
+                output = self.model(batch(number, rank))
+            (output.float().square().mean() / self.ranks).backward()
+        return [parameter.grad for parameter in self.model.parameters()]
+
+    def step(self, number):
+        self.gradients(number)
+        self.optimizer.step()
+        return self
+
+
+def gradients_of(model):
+    return [(parameter.grad + 0).cpu() for parameter in model.parameters()]
+
+
+def state_of(model, optimizer):
+    return model.state_dict(), optimizer.state_dict()["state"]

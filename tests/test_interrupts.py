@@ -1,0 +1,257 @@
+"""After Ctrl-C at any line, training goes on rightly or the engine says that it has stopped."""
+
+import collections
+import copy
+import os
+import random
+import re
+import signal
+import time
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+from checkpoint_support import Whole
+from interrupt_support import Reference, Tripwire, adam, backward, gradients_of, interrupt, seeded_lines, state_of
+from support import prepared, spawn_on_sim, stack
+from zcore import ZcoreError
+from zcore_zoo import spawn
+
+MANY = int(os.environ.get("ZCORE_TEST_INTERRUPTS", 1))  # times as many as usual
+SETTINGS = [
+    {"stage": 3, "unit_size": 0},
+    {"stage": 2, "sharding": "tensor"},
+    {"stage": 1, "offload": "host"},
+    {"placement": "auto"},
+    {"placement": "host", "unit_size": 0},
+    {"placement": "host", "device": "sim"},
+    {"precision": "bf16-mixed", "unit_size": 0},
+]
+STOPPED = "engine has stopped|half-applied|raised KeyboardInterrupt"
+
+
+def label(settings):
+    return "-".join(map(str, settings.values()))
+
+
+def interrupted(line, work):
+    """Returns where, or None if the work had fewer lines this time. The interrupt must come out."""
+    caught = None
+    try:
+        with Tripwire(line, interrupt) as wire:
+            work()
+    except KeyboardInterrupt as error:
+        caught = error
+    assert (caught is None) == (wire.where is None), f"The interrupt at {wire.where} was swallowed."
+    interrupted.last = caught  # a notebook keeps the last error, and with it every frame
+    return wire.where
+
+
+def lines_of(work):
+    with Tripwire() as wire:
+        work()
+    return wire.lines
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=label)
+def test_a_lone_rank_goes_on_after_an_interrupt_in_a_pass(settings):
+    def rank():
+        plain = Reference(autocast="precision" in settings)
+        _, model, optimizer = prepared(optimizer=adam, **settings)
+        for _ in range(2):
+            total = lines_of(lambda: backward(model, 0))
+        for number, line in enumerate(seeded_lines(total, 120 * MANY)):
+            where = interrupted(line, lambda: backward(model, 1000))
+            model.zero_grad(set_to_none=bool(number % 3))
+            backward(model, number)
+            assert_close(gradients_of(model), plain.gradients(number), msg=lambda text, at=where: f"{at}: {text}")
+            if number % 10 == 0 and "precision" not in settings:
+                optimizer.step()
+                plain.optimizer.step()
+            optimizer.zero_grad()
+        assert_close(model.state_dict(), plain.model.state_dict())
+
+    (spawn_on_sim if "device" in settings else spawn)(rank, 1, timeout=180 * MANY)
+
+
+def test_a_lone_rank_goes_on_after_real_signals():
+    def rank():
+        plain, (_, model, _) = Reference(), prepared(unit_size=0)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        backward(model, 0)
+        start, chance = time.perf_counter(), random.Random(0)
+        backward(model, 0)
+        duration = time.perf_counter() - start
+        for number in range(200 * MANY):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, duration))
+                backward(model, 1000)
+                for _ in range(1000):
+                    time.sleep(0.01)
+            model.zero_grad()
+            backward(model, number)
+            assert_close(gradients_of(model), plain.gradients(number))
+            model.zero_grad()
+
+    spawn(rank, 1, timeout=180 * MANY)
+
+
+def test_an_interrupt_in_a_finalizer_is_not_lost():
+    def rank():
+        prepared()
+        with pytest.raises(KeyboardInterrupt):
+            weakref.finalize(torch.ones(1), interrupt)
+            time.sleep(0)
+
+    spawn(rank, 1)
+
+
+@pytest.mark.parametrize("earlier", ["read", "unread", "zeroed"])
+def test_gradients_of_earlier_batches_are_kept_or_refused_after_an_interrupted_read(earlier):
+    def rank():
+        plain, (_, model, optimizer) = Reference(), prepared(stage=1)
+        expected = [a + b for a, b in zip(plain.gradients(0), plain.gradients(1), strict=True)]
+
+        def accumulate():
+            optimizer.zero_grad(set_to_none=earlier != "zeroed")
+            backward(model, 0)
+            if earlier == "read":
+                gradients_of(model)
+            backward(model, 1)
+
+        for _ in range(2):
+            accumulate()
+        for line in seeded_lines(lines_of(lambda: gradients_of(model)), 100 * MANY):
+            accumulate()
+            where = interrupted(line, lambda: gradients_of(model))
+            try:
+                assert_close(gradients_of(model), expected, msg=lambda text, at=where: f"{at}: {text}")
+            except ZcoreError as error:
+                assert "Call zero_grad()" in str(error)
+
+    spawn(rank, 1, timeout=180 * MANY)
+
+
+OPTIMIZERS = {
+    "elementwise": (adam, {}),
+    "offloaded": (adam, {"offload": "host", "stage": 2}),
+    "per tensor": (lambda model: torch.optim.Adafactor(model.parameters()), {}),
+    "whole": (lambda model: Whole(model.parameters(), lr=0.1, momentum=0.9), {}),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_an_interrupted_step_is_whole_or_not_taken_or_stops_the_engine(kind):
+    make, settings = OPTIMIZERS[kind]
+
+    def trial(line):
+        engine, model, optimizer = prepared(optimizer=make, **settings)
+        backward(model, 0)
+        optimizer.step()
+        optimizer.zero_grad()
+        backward(model, 1)
+        if line is None:
+            return lines_of(optimizer.step)
+        where, possible = interrupted(line, optimizer.step), []
+        try:
+            optimizer.zero_grad()
+            backward(model, 2)
+            optimizer.step()
+            state = copy.deepcopy(state_of(model, optimizer))
+        except ZcoreError as error:
+            error.add_note(str(where))
+            with pytest.raises(ZcoreError, match=STOPPED):
+                raise
+            return "stopped"
+        finally:
+            engine.close()
+        for steps in ([0, 1, 2], [0, 2]):
+            plain = Reference(optimizer=make)
+            for number in steps:
+                plain.step(number)
+            try:
+                assert_close(state, state_of(plain.model, plain.optimizer))
+                return "went on"
+            except AssertionError as error:
+                possible.append(error)
+        raise AssertionError(f"{where}: {possible}")
+
+    def rank():
+        return collections.Counter(map(trial, seeded_lines(trial(None), 40 * MANY)))
+
+    assert spawn(rank, 1, timeout=180 * MANY)[0].keys() == {"stopped", "went on"}
+
+
+@pytest.mark.parametrize("stage", [3, 1])
+def test_two_ranks_both_go_on_rightly_or_both_say_that_they_have_stopped(stage):
+    def trial(rank, line):
+        engine, model, optimizer = prepared(optimizer=adam, stage=stage, unit_size=0, timeout=20)
+        backward(model, 0)
+        optimizer.zero_grad()
+        if line is None:
+            total = torch.tensor(lines_of(lambda: backward(model, 1)))
+            dist.broadcast(total, 0)
+            return int(total)
+        try:
+            where = interrupted(line if rank == line % 2 else None, lambda: backward(model, 1))
+            optimizer.zero_grad()
+            backward(model, 2)
+            optimizer.step()
+            state = model.state_dict()
+        except ZcoreError as error:
+            assert re.search("KeyboardInterrupt|has died", str(error))  # the other may have closed already
+            return "stopped"
+        finally:
+            engine.close()
+        assert_close(state, Reference(2).step(2).model.state_dict(), msg=lambda text: f"{where}: {text}")
+        return "went on"
+
+    def rank(rank):
+        return [trial(rank, line) for line in seeded_lines(trial(rank, None), 25 * MANY)]
+
+    first, second = spawn(rank, 2, timeout=180 * MANY)
+    assert first == second
+
+
+@pytest.mark.parametrize("call", ["save", "load"])
+def test_an_interrupted_save_or_load_leaves_the_checkpoint_whole(tmp_path, call):
+    def job(steps):
+        engine, model, optimizer = prepared(stack(), adam)
+        for number in range(steps):
+            backward(model, number)
+            optimizer.step()
+            optimizer.zero_grad()
+        return engine, {"model": model, "optimizer": optimizer}
+
+    def is_among(objects, allowed):
+        state = state_of(**objects)
+        return any(all(torch.equal(state[0][key], value) for key, value in each.items()) for each in allowed)
+
+    def rank():
+        allowed = [job(steps)[1]["model"].state_dict() for steps in (1, 2)]
+
+        def trial(line):
+            engine, objects = job(1)
+            engine.save(tmp_path / "run", **objects)
+            engine, objects = job(2)
+            work = lambda: getattr(engine, call)(tmp_path / "run", **objects)  # noqa: E731
+            if line is None:
+                return lines_of(work)
+            where = interrupted(line, work)
+            try:
+                assert is_among(objects, allowed), where
+            except ZcoreError:
+                with pytest.raises(ZcoreError, match=STOPPED):
+                    raise
+            engine, objects = job(0)
+            engine.load(tmp_path / "run", **objects)
+            assert is_among(objects, allowed), where
+            return None
+
+        for line in seeded_lines(trial(None), 20 * MANY):
+            trial(line)
+
+    spawn(rank, 1, timeout=180 * MANY)
