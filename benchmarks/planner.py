@@ -96,6 +96,8 @@ def rows() -> list[Row]:
             Row(shape, "bf16", False, 2, "host"),
             Row(shape, "fp32", True, 3, "auto", 10_000_000),
             Row(shape, "bf16", False, 3, "auto"),
+            Row(shape, "bf16-mixed", False, 3),
+            Row(shape, "bf16-mixed", True, 2, "host"),
         ]
     return [*table, Row("GPT-2", "bf16", True, 1, micro_batches=2), Row("Llama", "bf16", True, 3, "static", 10**9, 3)]
 

@@ -118,6 +118,30 @@ def test_bf16_mixed_gives_the_bits_of_autocast(stage):
     spawn(rank, 2)
 
 
+@pytest.mark.parametrize("stage", [3, 2])
+def test_under_bf16_mixed_a_cast_of_a_matrix_takes_no_memory_until_one_of_them_changes(stage):
+    class Casting(nn.Linear):
+        def forward(self, x):
+            if x is not None:
+                return super().forward(x)
+            casts = self.weight.detach().to(BF16), self.weight.detach().to(BF16)
+            assert casts[0].data_ptr() == casts[1].data_ptr()
+            return casts
+
+    def rank():
+        _, model, optimizer = prepared(Casting(8, 8), precision="bf16-mixed", stage=stage)
+        before = model.weight.detach().to(BF16)
+        kept, edited = model(None)
+        edited.zero_()
+        assert_close([kept.clone(), model.weight.detach().to(BF16)], [before, before], rtol=0, atol=0)
+        backward(model, 0)
+        optimizer.step()
+        assert not torch.equal(model.weight.detach().to(BF16), before)
+        assert_close([kept.clone(), edited.clone()], [before, torch.zeros_like(before)], rtol=0, atol=0)
+
+    spawn(rank, 2)
+
+
 def test_bf16_mixed_does_not_round_a_timestep():
     class Timed(nn.Linear):
         def forward(self, x, timestep):

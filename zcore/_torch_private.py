@@ -224,10 +224,6 @@ def in_backward() -> bool:
     return backward_number() != -1
 
 
-def autocast_is_on() -> bool:
-    return _C._is_any_autocast_enabled()
-
-
 def is_custom(kind: type) -> bool:
     """Whether nodes of a class are Functions written in Python or C++, whose backward may read raw memory."""
     return issubclass(kind, torch.autograd.function.BackwardCFunction) or kind.__name__ == "CppFunction"

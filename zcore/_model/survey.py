@@ -90,6 +90,7 @@ def describe(group: Sequence[Candidate], states: Mapping[torch.Tensor, int]) -> 
     return UnitInfo(
         name=group[0].name.rpartition(".")[0] or group[0].name,
         parameters=tuple(member.name for member in group),
+        dtypes=tuple(member.dtype for member in group),
         gathered=sum(member.gathered for member in group),
         weights=sum(member.shard_size * member.dtype.itemsize for member in group),
         gradients=sum(trained.values()),

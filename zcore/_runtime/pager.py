@@ -101,11 +101,14 @@ class Pager:
             self._runtime.shelf.fetch([store], [flat])
             return flat.to(device or store.device)
 
-    def copies_stay_paged(self, source: Source) -> bool:
-        """Outside a pass and autocast, a copy is the user's to keep, so it is a plain tensor."""
-        if isinstance(source, Store) and (source.unit is None or self._runtime.settings.stage < 3):
+    def copies_stay_paged(self, source: Source, is_free: bool = False) -> bool:
+        """Outside a pass, a copy is the user's to keep, so it is a plain tensor.
+
+        So is a copy of a weight that never leaves, unless it `is_free`: it needs no memory of its own.
+        """
+        if isinstance(source, Store) and (source.unit is None or (self._runtime.settings.stage < 3 and not is_free)):
             return False
-        return self._runtime.passes.running() or private.autocast_is_on()
+        return self._runtime.passes.running()
 
     def forget(self, store: Store) -> None:
         """Let a store go."""

@@ -15,6 +15,8 @@ class UnitInfo:
     name: str
     parameters: tuple[str, ...]
     """Their names in the model."""
+    dtypes: tuple[torch.dtype, ...] = ()
+    """The one that each is gathered in."""
     gathered: int
     """The weights while whole."""
     weights: int

@@ -13,7 +13,7 @@ from zcore._runtime.gate import close_open_blocks
 from zcore._tensors import recurrent
 from zcore._tensors.layout import Layout
 from zcore._tensors.paged import PagedTensor, paged, real, whole_store
-from zcore._tensors.store import Copy, Store
+from zcore._tensors.store import Copy, SharedCopy, Store
 from zcore._torch_private import Operator
 
 Arguments = Sequence[Any]
@@ -158,17 +158,22 @@ def _view(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _copy(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    args = [_as_working_values(args[0], kwargs.get("dtype")), *args[1:]]
-    tensor = args[0]
+    given, tensor = args[0], _as_working_values(args[0], kwargs.get("dtype"))
+    args = [tensor, *args[1:]]
     source = tensor._zcore_source
     stays = (kwargs.get("device") or source.device) == source.device and not kwargs.get("pin_memory")
-    if not (stays and tensor.numel() <= source.numel and source.runtime.pager.copies_stay_paged(source)):
+    if not (stays and tensor.numel() <= source.numel):
         return _read(op, args, kwargs)
+    order = kwargs.get("memory_format") or torch.preserve_format
+    is_free = tensor is not given and order is torch.preserve_format and whole_store(tensor) is source
+    if not source.runtime.pager.copies_stay_paged(source, is_free):
+        return _read(op, args, kwargs)
+    if is_free:
+        return paged(SharedCopy(source))
     with private.no_torch_dispatch():
-        order = kwargs.get("memory_format") or torch.preserve_format
         like = torch.empty_like(tensor, dtype=kwargs.get("dtype"), device="meta", memory_format=order)
-    origin = _view(torch.ops.aten.alias.default, args[:1], {})  # assigning to `tensor.data` will not affect it
     layout, dtype = Layout(like.shape, like.stride()), like.dtype
+    origin = _view(torch.ops.aten.alias.default, args[:1], {})  # assigning to `tensor.data` will not affect it
 
     def make() -> torch.Tensor:
         values = real(origin)

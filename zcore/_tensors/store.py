@@ -341,3 +341,17 @@ class Copy(Source):
             copies = self.origins.pop().copies
             assert copies is not None
             copies.discard(self)
+
+
+class SharedCopy(Copy):
+    """An exact copy, which reads its origin's own memory until either of them is about to change."""
+
+    def __init__(self, origin: Source) -> None:
+        super().__init__([origin], origin.read, origin.layout, origin.dtype)
+        self.read()
+
+    def make_real(self) -> None:
+        if self.origins:
+            with private.unobserved():
+                self.show(self.read().clone())
+        super().make_real()

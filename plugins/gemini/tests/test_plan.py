@@ -36,6 +36,7 @@ def test_the_peak_and_traffic_are_within_a_tenth_of_the_engines(request):
     benchmark = runpy.run_path(str(ROOT / "benchmarks" / "planner.py"))
     row = benchmark["Row"]
     few = [row("GPT-2", "fp32", False, 1), row("BERT", "bf16", True, 2), row("Llama", "fp32", True, 3, "host")]
+    few += [row("Llama", "bf16-mixed", True, 2, "host")]
     for each in benchmark["rows"]() if request.config.getoption("--zcore-all") else few:
         (peak, moved), (real_peak, real_moved) = benchmark["planned"](each), benchmark["measured"](each)
         assert peak == pytest.approx(real_peak, rel=0.1), each
@@ -43,7 +44,13 @@ def test_the_peak_and_traffic_are_within_a_tenth_of_the_engines(request):
         assert each.placement == "auto" or moved == pytest.approx(real_moved, rel=0.1), each
 
 
-@pytest.mark.parametrize(("precision", "size"), [("fp32", 4), ("bf16", 2)])
+def test_a_layer_that_is_kept_in_fp32_is_planned_so():
+    holds, layer = plan(precision="bf16", keep_fp32=["3"])[3, "host"].holds["host"], WIDTH * WIDTH // 4
+    assert holds["weights"] == layer * (2 * (LAYERS - 1) + 4)
+    assert holds["optimizer state"] == layer * (12 * (LAYERS - 1) + 8)  # it needs no master
+
+
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 4), ("bf16", 2), ("bf16-mixed", 2)])
 @pytest.mark.parametrize("count", [1, 5])
 def test_traffic_between_ranks(precision, size, count):
     found = plan(precision=precision, micro_batches=count)

@@ -8,11 +8,12 @@ from pathlib import Path
 import zcore
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, *further_precisions: str) -> None:
     parser.add_argument("model", help="a zoo name, file.py:function, or a transformers name, config file or folder")
     parser.add_argument("--batch", type=count("--batch"), help="samples in one forward pass on one rank")
     parser.add_argument("--sequence", type=count("--sequence"), help="tokens in a sample")
-    parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+    precisions = ["fp32", "bf16", "fp16", *further_precisions]
+    parser.add_argument("--precision", type=str.lower, choices=precisions, default="fp32")
 
 
 def count(option: str) -> Callable[[str], int]:

@@ -9,11 +9,10 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensorMode,
 )
-from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["FakeTensorMode", "NormWithStatistics", "TorchDispatchMode", "tree_map_only"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_map_only"]
 
 NEEDS_VALUES: tuple[Any, ...] = (DataDependentOutputException, DynamicOutputShapeException)
 LAZY_VIEWS = {torch.ops.aten._conj.default, torch.ops.aten._neg_view.default}

@@ -14,7 +14,7 @@ import zcore
 from zcore import format_size
 from zcore_gemini._arguments import add_model_arguments, count, writable
 from zcore_gemini._plan.advice import remedies, shortfall
-from zcore_gemini._plan.job import KERNELS, OPTIMIZERS, UNLIMITED, Job
+from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, UNLIMITED, Job
 from zcore_gemini._plan.options import Option, best, options
 from zcore_gemini._plan.recording import record
 from zcore_gemini._targets import find
@@ -26,7 +26,8 @@ class Plan:
     """Predict each stage's and placement's memory and traffic without allocating the model, and choose the best."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add_model_arguments(parser)
+        add_model_arguments(parser, AUTOCAST)
+        parser.add_argument("--keep-fp32", action="append", default=[], metavar="PATTERN", help="may be repeated")
         parser.add_argument("--ranks", type=count("--ranks"), default=1)
         parser.add_argument("--micro-batches", type=count("--micro-batches"), default=1, help="backwards in a step")
         for option, meaning in (
@@ -78,7 +79,7 @@ def _job(arguments: argparse.Namespace) -> Job:
     if device == "cpu" and limits.pop("device") is not None:
         raise zcore.ZcoreError("On the CPU the device is the host. Give --host-memory, and no --device-memory.")
     limits |= {} if arguments.disk is None else {"disk": arguments.disk}
-    same = "ranks batch sequence micro_batches precision reduce_dtype checkpointing optimizer unit_size"
+    same = "ranks batch sequence micro_batches precision keep_fp32 reduce_dtype checkpointing optimizer unit_size"
     return Job(
         device=device,
         capacities={tier: UNLIMITED if limit is None else limit for tier, limit in limits.items()},
@@ -96,6 +97,7 @@ def _default_output() -> Path:
 def _settings(job: Job, option: Option) -> dict[str, Any]:
     settings: dict[str, Any] = {"stage": option.stage, "precision": job.precision, "placement": option.placement}
     settings |= {"device": "cpu"} if job.device == "cpu" else {}
+    settings |= {"keep_fp32": list(job.keep_fp32)} if job.keep_fp32 else {}
     settings |= {"reduce_dtype": job.reduce_dtype} if job.reduce_dtype != "fp32" else {}
     settings |= {} if option.on_disk is None else {"offload": {"name": "nvme", "fraction": option.on_disk}}
     sizes = {f"{tier}_memory": job.capacities.get(tier) for tier in ("device", "host")} | {"unit_size": job.unit_size}

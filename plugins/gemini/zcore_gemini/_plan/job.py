@@ -1,15 +1,18 @@
 """What is to be planned."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
+import zcore
+
 UNLIMITED = 1 << 60
 PROCESS = 350_000_000
 """The resident memory of a process that has imported torch and transformers."""
 DISK_BUFFERS = 64 << 20
+AUTOCAST = "bf16-mixed"
 
 
 @attrs.frozen
@@ -63,6 +66,7 @@ class Job:
     sequence: int | None = None
     micro_batches: int = 1
     precision: str = "fp32"
+    keep_fp32: Sequence[str] = ()
     reduce_dtype: str = "fp32"
     checkpointing: bool = False
     optimizer: str = "adamw"
@@ -71,6 +75,18 @@ class Job:
     @property
     def state_tier(self) -> dict[str, float] | None:
         return None if self.on_disk is None else {"disk": self.on_disk, "host": 1 - self.on_disk}
+
+    def units(self, model: torch.nn.Module) -> list[zcore.UnitInfo]:
+        """Those that the engine would make."""
+        optimizer = OPTIMIZERS[self.optimizer].over(model.parameters())
+        return zcore.describe_units(
+            model,
+            optimizer,
+            world_size=self.ranks,
+            precision=self.precision,
+            unit_size=self.unit_size,
+            keep_fp32=self.keep_fp32,
+        )
 
     def tier(self, name: str) -> str:
         """The memory behind a tier's name."""

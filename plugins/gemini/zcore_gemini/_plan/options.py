@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 import zcore
-from zcore_gemini._plan.job import DISK_BUFFERS, OPTIMIZERS, PROCESS, Job
+from zcore_gemini._plan.job import DISK_BUFFERS, PROCESS, Job
 from zcore_gemini._plan.recording import Recording
 from zcore_gemini._plan.replay import replay
 
@@ -56,11 +56,7 @@ class Option:
 
 def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -> list[Option]:
     """Where a row does not fit in memory and there is a disk, one more has the best share on it."""
-    model, strategies = recording.model, zcore.installed("placement")
-    optimizer = OPTIMIZERS[job.optimizer].over(model.parameters())
-    units = zcore.describe_units(
-        model, optimizer, world_size=job.ranks, precision=job.precision, unit_size=job.unit_size
-    )
+    units, strategies = job.units(recording.model), zcore.installed("placement")
     names = ("device", "auto") if job.device == "cpu" else _PLACEMENTS
     found = []
     for stage in stages:

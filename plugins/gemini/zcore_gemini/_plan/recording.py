@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import attrs
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -16,11 +17,13 @@ import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._meters import LiveBytes
 from zcore_gemini._plan import shapes
-from zcore_gemini._plan.job import KERNELS, Job, Kernels
+from zcore_gemini._plan.job import AUTOCAST, KERNELS, Job, Kernels
 from zcore_gemini._plan.shapes import Shape
 from zcore_gemini._targets import DTYPES, Target, Workload, blaming
 
 _REAL = 1 << 22  # bytes up to which a tensor that depends on no weight is computed
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_NEED_ONE_DTYPE = (nn.Linear, nn.LayerNorm, nn.GroupNorm, *_CONVOLUTIONS)
 _SHAPE_ONLY = {getattr(torch.ops.aten, name) for name in ("empty_like", "zeros_like", "ones_like", "new_zeros")}
 
 
@@ -56,10 +59,15 @@ def record(target: Target, job: Job) -> Recording:
         _checkpoint_blocks(model, target.name)
     recorder, kernels = _Recorder(), KERNELS[job.device]
     advice = "Check that it runs in plain PyTorch with this input."
-    failure, dtype = f"{target.name} could not be run without its weights", DTYPES[job.precision]
-    with blaming(failure, advice), _quietly(), recorder.standing_in(model, dtype), _computing_as(kernels):
+    failure = f"{target.name} could not be run without its weights"
+    dtypes = {
+        name: dtype for unit in job.units(model) for name, dtype in zip(unit.parameters, unit.dtypes, strict=True)
+    }
+    with blaming(failure, advice), _quietly(), recorder.standing_in(model, dtypes), _computing_as(kernels):
         sizes = {name: (p.numel(), p.itemsize) for name, p in model.named_parameters()}
-        forward, backward = recorder.run(workload, dtype, target.name)
+        if job.precision in ("bf16", "fp16"):
+            _widen_kept_layers(model)
+        forward, backward = recorder.run(workload, job.precision, target.name)
     shape = next((tuple(tensor.shape) for tensor in private.tensors_in(workload.data)), ())
     return Recording(model, sizes, shape, forward, backward)
 
@@ -73,7 +81,9 @@ class _Recorder(private.TorchDispatchMode):
         self._names: dict[torch.UntypedStorage, str] = {}
         self._events: list[Event] = []
 
-    def run(self, workload: Workload, dtype: torch.dtype, name: str) -> tuple[list[Event], list[Event]]:
+    def run(self, workload: Workload, precision: str, name: str) -> tuple[list[Event], list[Event]]:
+        dtype = torch.float32 if precision == AUTOCAST else DTYPES[precision]
+
         def given(tensor: torch.Tensor) -> torch.Tensor:
             low = dtype != torch.float32 and tensor.is_floating_point()
             self._note(made := _like(tensor, dtype if low else tensor.dtype))
@@ -82,7 +92,8 @@ class _Recorder(private.TorchDispatchMode):
         workload = attrs.evolve(workload, data=private.tree_map_only(torch.Tensor, given, workload.data))
         try:
             with self, torch.enable_grad():
-                loss = workload.loss(workload.model)
+                autocast = torch.autocast("cpu", torch.bfloat16, enabled=precision == AUTOCAST)
+                loss = workload.loss(autocast(workload.model))
                 self._mark("end")
                 forward, self._events = self._events, []
                 private.backward_under_modes(loss)
@@ -95,13 +106,10 @@ class _Recorder(private.TorchDispatchMode):
         return forward, self._events
 
     @contextlib.contextmanager
-    def standing_in(self, model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-        norms = [module for module in model.modules() if isinstance(module, private.NormWithStatistics)]
-        uncast = {parameter for module in norms for parameter in module.parameters()}
+    def standing_in(self, model: torch.nn.Module, dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
         stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         for name, parameter in model.named_parameters():
-            cast = dtype != torch.float32 and parameter.is_floating_point() and parameter not in uncast
-            shape = _shape_like(parameter, dtype if cast else parameter.dtype)
+            shape = _shape_like(parameter, dtypes[name])
             self._names[shape.meta.untyped_storage()] = name
             stand_in = stand_ins[parameter] = private.standing_for(parameter, shape)
             if parameter.requires_grad:
@@ -147,6 +155,18 @@ class _Recorder(private.TorchDispatchMode):
         live = self._real.used() + self._shapes.used()
         self._events.append(Event(kind, parameter, self._peak, live))
         self._peak = live
+
+
+def _widen_kept_layers(model: torch.nn.Module) -> None:
+    """As the engine does, run each of torch's layers that stays in fp32 on a widened input."""
+
+    def widened(forward: Any, given: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return forward(given.float(), *args, **kwargs).to(given.dtype)
+
+    for module in model.modules():
+        is_stock = any(type(module).forward is kind.forward for kind in _NEED_ONE_DTYPE)
+        if is_stock and {parameter.dtype for parameter in module.parameters(recurse=False)} == {torch.float32}:
+            module.forward = functools.partial(widened, module.forward)
 
 
 def _flat(values: Iterable[Any]) -> Iterator[torch.Tensor]:

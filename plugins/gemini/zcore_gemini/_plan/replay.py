@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from zcore import UnitInfo, UnitPlacement, Wait
-from zcore_gemini._plan.job import DISK_BUFFERS, KERNELS, OPTIMIZERS, PROCESS, Job
+from zcore_gemini._plan.job import AUTOCAST, DISK_BUFFERS, KERNELS, OPTIMIZERS, PROCESS, Job
 from zcore_gemini._plan.ledger import Ledger
 from zcore_gemini._plan.recording import Event, Recording
 from zcore_gemini._targets import DTYPES
@@ -163,6 +163,7 @@ class _Replay:
 
     def _hold(self, name: str) -> None:
         numel, itemsize = self._sizes[name]
+        itemsize = _EXACT if self._job.precision == AUTOCAST else itemsize  # autograd undoes autocast's cast
         before = self._unreduced.get(name, 0)
         size = self._unreduced[name] = numel * (max(itemsize, _EXACT) if before else itemsize)
         if before:  # the sum is kept exactly
