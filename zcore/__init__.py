@@ -1,20 +1,32 @@
-"""Train a PyTorch model that does not fit, with your own model, optimizer and loop."""
+"""Train a PyTorch model that does not fit, with your own model, optimizer and loop.
+
+_kernel     what a plugin's author reads: hooks, protocols, settings and errors
+_torch      every use of torch's and Python's internals
+_runtime    the engine, in layers
+_builtin    the plugins that ship in this wheel
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
-from zcore._errors import ZcoreError
-from zcore._hookspecs import PLUGIN_API, Command, hookimpl
-from zcore._paths import local_path
-from zcore._registry import installed
-from zcore._sizes import format_size, parse_size
+from zcore._kernel.errors import ZcoreError, suggestion
+from zcore._kernel.hookspecs import PLUGIN_API, Command, hookimpl
+from zcore._kernel.limits import LIMITS
+from zcore._kernel.paths import local_path
+from zcore._kernel.registry import installed
+from zcore._kernel.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
-    from zcore._engine import Engine
-    from zcore._launch import launch
-    from zcore._model.survey import describe_units
-    from zcore._strategies.offload import OffloadStrategy, ShardUpdate, Step
-    from zcore._strategies.placement import (
+    from zcore._kernel.checkpoints import (
+        CheckpointFormat,
+        DividedOptimizer,
+        LocalShard,
+        StateCodec,
+        StoredTensor,
+        TrainingState,
+    )
+    from zcore._kernel.offload import OffloadStrategy, ShardUpdate, Step
+    from zcore._kernel.placement import (
         Budget,
         Holdings,
         Memory,
@@ -24,18 +36,27 @@ if TYPE_CHECKING:
         UnitPlacement,
         Watcher,
     )
-    from zcore._strategies.sharding import Allocator, ShardingStrategy, Wait
-    from zcore._strategies.tiers import Slot, Tier
-    from zcore._strategies.topology import Mesh, TopologyStrategy, World
-    from zcore._tensors.sharded import ShardedParam, ShardedTensor
+    from zcore._kernel.sharded import ShardedParam, ShardedTensor
+    from zcore._kernel.sharding import Allocator, ShardingStrategy, Wait
+    from zcore._kernel.tiers import Slot, Tier
+    from zcore._kernel.topology import Mesh, TopologyStrategy, World
+    from zcore._kernel.transform import Graph, Transform
+    from zcore._runtime.engine.handle import Engine
+    from zcore._runtime.engine.launch import describe_units, launch
+    from zcore._runtime.model.mixed_dtypes import match_input_dtypes
 
 __all__ = [
+    "LIMITS",
     "PLUGIN_API",
     "Allocator",
     "Budget",
+    "CheckpointFormat",
     "Command",
+    "DividedOptimizer",
     "Engine",
+    "Graph",
     "Holdings",
+    "LocalShard",
     "Memory",
     "Mesh",
     "OffloadStrategy",
@@ -46,9 +67,13 @@ __all__ = [
     "ShardedTensor",
     "ShardingStrategy",
     "Slot",
+    "StateCodec",
     "Step",
+    "StoredTensor",
     "Tier",
     "TopologyStrategy",
+    "TrainingState",
+    "Transform",
     "UnitInfo",
     "UnitPlacement",
     "Wait",
@@ -62,18 +87,22 @@ __all__ = [
     "launch",
     "local_path",
     "parse_size",
+    "suggestion",
+    "match_input_dtypes",
 ]
 
 # These import torch, which listing plugins must not. The light ones come first.
 _LAZY_MODULES = (
-    "_tensors.sharded",
-    "_strategies.sharding",
-    "_strategies.tiers",
-    "_strategies.placement",
-    "_strategies.offload",
-    "_strategies.topology",
-    "_launch",
-    "_model.survey",
+    "_kernel.checkpoints",
+    "_kernel.offload",
+    "_kernel.placement",
+    "_kernel.sharded",
+    "_kernel.sharding",
+    "_kernel.tiers",
+    "_kernel.topology",
+    "_kernel.transform",
+    "_runtime.engine.launch",
+    "_runtime.model.mixed_dtypes",
 )
 
 if not TYPE_CHECKING:

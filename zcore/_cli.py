@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from zcore._errors import ZcoreError
-from zcore._registry import Plugin, Registry
+from zcore._kernel.errors import ZcoreError
+from zcore._kernel.registry import Plugin, Registry
 
 
 class Plugins:

@@ -1,0 +1,94 @@
+"""A checkpoint's manifest: writing it, and reading it without trusting it."""
+
+import contextlib
+import json
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from zcore import ZcoreError, format_size
+from zcore._builtin.checkpoints.tensorfile import dtype_named
+
+NAME = "manifest.json"
+FORMAT, VERSION = "zcore checkpoint", 2  # a save states the oldest version that can hold it
+ENGINE = "zcore-engine"  # the object that holds the engine's own state. No user's name has a hyphen.
+LIMIT = 64_000_000
+
+
+def dumps(content: Mapping[str, Any]) -> str:
+    content = {"format": FORMAT, **content}
+    text = json.dumps(content | {"crc32": checksum(content)})
+    if len(text) > LIMIT:
+        raise ZcoreError(f"The manifest would have {len(text)} bytes, above the limit of {format_size(LIMIT)}.")
+    return text
+
+
+def parse(folder: Path) -> dict[str, Any]:
+    """The manifest of any version, unchecked."""
+    path = folder / NAME
+    if not path.is_file():
+        problem = f"has no {NAME}" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
+        raise ZcoreError(f"{folder} is not a checkpoint: it {problem}.")
+    with reading(folder):
+        if (size := path.stat().st_size) > LIMIT:
+            raise ZcoreError(f"{path} has {size} bytes, above the limit of {format_size(LIMIT)} for a manifest.")
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ZcoreError(f"{path} is truncated or altered: it is not JSON ({error}).") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ZcoreError(f"{folder} is not a checkpoint: its {NAME} is not zcore's.")
+    return content
+
+
+def read(folder: Path) -> dict[str, Any]:
+    content, path = parse(folder), folder / NAME
+    if content.get("version") not in range(1, VERSION + 1):
+        raise ZcoreError(
+            f"{path} has format version {content.get('version')!r}, but this zcore reads up to version {VERSION}. "
+            "A newer format needs a newer zcore-kernel."
+        )
+    with reading(folder):
+        for name, entry in content["objects"].items():
+            _check_object(folder, name, entry, content["ranks"])
+        if content["crc32"] != checksum({key: value for key, value in content.items() if key != "crc32"}):
+            raise ZcoreError(f"{path} has been altered: its checksum does not match.")
+    return content
+
+
+@contextlib.contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ZcoreError(f"The checkpoint {folder} cannot be read: {error}.") from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ZcoreError(f"The checkpoint {folder} is damaged or altered: {error!r}.") from error
+
+
+def size_of(tensor: Mapping[str, Any]) -> int:
+    if not all(type(size) is int and 0 <= size < 1 << 62 for size in tensor["shape"]) or len(tensor["shape"]) > 64:
+        raise ValueError(f"{tensor['shape']} is no shape")
+    return math.prod(tensor["shape"]) * dtype_named(tensor["dtype"]).itemsize
+
+
+def _check_object(folder: Path, name: str, entry: Mapping[str, Any], ranks: int) -> None:
+    if len(entry["files"]) != ranks or ranks < 1:
+        raise ValueError(f"{name} has {len(entry['files'])} files for {ranks} ranks")
+    for file in entry["files"]:
+        relative = PurePosixPath(file["path"])
+        if ".." in relative.parts or not (folder / relative).resolve().is_relative_to(folder.resolve()):
+            raise ZcoreError(f"{folder / NAME} points outside its folder, to {file['path']}.")
+    for spread in entry["spreads"]:
+        mesh, parts = spread["ranks"], spread["parts"]
+        if not holders or parts < 1 or len(mesh) % parts or not set(mesh) <= set(range(ranks)):
+            raise ValueError(f"{name} is spread over {spread}")
+    claimed, held = sum(map(size_of, entry["tensors"].values())), sum(file["bytes"] for file in entry["files"])
+    if claimed > held:
+        raise ZcoreError(f"{folder / NAME} claims {claimed} bytes of tensors for {name}, but its files hold {held}.")
+
+
+def checksum(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

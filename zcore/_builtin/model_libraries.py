@@ -1,0 +1,43 @@
+"""What transformers and diffusers say about precision, and what a checkpoint needs to know of them and of peft.
+
+It goes by their attributes, and imports none of them.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from zcore import Transform
+from zcore._torch.dynamo import COMPILED_MODULE
+
+CONFIGS = ("config", "generation_config")
+
+
+class ModelLibraries(Transform):
+    """Reads a model's own declarations of what must stay in fp32."""
+
+    def kept_in_fp32(self, module: torch.nn.Module, low: torch.dtype) -> Iterable[str]:
+        """diffusers has one list for both dtypes. transformers has a strict one for both, and the other is for fp16."""
+        always: Any = getattr(module, "_keep_in_fp32_modules_strict", False)
+        usual = getattr(module, "_keep_in_fp32_modules", None) if low is torch.float16 or always is False else None
+        return [*(always or ()), *(usual or ())]
+
+    def cast_by_autocast(self, module: torch.nn.Module) -> bool:
+        return type(module).__name__ == "Conv1D"  # GPT-2's linear layer
+
+
+def export_notes(model: Any) -> dict[str, Any]:
+    """What a transformers model needs besides its tensors, to be opened where its training script is not."""
+    model = getattr(model, COMPILED_MODULE, model)
+    if any(getattr(module, "peft_config", None) for module in model.modules()):
+        return {"transformers": {"adapter": True}}
+    if getattr(type(model), "config_class", None) is None:
+        return {}
+    configs: dict[str, Any] = {
+        name: config for name in CONFIGS if hasattr(config := getattr(model, name, None), "to_json_string")
+    }
+    notes = {name: json.loads(config.to_json_string()) for name, config in configs.items()}
+    notes.get("config", {})["architectures"] = [type(model).__name__]
+    return {"transformers": notes | {"tied": dict(getattr(model, "all_tied_weights_keys", None) or {})}}

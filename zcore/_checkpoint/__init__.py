@@ -1,1 +1,0 @@
-"""Sharded checkpoints: their format, saving, loading and exporting."""

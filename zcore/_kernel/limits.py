@@ -1,0 +1,24 @@
+"""The fixed sizes that decide how much the engine holds at once."""
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    """The engine and the first-party plugins work by these, so a planner can predict their memory."""
+
+    resident_units: int = 2
+    """The units that stay gathered after their use."""
+    gathers_in_flight: int = 2
+    reduces_in_flight: int = 2
+    update_elements: int = 1 << 25
+    """The most that an element-wise optimizer is given in one call."""
+    idle_buffers: int = 2
+    """On the host, buffers that wait for reuse may raise the peak by this many of the largest."""
+    bucketed_bytes: int = 1 << 18
+    """Smaller tensors travel in one buffer. From this size on, packing costs more than one more message."""
+    staging_bytes: int = 64 << 20
+    """The host memory through which a disk is read and written."""
+
+
+LIMITS = Limits()

@@ -1,0 +1,64 @@
+"""The offload hook: how and where a shard is updated."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import attrs
+import torch
+
+from zcore._kernel.tiers import Slot, Tier
+
+
+@attrs.define(eq=False, kw_only=True)
+class ShardUpdate:
+    """This rank's share of one parameter's step, or a piece of that. Its slots all have `numel` elements."""
+
+    name: str
+    """Stands for the parameter. A piece, made with `attrs.evolve`, keeps it."""
+    options: dict[str, Any]
+    """The parameter's group in the optimizer: `lr` and the rest."""
+    numel: int
+    weight: Slot
+    """What the optimizer updates: the fp32 master under mixed precision."""
+    working: Slot | None
+    """The low-precision weights, if there are any. The update writes the new weights here too."""
+    grad: Slot
+    grad_scale: float | torch.Tensor
+    """The true gradient is `grad` times this, which averages, unscales and clips it."""
+    state: dict[str, Any]
+    """The optimizer's state under its own keys. A value with one element per weight is a Slot."""
+    tier: Tier
+    """Where new state goes."""
+
+
+class Step(Protocol):
+    """One step of an element-wise optimizer."""
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer: ...
+
+    @property
+    def shards(self) -> Sequence[ShardUpdate]:
+        """The parameters that have a gradient."""
+
+    def run(self, shards: Sequence[ShardUpdate]) -> None:
+        """Update these shards, or pieces of them, with the optimizer's own code."""
+
+
+class OffloadStrategy(abc.ABC):
+    """Updates shards. It knows nothing of modules or collectives."""
+
+    state_tier: str | Mapping[str, float] | None = None
+    """The tier for optimizer state and master weights, or the share of each tier. It overrides the placement."""
+
+    def tiers(self) -> Mapping[str, Tier]:
+        """Further tiers by name, which placement may then use as well. Called once, at launch."""
+        return {}
+
+    @abc.abstractmethod
+    def update(self, step: Step) -> None:
+        """Update each of the step's shards once, by any means or through `step.run`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give back whatever the strategy holds. Called when the engine closes."""

@@ -1,1 +1,0 @@
-"""Turns a user's model into a prepared one, and follows its calls."""

@@ -1,1 +1,0 @@
-"""Runs the user's optimizer over sharded weights."""

@@ -1,1 +1,0 @@
-"""How ranks find each other, meet and report trouble. Nothing here knows of models."""

@@ -1,0 +1,268 @@
+"""Rank 0's threads decide each meeting, so that all ranks get one answer."""
+
+import collections
+import contextlib
+import functools
+import operator
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+import attrs
+
+from zcore._kernel.errors import ZcoreError
+from zcore._runtime.control.meetings import DEADLOCK, Answer, Kind, Request, Verdict, contrast, name_ranks
+from zcore._runtime.control.status import RankStatus
+from zcore._runtime.control.user_collectives import Counts, Tally, exceeds
+
+_FIRST_LOOK = 0.02  # seconds before the absent are asked where they are; it doubles up to the next
+_SLOWEST_LOOK = 0.5
+
+
+@attrs.define(eq=False)
+class _Arrival:
+    """A request that awaits its answer."""
+
+    rank: int
+    request: Request
+    since: float = attrs.Factory(time.monotonic)
+    answered: threading.Event = attrs.Factory(threading.Event)
+    answer: Answer | None = None
+    stuck_since: float | None = None
+
+
+class Coordinator:
+    """Decides meetings from the requests. It has no thread of its own: each caller waits in `arrive`.
+
+    While they wait, one of the callers at a time asks the absent ranks where they are, through `locate`. `summon` has
+    a thread on a blocked rank come to the meeting in its place.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        timeout: float,
+        locate: Callable[[Iterable[int]], dict[int, RankStatus]],
+        summon: Callable[[int], object],
+    ) -> None:
+        self._size, self._timeout, self._locate, self._summon = size, timeout, locate, summon
+        self._lock = threading.Lock()
+        self._looking, self._looking_behind = threading.Lock(), threading.Lock()
+        self._waiting: dict[int, _Arrival] = {}
+        self._left: set[int] = set()
+        self._passive: set[int] = set()  # of those that wait
+        self._lonely: set[tuple[int, str]] = set()  # passes that ran out of patience since the last full meeting
+        self._drops: collections.Counter[str] = collections.Counter()
+        self._freed: list[str] = []
+        self._number = 0
+        self._tally = Tally(size)
+        self._activity, self._last_activity = 0, 0.0  # a rank that exits stays for as long as others are active
+        self.failure: str | None = None
+
+    def arrive(self, rank: int, request: Request) -> Answer:
+        """Wait for the answer to a rank's request."""
+        arrival = _Arrival(rank, request)
+        with self._lock:
+            self._last_activity = arrival.since
+            self._waiting[rank] = arrival
+            self._count_drops(request.dropped)
+            self._tally.note({rank: request.queued} if any(request.queued) else {})
+            self._passive |= {rank} if request.passive else set()
+            self._decide(None if request.passive else arrival)
+        pause = _FIRST_LOOK
+        while not arrival.answered.wait(pause):
+            pause = min(2 * pause, _SLOWEST_LOOK)
+            if self._looking.acquire(blocking=False):
+                try:
+                    self._look_for_the_absent()
+                finally:
+                    self._looking.release()
+        assert arrival.answer is not None
+        return arrival.answer
+
+    def wait_for_queued(self, rank: int, counts: Counts) -> str | None:
+        """Wait until every rank has started this many queued collectives. Returns the engine's failure, if any."""
+        start, pause = time.monotonic(), _FIRST_LOOK
+        with self._lock:
+            joined = self._tally.event_for(counts)
+            self._tally.note({rank: counts})
+        while not self.failure and not joined.wait(pause):
+            pause = min(2 * pause, _SLOWEST_LOOK)
+            if self._looking_behind.acquire(blocking=False):
+                try:
+                    self._look_for_those_behind(counts, time.monotonic() - start)
+                finally:
+                    self._looking_behind.release()
+        return self.failure
+
+    def fail(self, reason: str) -> None:
+        """End all meetings, now and later. The first reason stands."""
+        with self._lock:
+            self.failure = self.failure or reason
+            self._decide()
+
+    def forget_arrivals(self) -> None:
+        """A lone rank was interrupted, perhaps in the middle of being answered."""
+        self._lock = threading.Lock()
+        self._waiting.clear()
+        self._passive.clear()
+        self._drops.clear()
+        self._freed = []
+
+    def hung_up(self, rank: int) -> None:
+        if rank not in self._left:
+            self.fail(f"rank {rank} has died")
+
+    def _count_drops(self, keys: list[str]) -> None:
+        for key in keys:
+            self._drops[key] += 1
+            if self._drops[key] == self._size:
+                del self._drops[key]
+                self._freed.append(key)
+
+    def _answer(self, arrivals: Iterable[_Arrival], answer: Answer) -> None:
+        for arrival in list(arrivals):
+            if self._waiting.get(arrival.rank) is arrival:
+                del self._waiting[arrival.rank]
+                self._passive.discard(arrival.rank)
+                if arrival.request.kind == Kind.EXIT and answer.verdict in (Verdict.GO, Verdict.ALONE):
+                    self._left.add(arrival.rank)
+                arrival.answer = answer
+                arrival.answered.set()
+
+    def _refuse(self, arrivals: Iterable[_Arrival], error: str, fatal: bool = False) -> None:
+        self._answer(arrivals, Answer(verdict=Verdict.ALONE, error=error, fatal=fatal))
+
+    def _decide(self, newcomer: _Arrival | None = None) -> None:
+        """Answer whoever can be answered from the requests alone. An ordinary newcomer concerns no other."""
+        if self.failure:
+            self._refuse(self._waiting.values(), self.failure, fatal=True)
+            self._tally.release()
+        anyone_out = self._left or self._passive
+        complete = len(self._waiting) + len(self._left) == self._size
+        for arrival in [newcomer] if newcomer else list(self._waiting.values()):
+            request = arrival.request
+            lonely = not complete and (arrival.rank, request.subject) in self._lonely
+            if request.kind <= Kind.BACKWARD and (anyone_out or lonely):
+                self._answer([arrival], Answer(verdict=Verdict.ALONE))
+        if self._waiting and len(self._waiting) + len(self._left) == self._size:
+            self._decide_for_all([self._waiting[rank] for rank in sorted(self._waiting)])
+
+    def _decide_for_all(self, arrivals: list[_Arrival]) -> None:
+        requests = [arrival.request for arrival in arrivals]
+        kind, subject = min((request.kind, request.subject) for request in requests)
+        asking = [a for a in arrivals if (a.request.kind, a.request.subject) == (kind, subject)]
+        value: object = None
+        if kind == Kind.EXIT:
+            asking = arrivals
+        elif self._left or (kind == Kind.TOGETHER and len(asking) < self._size):
+            places = {a.rank: f"waits for {a.request.subject}" for a in arrivals}
+            places |= {a.rank: "has exited" for a in arrivals if a.request.kind == Kind.EXIT}
+            story = contrast(places | dict.fromkeys(self._left, "has exited"), " ")
+            staying = [a for a in arrivals if a.request.kind != Kind.EXIT]
+            self._refuse(staying, f"The ranks are out of step: {story}. Every rank must make this call.")
+            return
+        elif kind == Kind.TOGETHER:
+            if difference := _first_difference(requests):
+                self._refuse(arrivals, f"The ranks disagree at {subject}, on {difference}. {requests[0].advice}")
+                return
+            if any(request.value is not None for request in requests):
+                value = [request.value for request in requests]
+            self._tally.restart()  # as the ranks' own counts do
+        elif kind == Kind.GRADIENTS:
+            if any(r.passive for r in requests) and any(r.holding for r in requests):
+                self._answer(arrivals, Answer(verdict=Verdict.FLUSH))
+                return
+            touched = functools.reduce(operator.or_, (int(request.touched, 16) for request in requests))
+            value = [f"{touched:x}", any(request.holding for request in requests)]
+        elif any(exceeds(request.collectives, asking[0].request.collectives) for request in _others(arrivals, asking)):
+            # On a device, that rank's transfers would queue behind a collective that waits for the askers.
+            self._answer(asking, Answer(verdict=Verdict.ALONE))
+            return
+        else:
+            value = max((arrival.request.value for arrival in asking), key=len)
+        self._number += 1
+        self._lonely.clear()
+        answer = Answer(verdict=Verdict.GO, kind=kind, number=self._number, value=value, freed=self._freed)
+        self._freed = []
+        self._answer(asking, answer)
+        self._answer(arrivals, attrs.evolve(answer, verdict=Verdict.HELP))
+
+    def _look_for_the_absent(self) -> None:
+        """Answer those who wait for ranks that will not come."""
+        with self._lock:
+            arrivals = list(self._waiting.values())
+            absent = set(range(self._size)) - self._waiting.keys() - self._left
+        places = self._locate(absent)
+        with self._lock:
+            if absent & (self._waiting.keys() | self._left):
+                return  # the news is out of date
+            if (activity := sum(place.activity for place in places.values())) != self._activity:
+                self._activity, self._last_activity = activity, time.monotonic()
+            summon = False
+            for arrival in arrivals:
+                if self._waiting.get(arrival.rank) is arrival:
+                    summon |= self._judge(arrival, places)
+            self._decide()
+        for rank in absent if summon else ():
+            with contextlib.suppress(ZcoreError):  # the next look finds out what became of it
+                self._summon(rank)
+
+    def _look_for_those_behind(self, counts: Counts, waited: float) -> None:
+        """A rank that has started the collective and then stopped for its result does not say so by itself."""
+        with self._lock:
+            behind = self._tally.behind(counts)
+        places = self._locate(behind)
+        with self._lock:
+            self._tally.note({rank: place.queued for rank, place in places.items() if place.queued})
+            behind = [rank for rank in self._tally.behind(counts) if rank in places]
+            if gone := self._left.intersection(behind):
+                self.failure = self.failure or f"{name_ranks(gone)} has exited without starting it"
+            elif dead := [rank for rank in behind if places[rank].dead]:
+                self.failure = self.failure or f"{name_ranks(dead)} has died"
+            elif behind and waited > self._timeout:
+                story = contrast({rank: places[rank].text for rank in behind}, " ")
+                late = f"{name_ranks(behind)} did not start it within timeout={self._timeout:g} s: {story}"
+                self.failure = self.failure or late
+            self._decide()
+
+    def _judge(self, arrival: _Arrival, places: dict[int, RankStatus]) -> bool:
+        """Decide one wait. Returns whether threads should stand in for the absent."""
+        request, now = arrival.request, time.monotonic()
+        stuck = [rank for rank, place in places.items() if place.waits_for(request.collectives, request.queued)]
+        arrival.stuck_since = (arrival.stuck_since or now) if stuck else None
+        story = contrast({rank: place.text for rank, place in places.items()}, " ")
+        if dead := [rank for rank, place in places.items() if place.dead]:
+            self.failure = self.failure or f"{name_ranks(dead)} has died"
+        elif request.kind <= Kind.BACKWARD:
+            if stuck or now - arrival.since > request.patience:
+                self._lonely |= set() if stuck else {(arrival.rank, request.subject)}
+                self._answer([arrival], Answer(verdict=Verdict.ALONE))
+        elif request.kind == Kind.EXIT:
+            if now - (arrival.stuck_since or now) > DEADLOCK or now - self._last_activity > self._timeout:
+                self._answer([arrival], Answer(verdict=Verdict.ALONE))
+        elif now - arrival.since > self._timeout:
+            self.failure = f"{name_ranks(places)} did not arrive within timeout={self._timeout:g} s: {story}"
+        elif request.kind == Kind.GRADIENTS:
+            return len(stuck) == len(places)
+        elif now - (arrival.stuck_since or now) > DEADLOCK:
+            self._refuse(
+                [arrival],
+                f"The ranks are out of step: rank {arrival.rank} waits for {request.subject}, but {story}. "
+                "Every rank must make this call.",
+            )
+        return False
+
+
+def _others(arrivals: list[_Arrival], asking: list[_Arrival]) -> list[Request]:
+    ranks = {arrival.rank for arrival in asking}
+    return [arrival.request for arrival in arrivals if arrival.rank not in ranks]
+
+
+def _first_difference(requests: list[Request]) -> str | None:
+    if all(request.facts == requests[0].facts for request in requests):
+        return None
+    names = dict.fromkeys(name for request in requests for name in request.facts)
+    told = ({rank: str(r.facts.get(name, "none")) for rank, r in enumerate(requests)} for name in names)
+    name, values = next(pair for pair in zip(names, told, strict=True) if len(set(pair[1].values())) > 1)
+    return f"{name} ({contrast(values, ': ')})"

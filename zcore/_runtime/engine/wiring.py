@@ -1,0 +1,179 @@
+"""Builds an engine's objects from the lowest layer up, and gives each the ones that it uses.
+
+Note: lifetimes
+The handle and every paged tensor hold the backing, and through it all that is built here. The threads that serve other
+ranks hold only `Peers`, the catalog, the publication and the served path, none of which leads back to a model. So once
+the user has dropped the handle and the models, the rest is collected, and those four serve on until no rank needs them.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from zcore._kernel.settings import DTYPES, Settings
+from zcore._kernel.sharding import fresh
+from zcore._runtime.control.gate import Gate
+from zcore._runtime.control.groups import ProcessGroups
+from zcore._runtime.control.peers import Peers
+from zcore._runtime.engine.handle import Engine
+from zcore._runtime.engine.teardown import Closer, Dropper, Releaser, leave_unasked
+from zcore._runtime.engine.training_state import Checkpoints, EngineState, OwnState, WeightLoader
+from zcore._runtime.exchange.edits import ShardEditor
+from zcore._runtime.exchange.gathers import Gathers
+from zcore._runtime.exchange.history import History
+from zcore._runtime.exchange.passes import Passes
+from zcore._runtime.exchange.publication import Publication
+from zcore._runtime.exchange.reduction import Reduction
+from zcore._runtime.exchange.residency import Residency
+from zcore._runtime.exchange.schedule import Transport
+from zcore._runtime.exchange.served import ServedPath
+from zcore._runtime.exchange.sync import Sync
+from zcore._runtime.messages import Warnings
+from zcore._runtime.model.graph_hooks import GraphHooks
+from zcore._runtime.model.models import PreparedModel, PreparedModels
+from zcore._runtime.model.prepare import Preparer
+from zcore._runtime.model.sharder import Sharder
+from zcore._runtime.model.state_dict import StateDicts
+from zcore._runtime.optimizer.agreement import Overflow, StepAgreement
+from zcore._runtime.optimizer.binding import Binding
+from zcore._runtime.optimizer.divided import ShardSteps
+from zcore._runtime.optimizer.elementwise import ElementwiseUpdater
+from zcore._runtime.optimizer.kinds import Update
+from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.optimizers import Optimizers
+from zcore._runtime.optimizer.owners import Owners
+from zcore._runtime.optimizer.per_tensor import PerTensorUpdater
+from zcore._runtime.optimizer.updater import Updater
+from zcore._runtime.optimizer.whole import WholeUpdater
+from zcore._runtime.storage.capacities import Capacities
+from zcore._runtime.storage.catalog import Catalog
+from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.storage.meshes import Meshes
+from zcore._runtime.storage.pinned import Staging
+from zcore._runtime.storage.pool import Pool
+from zcore._runtime.storage.tiers import Tiers
+from zcore._runtime.storage.units import Inventory, Stage
+from zcore._runtime.tensor.install import install_paged_tensors
+from zcore._runtime.training.assignments import Assignments
+from zcore._runtime.training.backing import EngineBacking
+from zcore._runtime.training.clipping import Clipper
+from zcore._runtime.training.gradients import Gradients
+from zcore._runtime.training.handed_out import HandedOut
+from zcore._runtime.training.initializer import Initializer
+from zcore._runtime.training.loss_scale import LossScale
+from zcore._runtime.training.memory import EngineMemory
+from zcore._runtime.training.pager import Pager, ReadChecks
+from zcore._runtime.training.periods import Periods
+from zcore._runtime.training.placer import Placer
+from zcore._runtime.training.rebalancer import Rebalancer
+from zcore._runtime.training.recovery import Recovery
+from zcore._runtime.training.responder import Responder
+from zcore._runtime.training.world import EngineWorld
+from zcore._runtime.training.writer import Writer
+from zcore._torch.patches import keep_interrupts
+
+
+def build_engine(
+    settings: Settings, plugins: Plugins, peers: Peers, groups: ProcessGroups, capacities: Capacities
+) -> Engine:
+    install_paged_tensors()
+    keep_interrupts()
+    device, health, sharding, stage = peers.device, peers.health, plugins.sharding, Stage(settings.stage)
+    gate, warnings, loss_scale = Gate(), Warnings(), LossScale(settings.precision == "fp16")
+
+    # Storage
+    inventory, catalog, pool, staging = Inventory(), Catalog(peers), Pool(), Staging(device)
+    meshes = Meshes(peers.rank, peers.size, groups, sharding)
+    tiers = Tiers(capacities, staging)
+    stores = StoreFactory(tiers, catalog, meshes)
+
+    # Exchange
+    publication = Publication(peers.rank, device, peers.timeout)
+    served = ServedPath(peers, catalog, publication)
+    residency = Residency(gate, inventory)
+    gathers = Gathers(device, sharding, staging, pool)
+    editor = ShardEditor(residency, gathers, sharding)
+    travel_dtype, divisor = DTYPES[settings.reduce_dtype], lambda: peers.size * loss_scale.value
+    reduction = Reduction(inventory, stores, residency, served, sharding, pool, device, travel_dtype, divisor)
+    transferring = functools.partial(health.joint_work, transient=True)
+    transport = Transport(gathers.start, reduction.start_reduce, reduction.deliver, transferring)
+    history = History(inventory, stage)
+    passes = Passes(gate, peers, inventory, residency, history, transport, stage)
+    sync = Sync(peers, passes, residency, publication)
+
+    # Training: reading and writing
+    handed_out = HandedOut()
+    gradients = Gradients(gate, peers, sync, passes, reduction, loss_scale)
+    checks = ReadChecks(peers, groups, inventory, passes, residency, publication, gradients, handed_out)
+    pager = Pager(gate, checks, passes, residency, served, pool, is_lossy=bool(sharding.tolerance))
+    writer = Writer(gate, sync, pager, editor, residency, stores, meshes, gradients, history)
+    assignments = Assignments(gate, sync, writer, editor, stores, meshes, gradients)
+    initializer = Initializer(health, sync, writer, stores)
+    backing = EngineBacking(health, passes, pager, writer, assignments, gradients, initializer, warnings)
+    clipper = Clipper(gate, sync, gradients, editor, meshes, device)
+
+    # Training: placement
+    by_model: dict[torch.nn.Module, PreparedModel] = {}
+    rebalancer = Rebalancer(gate, inventory, tiers, residency, editor, history, pool, stage)
+    memory = EngineMemory(capacities, tiers, inventory, residency, rebalancer, by_model)
+    placer = Placer(sync, inventory, capacities, memory, rebalancer, plugins.placement, plugins.offload, stage)
+    periods = Periods(gate, health, inventory, residency, pager, placer)
+    watched = placer.watcher is not None
+
+    # Models
+    state_dicts = StateDicts(gate, capacities, handed_out)
+    graph_hooks = GraphHooks(passes, gradients, pool, plugins.transforms, placer.counts_memory)
+    models = PreparedModels(
+        gate, passes, history, pager, periods, graph_hooks, state_dicts, settings, warnings, by_model
+    )
+    sharder = Sharder(inventory, meshes, tiers, stores, editor, gradients, sharding, stage, backing)
+    preparer = Preparer(sync, passes, placer, sharder, writer, plugins.topology, plugins.transforms, settings, models)
+
+    # Optimizers
+    overflow = Overflow(sync, loss_scale)
+    agreement = StepAgreement(sync, passes, history, residency, editor, stores, gradients, handed_out, placer, overflow)
+    steps = ShardSteps(gate, sync, agreement, publication, editor, may_fail_alone=bool(tiers.added))
+
+    def elementwise(members: Members) -> Updater:
+        return ElementwiseUpdater(members, steps, plugins.offload, inventory, tiers, stores, meshes, residency)
+
+    def per_tensor(members: Members) -> Updater:
+        owners = Owners(members.name, served, plugins.checkpoints.codec(members.optimizer))
+        return PerTensorUpdater(members, steps, owners, tiers, may_evict=watched)
+
+    def whole(members: Members) -> Updater:
+        return WholeUpdater(members, gate, sync, agreement, passes, stores, meshes, gradients)
+
+    def binding(members: Members, updater: Updater, check_saving: Callable[[], None]) -> Binding:
+        return Binding(members, updater, gate, sync, publication, handed_out, state_dicts, check_saving)
+
+    updaters = {Update.ELEMENTWISE: elementwise, Update.PER_TENSOR: per_tensor, Update.WHOLE: whole}
+    optimizers = Optimizers(inventory, updaters, binding, plugins.checkpoints, warnings, peers.rank)
+
+    # Checkpoints, and giving memory back
+    loader = WeightLoader(editor, residency, stores, handed_out)
+    own_state = OwnState(inventory, history, loss_scale, stage, peers.size)
+    state = EngineState(gate, sync, publication, backing, models, optimizers, loader, own_state, device)
+    checkpoints = Checkpoints(plugins.checkpoints, state, publication, handed_out)
+    dropper = Dropper(residency, handed_out, optimizers)
+    releaser = Releaser(sync, inventory, history, gradients, rebalancer, placer, sharding, models, dropper)
+    closer = Closer(peers, placer.interceptor, inventory, dropper)
+
+    # What the lowest layer calls back, and holds only weakly
+    responder = Responder(peers, groups, catalog, publication, sync, passes, reduction, gradients)
+    recovery = Recovery(peers, catalog, residency, passes, reduction, checks)
+    backing.keep_alive(responder, recovery, optimizers, models)
+    peers.member = weakref.ref(responder)
+    gate.after_an_interrupt(recovery.after)
+    peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close]
+    if groups.queue_collectives():
+        health.on_stop.insert(0, publication.finish_published)
+    weakref.finalize(responder, leave_unasked, peers, publication, placer.interceptor).atexit = False
+
+    plugins.topology.setup(EngineWorld(peers, groups, passes, fresh if watched else pool.empty))
+    return Engine(
+        gate, peers, plugins, backing, loss_scale, initializer, pager, clipper,
+        preparer, optimizers, checkpoints, releaser, closer,
+    )  # fmt: skip

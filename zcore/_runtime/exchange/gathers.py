@@ -1,0 +1,80 @@
+"""Starts the all-gather of a unit's weights, from wherever their shards lie."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import attrs
+import torch
+
+from zcore._kernel.sharded import ShardedTensor, from_shard
+from zcore._kernel.sharding import ShardingStrategy
+from zcore._runtime.storage.pinned import PinnedSlot, Staging
+from zcore._runtime.storage.pool import Pool
+from zcore._runtime.storage.slots import moved
+from zcore._runtime.storage.stores import Store
+from zcore._runtime.storage.units import UnitStore
+
+Gathered = Callable[[], list[torch.Tensor]]
+"""Finishes a gather, and gives the whole tensors, flat."""
+
+
+@attrs.define(eq=False)
+class Gathers:
+    """Brings shards to the device, and hands them to the sharding strategy."""
+
+    _device: torch.device
+    _sharding: ShardingStrategy
+    _staging: Staging
+    _pool: Pool
+
+    def start(self, stores: Sequence[UnitStore]) -> Gathered:
+        """Gather stores of one unit. Collective."""
+        up, group, empty = self._staging.up, stores[0].mesh.group, stores[0].unit.allocator(self._pool)
+        pinned = {store: slot for store in stores if isinstance(slot := store.shard.slot, PinnedSlot)}
+        shards = {store: moved(store.shard.values(), self._device) for store in stores if store not in pinned}
+        if up is None or not pinned:
+            tensors = [_in_transit(store, shard) for store, shard in shards.items()]
+            return functools.partial(_finish, tensors, self._sharding.start_gather(tensors, group, empty))
+
+        # The collective must follow the copies without the computation doing so, so it starts on their stream.
+        # Memory belongs to the computation's stream, and is held until that has waited for theirs.
+        computing, held = torch.accelerator.current_stream(self._device), []
+
+        def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+            torch.accelerator.set_stream(computing)
+            try:
+                held.append(empty(numel, dtype, device))
+            finally:
+                torch.accelerator.set_stream(up)
+            return held[-1]
+
+        shards |= {store: empty(len(slot.tensor), store.dtype, self._device) for store, slot in pinned.items()}
+        held += shards.values()
+        up.wait_stream(computing)
+        with up:
+            for store, slot in pinned.items():
+                if slot.written is not None:
+                    up.wait_event(slot.written)
+                shards[store].copy_(slot.tensor, non_blocking=True)
+            copied = up.record_event()
+            for slot in pinned.values():
+                slot.uploaded = copied
+            tensors = [_in_transit(store, shards[store]) for store in stores]
+            arrived = self._sharding.start_gather(tensors, group, allocate)
+        started = up.record_event()
+
+        def wait() -> None:
+            torch.accelerator.current_stream(self._device).wait_event(started)
+            arrived()
+            held.clear()
+
+        return functools.partial(_finish, tensors, wait)
+
+
+def _in_transit(store: Store, shard: torch.Tensor) -> ShardedTensor:
+    return from_shard(shard, torch.Size([store.numel]))
+
+
+def _finish(tensors: Sequence[ShardedTensor], wait: Callable[[], None]) -> list[torch.Tensor]:
+    wait()
+    return [tensor.payload for tensor in tensors]

@@ -1,0 +1,95 @@
+"""Says when this rank's shards may be read, by itself and by other ranks.
+
+Note: publication
+Shards change only in joint changes, which all ranks make after the same meeting, but not at the same moment. So a
+request to read a shard names the last such meeting of its sender's, and waits until the owner has *published* its own
+part of that one. The owner cannot be further ahead, because the next change needs the sender.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+from zcore._kernel.errors import ZcoreError
+from zcore._runtime.messages import reentry
+
+_FINISHING = 10.0  # seconds that the device gets for the last joint change, once the engine has stopped
+
+
+class Publication:
+    """The threads that serve other ranks use it too, so it refers to nothing that keeps the engine alive."""
+
+    def __init__(self, rank: int, device: torch.device, timeout: float) -> None:
+        self._rank, self._device, self._timeout = rank, device, timeout
+        self.number: float = 0
+        """Of the last meeting whose changes are complete here."""
+        self._changed = threading.Condition()
+        self._ready: torch.Event | None = None  # follows those changes on the device
+        self._serving = None if device.type == "cpu" else torch.Stream(device)
+        self._updating: str | None = None
+        self._torn: str | None = None
+
+    def publish(self, number: float) -> None:
+        """Announce that this rank has done its part of a meeting."""
+        if self._serving is not None:
+            self._ready = torch.accelerator.current_stream(self._device).record_event()
+        with self._changed:
+            self.number = max(self.number, number)
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def updating(self, subject: str) -> Iterator[None]:
+        """For a change to many shards. If it fails halfway, none of them can be read again."""
+        try:
+            self._updating = subject
+            yield
+            self._updating = None
+        except BaseException as error:
+            self._updating = None
+            self._torn = f"A step was left half-applied by {error!r}, so the model cannot be read or saved."
+            raise
+
+    def require_at_rest(self, doing: str) -> None:
+        """For this rank's own reads. Those of other ranks wait for the update to be published."""
+        self.require_intact()
+        if self._updating is not None:
+            raise reentry(doing, self._updating)
+
+    def require_intact(self) -> None:
+        if self._torn:
+            raise ZcoreError(f"{self._torn} Go back to what you last saved.")
+
+    @contextlib.contextmanager
+    def working_on(self, stream: torch.Stream) -> Iterator[None]:
+        """Put this thread's work on a stream meanwhile, after all that has been published."""
+        before = torch.accelerator.current_stream(self._device)
+        torch.accelerator.set_stream(stream)  # `with stream` cannot be entered by two threads at once
+        try:
+            if self._ready is not None:
+                stream.wait_event(self._ready)
+            yield
+        finally:
+            torch.accelerator.set_stream(before)
+
+    def finish_published(self) -> None:
+        """Collectives are about to be aborted. If the last step still needs one, it goes on with wrong gradients."""
+        deadline = time.monotonic() + min(_FINISHING, self._timeout)
+        while self._ready is not None and not self._ready.query():
+            if time.monotonic() > deadline:
+                self._torn = "The device had not finished a step when the engine stopped, so the model cannot be read."
+                return
+            time.sleep(0.001)
+
+    @contextlib.contextmanager
+    def serving(self, after: float) -> Iterator[None]:
+        """For a thread that answers another rank, which has published this number."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.number >= after, self._timeout):
+                raise ZcoreError(f"rank {self._rank} did not finish its last step or write within the timeout.")
+        self.require_intact()
+        # A stream of its own, because the main one may be held up by a collective that waits for the sender.
+        with contextlib.nullcontext() if self._serving is None else self.working_on(self._serving), torch.no_grad():
+            yield

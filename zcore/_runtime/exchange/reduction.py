@@ -1,0 +1,189 @@
+"""Takes whole gradients to shards of their mean over the ranks, by reduce-scatters or by the served path."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from zcore._kernel.settings import DTYPES
+from zcore._kernel.sharded import ShardedTensor
+from zcore._kernel.sharding import ShardingStrategy, Wait
+from zcore._kernel.tiers import HOST
+from zcore._runtime.control.meetings import Request
+from zcore._runtime.exchange.residency import Residency
+from zcore._runtime.exchange.served import ServedPath
+from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.storage.pool import Pool
+from zcore._runtime.storage.slots import moved
+from zcore._runtime.storage.stores import Contents
+from zcore._runtime.storage.units import Inventory, Unit, Weight
+from zcore._torch.modes import unobserved
+from zcore._torch.tensors import memory_is_shared
+
+
+class Reduction:
+    """Holds this rank's gradients until they are sent, and adds up what arrives. See `Weight` for where they lie."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        stores: StoreFactory,
+        residency: Residency,
+        served: ServedPath,
+        sharding: ShardingStrategy,
+        pool: Pool,
+        device: torch.device,
+        travel_dtype: torch.dtype,
+        divisor: Callable[[], float],
+    ) -> None:
+        """`divisor` gives what turns a sum over the ranks into the true gradient."""
+        self._inventory, self._stores, self._residency, self._served = inventory, stores, residency, served
+        self._sharding, self._pool, self._device = sharding, pool, device
+        self._travel_dtype, self._divisor = travel_dtype, divisor
+        self.unsettled = False
+        """Whether the ranks must meet before a gradient is read."""
+        self.written = None if device.type == "cpu" else torch.Event(device)
+        """Follows the device's latest work on gradients."""
+        self._touched: set[int] = set()  # the weights that have had a gradient here since that meeting
+        self._holding: set[Weight] = set()  # those with an unreduced gradient
+
+    def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
+        """Add a gradient to what this rank has yet to send. One that covers other ranks' parts is sent at once."""
+        data = weight.data
+        self.unsettled = True
+        self._touched.add(weight.index)
+        with unobserved():
+            gradient, layout = gradient if gradient.layout is torch.strided else gradient.to_dense(), data.part.layout
+            if gradient.shape != layout.shape:
+                self._served.deliver(weight.index, data, data.layout.flatten(gradient))
+                return
+            flat = layout.flatten(gradient)
+            if weight.unreduced is not None:  # autograd has not made sure that a part's gradient is its alone
+                flat = weight.unreduced.to(weight.exact_dtype, copy=weight.has_parts).add_(flat)
+        weight.unreduced = flat
+        self._holding.add(weight)
+        self._mark_written()
+
+    def hold_rows(self, weight: Weight, rows: torch.Tensor) -> None:
+        """Likewise for a sparse gradient, which is added when the rest is sent."""
+        self._touched.add(weight.index)
+        self.unsettled = True
+        weight.rows = rows if weight.rows is None else weight.rows + rows
+        self._holding.add(weight)
+
+    def start_reduce(self, weights: Sequence[Weight]) -> Wait:
+        """Reduce some of a unit's gradients, with zeros for any that this rank lacks. Collective."""
+        unit, mesh = weights[0].unit, weights[0].unit.mesh.part
+        self.unsettled = True
+        tensors = [ShardedTensor(self._take_unreduced(weight, self._device)) for weight in weights]
+        reduced = self._sharding.start_reduce(tensors, mesh.group, unit.allocator(self._pool))
+
+        def wait() -> None:
+            reduced()
+            replicas = mesh.replicas
+            for weight, tensor in zip(weights, tensors, strict=True):
+                if replicas is not None:
+                    dist.all_reduce(tensor.payload, group=replicas)
+                self._accumulate(weight, tensor.payload)
+            self._mark_written()
+
+        return wait
+
+    def deliver(self, weight: Weight) -> None:
+        """Send a gradient to its owners by the served path."""
+        with unobserved():
+            self._served.deliver(weight.index, weight.data.part, self._take_unreduced(weight, HOST))
+
+    def deliver_all(self) -> None:
+        for weight in sorted(self._holding, key=lambda weight: weight.index):
+            self.deliver(weight)
+
+    def is_crowded(self) -> bool:
+        return self._served.is_crowded()
+
+    def take_deliveries(self) -> None:
+        """Add what other ranks have sent by the served path to the shards."""
+        deliveries = self._served.take_deliveries()
+        for weight in [each for each in self._inventory.weights if each.index in deliveries] if deliveries else ():
+            piece = deliveries.pop(weight.index)
+            padding = weight.data.shard_numel - len(piece)
+            self._accumulate(weight, torch.cat([piece, piece.new_zeros(padding)]) if padding else piece)
+        self._mark_written()
+
+    def describe(self, request: Request) -> None:
+        request.touched = f"{sum(1 << index for index in self._touched):x}"
+        request.holding = bool(self._holding)
+
+    def collect(self, touched: str, anyone_holds: bool) -> list[Weight]:
+        """After a meeting about gradients: complete those that any rank has touched, and return their weights."""
+        mask = int(touched, 16)
+        weights = [weight for weight in self._inventory.weights if mask >> weight.index & 1]
+        before = [weight.has_spoiled_gradient() for weight in weights]
+        for weight in weights:
+            weight.spoiled = True  # until they are in their shards
+            if weight.grad is not None:
+                weight.grad.contents = Contents.VALUES
+        if anyone_holds:
+            self._reduce_all(weights)
+        self.take_deliveries()
+        for weight in weights:
+            if (weight.grad or weight.pending) is None:
+                self._accumulate(weight, torch.zeros(weight.data.shard_numel, dtype=weight.exact_dtype, device="cpu"))
+            if weight.grad is None:
+                assert weight.pending is not None
+                weight.grad = self._stores.enrol(weight.pending)
+        for weight in self._inventory.weights:
+            weight.pending = None
+        for weight, spoiled in zip(weights, before, strict=True):
+            weight.spoiled = spoiled
+        self._touched.clear()
+        self.unsettled = False
+        return weights
+
+    def recover(self) -> None:
+        """After an interrupt, trust the weights' own records over the lists of them."""
+        weights = self._inventory.weights
+        self._holding = {weight for weight in weights if weight.unreduced is not None or weight.rows is not None}
+        self._touched |= {weight.index for weight in weights if weight.pending is not None or weight in self._holding}
+        self.unsettled |= bool(self._touched)
+
+    def _reduce_all(self, weights: Sequence[Weight]) -> None:
+        by_unit: dict[Unit, list[Weight]] = {}
+        for weight in weights:
+            by_unit.setdefault(weight.unit, []).append(weight)
+        earlier: Wait = lambda: None  # noqa: E731
+        for members in by_unit.values():
+            wait = self.start_reduce(members)
+            earlier()
+            earlier = wait
+        earlier()
+
+    def _mark_written(self) -> None:
+        if self.written is not None:
+            self.written.record(torch.accelerator.current_stream(self._device))
+
+    def _take_unreduced(self, weight: Weight, device: torch.device) -> torch.Tensor:
+        """This rank's whole gradient, flat and in the dtype that it travels in. Zeros if there is none."""
+        flat, rows, weight.unreduced, weight.rows = weight.unreduced, weight.rows, None, None
+        self._holding.discard(weight)
+        data, flat = weight.data.part, None if flat is None else moved(flat, device)
+        dtype = self._travel_dtype if data.dtype in DTYPES.values() else data.dtype
+        if flat is not None and rows is not None:
+            flat = flat.detach()  # without the base that a view keeps, so that any other user of its memory shows
+        if flat is None or flat.dtype != dtype or (rows is not None and memory_is_shared(flat)):
+            buffer = weight.unit.allocator(self._pool)(data.numel, dtype, device)
+            flat = buffer.zero_() if flat is None else buffer.copy_(flat)
+        if rows is not None:
+            data.layout.view(flat).add_(rows.to(dtype))
+        return flat
+
+    def _accumulate(self, weight: Weight, shard: torch.Tensor) -> None:
+        factor, store = 1 / self._divisor(), weight.grad or weight.pending
+        if store is None:
+            weight.pending = self._stores.pending_gradient(weight, shard, factor)
+        else:
+            self._residency.forget(store)
+            spoiled = weight.has_spoiled_gradient()
+            weight.spoiled, store.contents = True, Contents.VALUES
+            store.shard.add(shard, factor)
+            weight.spoiled = spoiled

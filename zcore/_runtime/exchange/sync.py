@@ -1,0 +1,83 @@
+"""The meetings that need every rank. The layers above hold theirs through this, and never through `Peers`.
+
+A rank that went to such a meeting with a pass still open would leave the others waiting in that pass's collectives. So
+each method here ends the open pass first, and no other code has to remember to.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+import torch
+
+from zcore._kernel.errors import ZcoreError
+from zcore._runtime.control.meetings import Kind, Request, name_ranks
+from zcore._runtime.control.peers import Facts, Peers
+from zcore._runtime.exchange.passes import Passes
+from zcore._runtime.exchange.publication import Publication
+from zcore._runtime.exchange.residency import Residency
+from zcore._torch.layout import checksum
+
+SAME_WRITES = "Every rank must make the same writes: seed random ones alike, and average what depends on the batch."
+
+
+class Sync:
+    """A `subject` completes "waits for", in errors. Ranks meet only if theirs are equal."""
+
+    def __init__(self, peers: Peers, passes: Passes, residency: Residency, publication: Publication) -> None:
+        self._peers, self._passes, self._residency, self._publication = peers, passes, residency, publication
+        self.rank, self.size = peers.rank, peers.size
+
+    def agree(self, subject: str, facts: Facts = dict, advice: str = "", value: Any = None) -> Any:
+        """Meet all ranks and check that their facts are equal. Returns their values, if any gave one."""
+        self._passes.end()
+        return self._peers.agree(subject, facts, advice, value)
+
+    def all_or_none(self, subject: str) -> AbstractContextManager[None]:
+        """For a block that may fail on some ranks only. It then fails on all."""
+        self._passes.end()
+        return self._peers.all_or_none(subject)
+
+    def require_same(self, subject: str, flat: torch.Tensor) -> None:
+        digests = self.agree(subject, value=checksum(flat))
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise ZcoreError(
+                f"Refused {subject}: the values on {name_ranks(others)} differ from those on rank 0. {SAME_WRITES}"
+            )
+
+    @contextlib.contextmanager
+    def change(self, subject: str, facts: Facts = dict, advice: str = "") -> Iterator[None]:
+        """Change shards jointly: meet all ranks, and let them read the result once the block is done."""
+        self._passes.end()
+        self._residency.check_watched()  # a whole tensor may be the shards' own memory
+        self._peers.wait_for_queued()
+        with self._peers.lock:
+            self._peers.agree(subject, facts, advice)
+            with self.publishing(subject):
+                yield
+
+    @contextlib.contextmanager
+    def publishing(self, subject: str, transient: bool = False) -> Iterator[None]:
+        """For this rank's part of the meeting that has just been held. See the note on publication."""
+        try:
+            with self._peers.health.joint_work(subject, transient):
+                yield
+        finally:
+            self._publication.publish(self._peers.number)
+
+    def meet_about_gradients(self, is_needed: Callable[[], bool]) -> None:
+        self._passes.end()
+        self._peers.wait_for_queued()
+        with self._peers.lock:
+            if is_needed():  # a thread may just have stood in for this one
+                self._peers.meet(Request(kind=Kind.GRADIENTS, subject="the gradients"))
+
+    def abandon(self, subject: str, error: BaseException) -> NoReturn:
+        """Stop the engine, because this error has cut short a series of joint changes."""
+        with self._peers.health.joint_work(subject):
+            raise error
+
+    def before_leaving(self) -> None:
+        """Leaving is a meeting too, which a thread of its own goes to."""
+        self._passes.end()

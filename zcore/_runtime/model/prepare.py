@@ -1,0 +1,96 @@
+"""`engine.prepare`, for a model: survey it, agree on it, place its units, shard them, and hook its modules."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+import torch
+
+from zcore._kernel.settings import Settings
+from zcore._kernel.topology import Mesh, TopologyStrategy
+from zcore._kernel.transform import Transform
+from zcore._runtime.exchange.passes import Passes
+from zcore._runtime.exchange.sync import Sync
+from zcore._runtime.messages import SAME_MODEL
+from zcore._runtime.model.mixed_dtypes import match_input_dtypes
+from zcore._runtime.model.models import PreparedModels
+from zcore._runtime.model.refusals import check_meshes, new_parameters
+from zcore._runtime.model.sharder import Sharder
+from zcore._runtime.model.survey import Candidate, describe_unit, survey
+from zcore._runtime.storage.slots import MemorySlot
+from zcore._runtime.tensor.paged import whole_store
+from zcore._runtime.training.placer import Placer
+from zcore._runtime.training.writer import Writer
+
+
+@attrs.define(eq=False)
+class Preparer:
+    """Every check comes first, so a model that is refused is left as it was."""
+
+    _sync: Sync
+    _passes: Passes
+    _placer: Placer
+    _sharder: Sharder
+    _writer: Writer
+    _topology: TopologyStrategy
+    _transforms: Sequence[Transform]
+    _settings: Settings
+    _models: PreparedModels
+
+    def prepare(self, model: torch.nn.Module, optimizer: str, check: Callable[[], Mapping[torch.Tensor, int]]) -> None:
+        """Collective. `check` refuses bad arguments, or says how many tensors the optimizer keeps for each parameter."""
+        sync, sharder = self._sync, self._sharder
+        with sync.all_or_none("prepare"):
+            states = check()
+        sync.agree("prepare", {"the optimizer": optimizer}, "Pass the same on every rank.")
+        self._passes.take_the_lead(wanted=True)
+        self._writer.commit_draft()
+        with sync.all_or_none("prepare"):
+            groups = self._survey(model)
+        members = [member for group in groups for member in group]
+        buffers = {} if model in self._models else dict(model.named_buffers())
+        # A watcher may move one rank's shards alone, and a budget would be charged for the other ranks' pages.
+        counting = sync.agree("prepare", _facts(groups, buffers), SAME_MODEL, value=self._placer.counts_memory or None)
+        with sync.change("prepare"):
+            for group in groups:
+                sharder.connect(group[0].mesh)  # communicators take memory, which the placement must not count as free
+
+        infos = [describe_unit(group, states) for group in groups]
+        placements = self._placer.place(infos, incoming=sum(_host_bytes(member.parameter) for member in members))
+        for group, info, placement in zip(groups, infos, placements, strict=True):
+            with sync.change("prepare"):
+                sharder.add_unit(group, info, placement, states, may_share=not counting)
+        with sync.change("prepare"):
+            unfilled = sharder.move_buffers(model, list(buffers.values()))
+
+        if self._settings.low_dtype is not None:
+            match_input_dtypes(model, self._transforms)
+        self._models.follow(model, unfilled)
+        for plugin in (self._topology, *self._transforms):
+            plugin.prepared(model)
+        if sync.rank == 0:
+            self._models.warn_of_idle_patterns()
+
+    def _survey(self, model: torch.nn.Module) -> list[list[Candidate]]:
+        for plugin in (*self._transforms, self._topology):
+            plugin.adapt(model)
+        parameters = new_parameters(model, self._sharder.backing)
+        groups = survey(model, parameters, self._settings, self._transforms, self._topology.mesh)
+        check_meshes([member for group in groups for member in group], self._sync.size)
+        return groups
+
+
+def _facts(groups: Sequence[Sequence[Candidate]], buffers: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    facts = {f"the parameter {member.name}": str(member) for group in groups for member in group}
+    facts |= {f"the buffer {name}": f"{list(b.shape)} {b.dtype}{' meta' * b.is_meta}" for name, b in buffers.items()}
+    facts["the order of parameters"] = " | ".join(" ".join(member.name for member in group) for group in groups)
+    meshes: dict[Mesh, list[int]] = {}
+    for index, group in enumerate(groups):
+        meshes.setdefault(group[0].mesh, []).append(index)
+    return facts | {"the topology's meshes": "; ".join(f"{mesh} for units {units}" for mesh, units in meshes.items())}
+
+
+def _host_bytes(parameter: torch.Tensor) -> int:
+    store = whole_store(parameter)
+    if store is None:
+        return parameter.nbytes * parameter.is_cpu
+    return store.shard.values().nbytes * parameter.is_cpu if isinstance(store.shard.slot, MemorySlot) else 0

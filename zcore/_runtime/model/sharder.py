@@ -1,0 +1,121 @@
+"""Turns a group of parameters into a unit: each is cut into shards, and becomes a paged tensor in place."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+import torch
+
+from zcore._kernel.placement import UnitInfo, UnitPlacement
+from zcore._kernel.sharded import ShardedParam
+from zcore._kernel.sharding import ShardingStrategy, fresh
+from zcore._kernel.topology import Mesh
+from zcore._runtime.exchange.edits import ShardEditor
+from zcore._runtime.model.survey import Candidate
+from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.storage.meshes import LocalMesh, Meshes
+from zcore._runtime.storage.stores import Contents
+from zcore._runtime.storage.tiers import Tiers
+from zcore._runtime.storage.units import Inventory, Stage, Unit, Weight
+from zcore._runtime.tensor.backing import Backing
+from zcore._runtime.tensor.paged import PagedTensor, page, plain, take_local_gradient, whole_store
+from zcore._runtime.training.gradients import Gradients, on_gradient
+from zcore._torch.autograd import hook_first_after_accumulation
+from zcore._torch.layout import Layout
+
+
+@attrs.define(eq=False)
+class Sharder:
+    """Rank 0's values win. Every method is collective."""
+
+    _inventory: Inventory
+    _meshes: Meshes
+    _tiers: Tiers
+    _stores: StoreFactory
+    _editor: ShardEditor
+    _gradients: Gradients
+    _sharding: ShardingStrategy
+    _stage: Stage
+    backing: Backing
+
+    def connect(self, mesh: Mesh) -> None:
+        """Make its process groups."""
+        self._meshes.of(mesh)
+
+    def add_unit(
+        self,
+        group: Sequence[Candidate],
+        info: UnitInfo,
+        placement: UnitPlacement,
+        states: Mapping[torch.Tensor, int],
+        may_share: bool,
+    ) -> None:
+        """With `may_share`, the sharding strategy provides the memory of shards that are on the device."""
+        unit = Unit(len(self._inventory.units), info, self._meshes.of(group[0].mesh), placement, self._stage)
+        self._inventory.add_unit(unit)
+        memory = self._allocate(unit, group, may_share)
+        for member in group:
+            self._add_weight(unit, member, memory.pop(member)).states = states.get(member.parameter, 0)
+        self._editor.refresh(unit.stores)
+
+    def move_buffers(self, model: torch.nn.Module, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """To the device. Returns those that have come from the meta device, and so have no values."""
+        new_of = {}
+        for buffer in buffers:
+            if buffer.is_meta:
+                new_of[buffer] = torch.zeros_like(buffer, device=self._tiers.device)
+                continue
+            new_of[buffer] = (plain(buffer) if isinstance(buffer, PagedTensor) else buffer).to(self._tiers.device)
+            if buffer.layout == torch.strided:
+                layout = Layout.of(buffer)
+                mine = layout.flatten(new_of[buffer].detach())
+                first = self._meshes.from_rank_zero(mine)
+                if not torch.equal(mine, first):  # an expanded buffer cannot be written, and rarely differs
+                    new_of[buffer] = layout.view(first)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                if new_of.get(buffer, buffer) is not buffer:
+                    setattr(module, name, new_of[buffer])
+        return [new for old, new in new_of.items() if old.is_meta]
+
+    def _allocate(self, unit: Unit, group: Sequence[Candidate], may_share: bool) -> dict[Candidate, torch.Tensor]:
+        tier, memory = self._tiers[unit.placement.weights], dict[Candidate, torch.Tensor]()
+        for dtype in dict.fromkeys(member.dtype for member in group):
+            members = [member for member in group if member.dtype == dtype]
+            sizes = [member.shard_size for member in members]
+            if may_share and tier is self._tiers["device"]:
+                shards = self._sharding.allocate(sizes, dtype, tier.device, unit.mesh.part.group)
+            else:
+                shards = [fresh(size, dtype, tier.device) for size in sizes]
+            memory.update(zip(members, shards, strict=True))
+        return memory
+
+    def _add_weight(self, unit: Unit, member: Candidate, memory: torch.Tensor) -> Weight:
+        parameter = member.parameter
+        gradient = take_local_gradient(parameter)
+        layout, shard = Layout.of(parameter), self._rank_zeros_shard(parameter, unit.mesh)
+        store = self._stores.weight(unit, member.name, layout, memory.copy_(shard))
+        weight = self._inventory.add_weight(parameter, store, member.exact_dtype)
+        weight.shows_master = member.shows_master
+        if member.has_master:
+            self._stores.ensure_master(weight, shard)
+        store.mark(Contents.UNFILLED if parameter.is_meta else Contents.VALUES)
+        if not isinstance(parameter, PagedTensor):
+            ShardedParam(parameter).release()
+        page(parameter, store.exact if member.shows_master else store, self.backing)
+        vars(parameter)["_zcore_weight"] = weight
+        if parameter.is_floating_point() or parameter.is_complex():
+            hook_first_after_accumulation(parameter, on_gradient)
+        if gradient is not None:
+            self._gradients.adopt(weight, gradient)
+        return weight
+
+    def _rank_zeros_shard(self, parameter: torch.Tensor, mesh: LocalMesh) -> torch.Tensor:
+        if parameter.is_meta:
+            return torch.zeros(mesh.shard_size(parameter.numel()), dtype=parameter.dtype, device="cpu")
+        store = whole_store(parameter)  # if it was made under engine.init()
+        if store is not None and store.mesh is mesh:
+            return store.exact.shard.values()
+        if store is not None:
+            return self._meshes.cut(self.backing.exact_copy(store.exact), mesh)
+        flat = Layout.of(parameter).flatten(plain(parameter)).to(self._tiers.device)
+        return self._meshes.cut(self._meshes.from_rank_zero(flat), mesh)

@@ -1,0 +1,118 @@
+"""What the ranks settle before any optimizer's update: the gradients, the placement, and whether to skip the step."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from zcore._runtime.exchange.edits import ShardEditor
+from zcore._runtime.exchange.history import History
+from zcore._runtime.exchange.passes import Passes
+from zcore._runtime.exchange.residency import Residency
+from zcore._runtime.exchange.sync import Sync
+from zcore._runtime.optimizer.kinds import states_per_weight
+from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.scaler import NO_SCALER, ScalerReport
+from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.storage.units import Weight
+from zcore._runtime.training.gradients import SAME_GRADIENTS, Gradients, gradient_facts, require_unspoiled, take_finite
+from zcore._runtime.training.handed_out import HandedOut
+from zcore._runtime.training.loss_scale import LossScale
+from zcore._runtime.training.placer import Placer
+
+
+@attrs.define(eq=False)
+class Overflow:
+    """Under fp16, the ranks decide together whether a gradient has overflowed, and adjust the loss scale."""
+
+    _sync: Sync
+    _loss_scale: LossScale
+
+    @property
+    def is_possible(self) -> bool:
+        return self._loss_scale.enabled
+
+    def has_happened(self, subject: str, weights: Sequence[Weight]) -> bool:
+        self._sync.agree(subject)  # after it, no rank adds gradients
+        flags = {weight.name: take_finite(weight) for weight in weights if weight.grad is not None}
+        finite = torch.stack(list(flags.values())).tolist() if flags else []
+        mine = [name for name, good in zip(flags, finite, strict=True) if not good][:1]
+        culprits = [name for names in self._sync.agree(subject, value=mine or None) or () for name in names or ()]
+        if culprits:
+            self._loss_scale.skip(culprits[0], announce=self._sync.rank == 0)
+        else:
+            self._loss_scale.grow()
+        return bool(culprits)
+
+
+@attrs.define(eq=False)
+class StepAgreement:
+    """Every kind of optimizer starts its step with `meeting`."""
+
+    _sync: Sync
+    _passes: Passes
+    _history: History
+    _residency: Residency
+    _editor: ShardEditor
+    _stores: StoreFactory
+    _gradients: Gradients
+    _handed_out: HandedOut
+    _placer: Placer
+    overflow: Overflow
+
+    @contextlib.contextmanager
+    def meeting(self, members: Members, report: ScalerReport = NO_SCALER) -> Iterator[list[Member] | None]:
+        """Gives the parameters that have a gradient, inside a joint change. Or None, if the step is to be skipped."""
+        present = members.all(strict=True)
+        weights, subject = [member.weight for member in present], f"the step of {members.name}"
+        self._settle(weights)
+        if self._sync.rank == 0:
+            members.warn_of_lost_updates(weights)
+        facts = _option_facts(members.optimizer) | report.facts()
+        if self._placer.watcher is not None:
+            states = states_per_weight(members.optimizer)
+            for member in present:
+                member.weight.states = states.get(member.parameter, 0)
+            self._placer.before_step(subject)
+        if self.overflow.is_possible and self.overflow.has_happened(subject, weights):
+            yield None
+        else:
+            with self._sync.change(subject, lambda: facts | gradient_facts(weights), SAME_GRADIENTS):
+                stepping = [member for member in present if member.weight.grad is not None and not report.overflowed]
+                if report.scale != 1:
+                    self._editor.scale(filter(None, (member.weight.grad for member in stepping)), 1 / report.scale)
+                for member in stepping:
+                    self._stores.ensure_master(member.weight)
+                    member.weight.data.forget_edits()
+                yield stepping
+        self._history.note_step(members.index)
+        self._gradients.stepped()
+
+    def _settle(self, weights: Sequence[Weight]) -> None:
+        self._passes.take_the_lead(wanted=True)
+        self._handed_out.check_all()
+        for weight in weights:
+            self._editor.before_change(weight.data)
+        self._gradients.settle()
+        require_unspoiled(weights)
+        self._residency.clear()
+
+
+def _option_facts(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    return {
+        f"{key} of group {index}": repr(numbers)
+        for index, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if key != "params" and (numbers := _numbers(value)) is not None
+    }
+
+
+def _numbers(option: object) -> object:
+    """An option as numbers that ranks can compare, if that takes no wait for the device."""
+    if isinstance(option, torch.Tensor):
+        return option.item() if option.is_cpu and option.numel() == 1 else None
+    if isinstance(option, tuple | list):
+        return list(map(_numbers, option))
+    return option if isinstance(option, int | float) else None

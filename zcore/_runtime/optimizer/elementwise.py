@@ -1,0 +1,146 @@
+"""An element-wise optimizer steps on this rank's shards, and its state is sharded like the weights."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from zcore._kernel.checkpoints import StoredTensor
+from zcore._kernel.errors import ZcoreError
+from zcore._kernel.limits import LIMITS
+from zcore._kernel.offload import OffloadStrategy, ShardUpdate
+from zcore._kernel.tiers import Slot, Tier
+from zcore._runtime.exchange.edits import Edit
+from zcore._runtime.exchange.residency import Residency
+from zcore._runtime.optimizer.divided import Apply, DividedUpdater, ShardSteps
+from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.shard_step import ShardStep
+from zcore._runtime.optimizer.snapshots import snapshot
+from zcore._runtime.optimizer.stand_ins import PartialSteps
+from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.storage.local_shards import local_shard, read_shard
+from zcore._runtime.storage.meshes import Meshes
+from zcore._runtime.storage.stores import Store
+from zcore._runtime.storage.tiers import StateTier, Tiers
+from zcore._runtime.storage.units import Inventory, Weight, unit_of
+from zcore._runtime.tensor.paged import paged_beside, plain, whole_store
+
+_COUNTERS = ("step", "mu_product", "eta", "mu")  # tells them from the state of a scalar parameter
+
+
+class ElementwiseUpdater(DividedUpdater):
+    """It describes each parameter's shards to the offload strategy, which updates them."""
+
+    def __init__(
+        self,
+        members: Members,
+        steps: ShardSteps,
+        offload: OffloadStrategy,
+        inventory: Inventory,
+        tiers: Tiers,
+        stores: StoreFactory,
+        meshes: Meshes,
+        residency: Residency,
+    ) -> None:
+        super().__init__(members, steps)
+        self._offload, self._inventory, self._tiers = offload, inventory, tiers
+        self._stores, self._meshes, self._residency = stores, meshes, residency
+
+    def divide(self, members: Sequence[Member]) -> None:
+        for member in members:
+            self._shard_state(member.weight, self._optimizer.state.get(member.parameter, {}))
+
+    def own_copy(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Only of scalars. The rest is about to be cut into shards, which copies it."""
+        return snapshot(state_dict, self._optimizer, lambda tensor: tensor if tensor.dim() else tensor.clone())
+
+    def state_facts(self) -> dict[str, str]:
+        state = self._optimizer.state
+        return {f"the state of {m.weight.name}": str(list(state.get(m.parameter, ()))) for m in self._members.all()}
+
+    def check_loaded(self) -> None:
+        for member in self._members.all():
+            for key, value in self._optimizer.state.get(member.parameter, {}).items():
+                if isinstance(value, torch.Tensor) and value.dim() and value.shape != member.parameter.shape:
+                    raise ZcoreError(
+                        f'The saved "{key}" of {member.weight.name} has shape {list(value.shape)}, but the parameter '
+                        f"has {list(member.parameter.shape)}. Load the state of the same model."
+                    )
+
+    def _plan(self, partial: PartialSteps, stepping: Sequence[Member]) -> Apply:
+        tiers = {unit: StateTier(self._tiers, unit) for unit in {member.weight.unit for member in stepping}}
+        shards = {self._describe(member, tiers[member.weight.unit]): member for member in stepping}
+        return functools.partial(self._update, partial, shards)
+
+    def _update(self, partial: PartialSteps, shards: Mapping[ShardUpdate, Member], edit: Edit) -> None:
+        # No more than backward has just had room for, which bounds the temporaries and the copies between tiers.
+        largest = max(unit.info.gradients for unit in self._inventory.units) // torch.float32.itemsize
+        self._offload.update(ShardStep(partial, shards, batch=min(largest, LIMITS.update_elements)))
+        for shard, member in shards.items():
+            self._show_state(member, shard.state)
+            edit.written(member.weight.data)
+
+    def _describe(self, member: Member, tier: Tier) -> ShardUpdate:
+        weight, data = member.weight, member.weight.data
+        assert weight.grad is not None
+        state = self._optimizer.state.get(member.parameter, {})
+        stores = self._shard_state(weight, state)
+        return ShardUpdate(
+            name=f"{weight.name} ({weight.index})",
+            options=member.options,
+            numel=data.shard_numel,
+            weight=data.exact.shard,
+            working=None if data.master is None else data.shard,
+            grad=weight.grad.shard,
+            grad_scale=weight.grad.shard.factor,
+            state=state | {key: store.shard for key, store in stores.items()},
+            tier=tier,
+        )
+
+    def _show_state(self, member: Member, updated: Mapping[str, Any]) -> None:
+        """Put what the offload has left into the optimizer's state, with a paged tensor for each slot."""
+        state = self._optimizer.state[member.parameter]
+        for key in state.keys() - updated.keys():
+            del state[key]
+        for key, value in updated.items():
+            store = getattr(state.get(key), "_zcore_source", None)
+            if isinstance(store, Store) and store.shard is value:
+                self._residency.forget(store)
+            elif isinstance(value, Slot):
+                state[key] = paged_beside(member.weight, self._stores.state_in(member.weight, key, value))
+            else:
+                state[key] = value
+        if not state:
+            del self._optimizer.state[member.parameter]
+
+    def _shard_state(self, weight: Weight, state: dict[str, Any]) -> dict[str, Store]:
+        """Shard whatever is still whole in a parameter's state, and return the stores of all of it. Collective."""
+        data, stores = weight.data, {}
+        for key, value in state.items():
+            store = whole_store(value)
+            if store is not None and (store.layout, store.mesh, unit_of(store)) == (data.layout, data.mesh, None):
+                stores[key] = store
+            elif not isinstance(value, torch.Tensor) or value.shape != data.layout.shape:
+                continue
+            elif value.dim() or key not in _COUNTERS:
+                if value.dtype == data.dtype != weight.exact_dtype and plain(value).unique().numel() > 1:
+                    warnings.warn(
+                        f"Optimizer state was rounded to {value.dtype}. Pass the optimizer to engine.prepare before "
+                        "its load_state_dict, to keep the state in fp32.",
+                        stacklevel=2,
+                    )
+                flat = self._meshes.from_rank_zero(data.layout.flatten(plain(value).to_dense()).to(data.device))
+                stores[key] = self._stores.state(weight, key, self._meshes.cut(flat, data.mesh))
+                state[key] = paged_beside(weight, stores[key])
+        return stores
+
+    def _reads_later(self, weight: Weight, stored: StoredTensor) -> bool:
+        has_an_element_for_each = stored.shape == weight.data.layout.shape and bool(stored.shape or stored.was_sharded)
+        if has_an_element_for_each:
+            stored.check(local_shard(weight.data))
+        return has_an_element_for_each
+
+    def _read(self, weight: Weight, key: str, stored: StoredTensor) -> torch.Tensor:
+        return paged_beside(weight, self._stores.state(weight, key, read_shard(stored, weight.data)))

@@ -1,0 +1,121 @@
+"""Runs an optimizer's own code on other tensors than its parameters."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from zcore._runtime.storage.units import Weight
+from zcore._runtime.tensor.paged import ENGINE_ATTRIBUTES
+from zcore._torch.optimizers import bare_step
+from zcore._torch.tensors import tree_map_only
+
+
+@attrs.define(eq=False)
+class Member:
+    """One parameter of an optimizer."""
+
+    parameter: torch.Tensor
+    options: dict[str, Any]
+    weight: Weight
+
+
+@attrs.define(eq=False)
+class StandIn:
+    """A plain tensor that takes a parameter's place in one call of `step`."""
+
+    tensor: torch.Tensor
+    options: dict[str, Any]
+    state: dict[str, Any]
+
+
+def stand_in(member: Member, values: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> StandIn:
+    tensor = torch.nn.Parameter(values)
+    tensor.grad = gradient
+    vars(tensor).update({k: v for k, v in vars(member.parameter).items() if k not in ENGINE_ATTRIBUTES})
+    counts_on_device = member.options.get("fused") or member.options.get("capturable")
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and (value.dim() or counts_on_device or not value.is_cpu):
+            state[key] = value.to(values.device)
+    return StandIn(tensor, member.options, state)
+
+
+@contextlib.contextmanager
+def standing_in(optimizer: torch.optim.Optimizer, stand_ins: Iterable[StandIn]) -> Iterator[None]:
+    """Inside, the optimizer has only these tensors. Afterwards each has the state that it was left with."""
+    stand_ins = list(stand_ins)
+    lists = [(group["params"], group["params"][:]) for group in optimizer.param_groups]
+    state = optimizer.state
+    shared = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
+    optimizer.state = defaultdict(dict, shared | {each.tensor: each.state for each in stand_ins if each.state})
+    on_host = {id(each.options): each.options for each in stand_ins if each.tensor.is_cpu}
+    replaced = [
+        (group, key, group[key], new) for group in on_host.values() for key, new in _for_the_host(group).items()
+    ]
+    try:
+        for group, key, _, new in replaced:
+            group[key] = new
+        for current, _ in lists:  # in place, because LBFGS and wrappers keep the list itself
+            current.clear()
+        for each in stand_ins:
+            each.options["params"].append(each.tensor)
+        yield
+    finally:
+        for group, key, old, _ in replaced:
+            group[key] = old
+        for current, original in lists:
+            current[:] = original
+        left, optimizer.state = optimizer.state, state
+        for each in stand_ins:
+            each.state = left.get(each.tensor, {})
+        state.update({key: value for key, value in left.items() if not isinstance(key, torch.Tensor)})
+
+
+def _for_the_host(group: dict[str, Any]) -> dict[str, Any]:
+    """The options that must differ for an update on the host, where torch has no capturable form of a step.
+
+    `capturable` changes only where counters are kept. It comes with a learning rate in a tensor on the device.
+    """
+
+    def is_awkward(value: object) -> bool:
+        return type(value) is torch.Tensor and value.numel() == 1 and (not value.is_cpu or "capturable" in changes)
+
+    changes: dict[str, Any] = {"capturable": False} if group.get("capturable") else {}
+    for key, option in [(key, group[key]) for key in ("lr", "betas") if key in group]:
+        if any(map(is_awkward, option if isinstance(option, tuple | list) else [option])):
+            changes[key] = tree_map_only(torch.Tensor, torch.Tensor.item, option)
+    return changes
+
+
+class PartialSteps:
+    """One step, taken in several calls. Counters that the optimizer keeps outside its tensors' state advance once."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.optimizer, self._args, self._kwargs = optimizer, args, kwargs
+        tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
+        self._before = [(table, _numbers(table), _copies(_numbers(table))) for table in tables]
+        self._stepped = False
+
+    def run(self, stand_ins: Iterable[StandIn]) -> None:
+        for table, numbers, values in self._before if self._stepped else ():
+            for key in _numbers(table).keys() - numbers.keys():
+                del table[key]
+            for key, number in numbers.items():  # a tensor keeps its identity, since a scheduler may hold it
+                table[key] = number.copy_(values[key]) if isinstance(number, torch.Tensor) else number
+        self._stepped = True
+        with standing_in(self.optimizer, stand_ins):
+            bare_step(self.optimizer)(self.optimizer, *self._args, **self._kwargs)
+
+
+def _numbers(table: dict[Any, Any]) -> dict[Any, Any]:
+    def is_number(value: object) -> bool:
+        return isinstance(value, int | float) or (type(value) is torch.Tensor and not value.dim())
+
+    return {key: value for key, value in table.items() if is_number(value)}
+
+
+def _copies(numbers: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in numbers.items()}

@@ -1,0 +1,117 @@
+"""Slots in the memory of the host or the device, and the slot that follows a shard from tier to tier."""
+
+import attrs
+import torch
+
+from zcore._kernel.errors import ZcoreError
+from zcore._kernel.tiers import HOST, Slot, Tier
+from zcore._runtime.messages import CLOSED, RELEASED
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`to` takes several times as long to find that it has nothing to do."""
+    return tensor if tensor.device == device else tensor.to(device)
+
+
+@attrs.define(eq=False)
+class MemorySlot(Slot):
+    """A slot that is a tensor, so that `read` gives no copy."""
+
+    tensor: torch.Tensor
+
+    def read(self) -> torch.Tensor:
+        return self.tensor
+
+    def write(self, values: torch.Tensor) -> None:
+        if values is not self.tensor:
+            self.tensor.copy_(values)
+
+    def look(self) -> torch.Tensor:
+        """`read`, for a caller that will not write, and so need not wait for a copy from this slot."""
+        return self.tensor
+
+    def start_adding(self, values: torch.Tensor, alpha: float) -> bool:
+        """Add values without waiting for them, if that takes more than `add_`."""
+        return False
+
+
+class MemoryTier(Tier):
+    """The memory of the host or of the device."""
+
+    def __init__(self, device: torch.device, capacity: int) -> None:
+        self.device, self.capacity = device, capacity
+
+    def put(self, values: torch.Tensor) -> Slot:
+        return MemorySlot(moved(values, self.device))
+
+
+@attrs.define(eq=False)
+class ShardSlot(Slot):
+    """This rank's shard, in whichever tier it now is. It outlives its store while another rank may ask for it."""
+
+    slot: Slot | None
+    factor: float | torch.Tensor = 1.0
+    """The values are the slot's times this. Averaging, unscaling and clipping a gradient so cost no pass."""
+    tier: str = "host"
+    nbytes: int = 0
+    dtype: torch.dtype | None = None
+    gone: str = CLOSED
+    """The error for any use once it has no slot."""
+
+    def open(self) -> Slot:
+        """The tier's own slot. It is an error if the memory has been given back."""
+        if self.slot is None:
+            raise ZcoreError(self.gone)
+        return self.slot
+
+    def release(self) -> None:
+        self.slot, self.gone = None, RELEASED
+
+    def read(self) -> torch.Tensor:
+        """Without the factor."""
+        return (self.slot or self.open()).read()
+
+    def resolve(self) -> Slot:
+        return self.open().resolve()
+
+    def is_scaled(self) -> bool:
+        return type(self.factor) is not float or self.factor != 1
+
+    def values(self) -> torch.Tensor:
+        shard = self.read()
+        return shard * self._factor_on(shard.device) if self.is_scaled() else shard
+
+    def look(self) -> torch.Tensor:
+        """The values on the host, only to be read. The device only copies, and no upload of them is waited for."""
+        slot = self.open()
+        shard = (slot.look() if isinstance(slot, MemorySlot) else slot.read()).cpu()
+        return shard * self._factor_on(HOST) if self.is_scaled() else shard
+
+    def apply_factor(self) -> None:
+        if self.is_scaled():
+            shard = self.read()
+            self.write(shard.mul_(self._factor_on(shard.device)))
+
+    def write(self, values: torch.Tensor) -> None:
+        self.open().write(values)
+        self.factor = 1.0
+
+    def add(self, shard: torch.Tensor, factor: float) -> None:
+        """Add `shard * factor` to the values."""
+        if shard.is_cpu and isinstance(self.slot, MemorySlot) and not self.slot.tensor.is_cpu:
+            on_host = ShardSlot(
+                MemorySlot(self.read().cpu()), self.factor
+            )  # a delivery, for which the device only copies
+            on_host.add(shard, factor)
+            self.open().write(on_host.read())
+            self.factor = on_host.factor
+            return
+        if isinstance(self.factor, torch.Tensor) or self.factor != factor:
+            self.apply_factor()
+        slot, alpha = self.open(), factor / float(self.factor)
+        if not (isinstance(slot, MemorySlot) and slot.start_adding(shard, alpha)):
+            total = slot.read()
+            slot.write(total.add_(shard.to(total.device), alpha=alpha))
+
+    def _factor_on(self, device: torch.device) -> float | torch.Tensor:
+        return self.factor.to(device) if isinstance(self.factor, torch.Tensor) else self.factor

@@ -1,0 +1,8 @@
+"""Training: what the engine does when a paged tensor is read or written, and when a gradient arrives or is used.
+
+pager, handed_out                     reading weights
+gradients, clipping, loss_scale       gradients, as the user meets them
+writer, assignments, initializer      writing weights
+placer, rebalancer, memory, periods   placement
+backing, responder, world             the faces that this layer shows to tensors, other ranks and a topology
+"""

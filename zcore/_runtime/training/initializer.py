@@ -1,0 +1,93 @@
+"""`engine.init()`: shards parameters while a model is being built."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+
+import torch
+
+from zcore._kernel.sharded import ShardedParam
+from zcore._runtime.control.health import Health
+from zcore._runtime.exchange.sync import Sync
+from zcore._runtime.messages import SAME_MODEL
+from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.tensor.backing import Backing
+from zcore._runtime.tensor.paged import PagedTensor, page
+from zcore._runtime.training.writer import Writer
+from zcore._torch.tensors import memory_is_shared, no_torch_function
+
+
+def obstacle_to_sharding(parameter: torch.Tensor) -> str | None:
+    """Why a parameter cannot be sharded, if it cannot."""
+    cls = type(parameter)
+    if isinstance(parameter, PagedTensor):
+        return None
+    if torch.nn.parameter.is_lazy(parameter):
+        return "is lazy and has no shape yet. Run one forward pass before prepare"
+    if parameter.layout != torch.strided or parameter.is_quantized or parameter.is_nested:
+        return "is not a dense tensor. Make it dense, or register it as a buffer"
+    if not issubclass(cls, torch.nn.Parameter) or cls.__torch_function__ is not no_torch_function:
+        return f"is a {cls.__name__}, which has operators of its own. Use a plain Parameter, or a buffer"
+    return None
+
+
+class Initializer:
+    """A parameter is sharded when the next one appears, so that the lines that fill it still find plain memory."""
+
+    def __init__(self, health: Health, sync: Sync, writer: Writer, stores: StoreFactory) -> None:
+        self._health, self._sync, self._writer, self._stores = health, sync, writer, stores
+        self._waiting: list[weakref.ref[torch.nn.Parameter]] = []
+        self._count = 0
+
+    @contextlib.contextmanager
+    def building(self, backing: Backing) -> Iterator[None]:
+        if self._is_building():
+            yield
+            return
+        self._health.check()
+        self._writer.building_thread = threading.get_ident()
+        register = torch.nn.modules.module.register_module_parameter_registration_hook
+        hook = register(lambda module, name, parameter: self.note(parameter, backing))
+        try:
+            yield
+            self._shard_waiting(backing)
+            self._writer.commit_draft()
+            self._sync.agree("the end of engine.init()")
+        finally:
+            hook.remove()
+            self._writer.building_thread = None
+            self._waiting.clear()
+            self._writer.discard_draft()
+
+    def note(self, parameter: torch.nn.Parameter, backing: Backing) -> None:
+        """A parameter has been made."""
+        if self._is_building() and not isinstance(parameter, PagedTensor):
+            self._shard_waiting(backing)
+            self._waiting.append(weakref.ref(parameter))
+
+    def _is_building(self) -> bool:
+        return self._writer.building_thread == threading.get_ident()
+
+    def _shard_waiting(self, backing: Backing) -> None:
+        waiting, self._waiting = self._waiting, []
+        for reference in waiting:
+            parameter = reference()
+            if parameter is None or isinstance(parameter, PagedTensor):
+                continue
+            if obstacle_to_sharding(parameter) or parameter.is_meta:
+                continue
+            if memory_is_shared(parameter):  # it may yet be filled through the other tensor
+                self._waiting.append(reference)
+            else:
+                self._shard(parameter, backing)
+
+    def _shard(self, parameter: torch.nn.Parameter, backing: Backing) -> None:
+        self._writer.commit_draft()
+        self._count += 1
+        name = f"parameter {self._count} of engine.init()"
+        with self._sync.change("a new parameter", {name: f"{list(parameter.shape)} {parameter.dtype}"}, SAME_MODEL):
+            sharded = ShardedParam(parameter)
+            store = self._stores.early(name, sharded.data.payload)
+            sharded.release()
+            page(parameter, store, backing)

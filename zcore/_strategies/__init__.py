@@ -1,1 +1,0 @@
-"""What a plugin implements, and the trivial strategies of the kernel."""

@@ -1,1 +1,0 @@
-"""Tensors whose memory is spread over ranks."""

@@ -1,1 +1,0 @@
-"""Puts shards where the placement says, and moves them when it changes."""

@@ -1,0 +1,77 @@
+"""Dispatch modes, which see every operator that a thread runs."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+_AS_IT_IS = contextlib.nullcontext()
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def enter_if_alone(mode: Any) -> None:
+    """Unless another mode or a transform is watching."""
+    if not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active()):
+        _python_dispatch._push_mode(mode)
+
+
+def leave_if_entered(mode: Any) -> None:
+    if _python_dispatch._get_current_dispatch_mode() is mode:
+        _python_dispatch._pop_mode()
+
+
+class EngineMode(DispatchMode):
+    """A dispatch mode that sees the engine's own work too, and does not stop torch.compile."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def engine_modes() -> list[Any]:
+    return [mode for mode in _python_dispatch._get_current_dispatch_mode_stack() if isinstance(mode, EngineMode)]
+
+
+def set_engine_modes(modes: Sequence[EngineMode]) -> None:
+    """Put these beneath all of this thread's other modes, so that those can still be left in order."""
+    stack = [_python_dispatch._pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    for mode in [*modes, *(mode for mode in reversed(stack) if not isinstance(mode, EngineMode))]:
+        _python_dispatch._push_mode(mode)
+
+
+@contextlib.contextmanager
+def _only_engine_modes() -> Iterator[None]:
+    modes = engine_modes()
+    if len(modes) == _C._len_torch_dispatch_stack():
+        yield
+        return
+    with _python_dispatch._disable_current_modes():
+        set_engine_modes(modes)
+        try:
+            yield
+        finally:
+            set_engine_modes([])
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """For the engine's own tensor work: outside autograd, inference mode, functorch and the user's dispatch modes."""
+    observed = _C.is_grad_enabled() or _C._len_torch_dispatch_stack() or _C.is_inference_mode_enabled()
+    return _unobserved() if observed or _C._are_functorch_transforms_active() else _AS_IT_IS
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    modes = _only_engine_modes() if _C._len_torch_dispatch_stack() else _AS_IT_IS
+    with modes, _C._InferenceMode(False), _C._DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+atexit.register(set_engine_modes, [])
+os.register_at_fork(after_in_child=lambda: set_engine_modes([]))

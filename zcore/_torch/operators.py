@@ -1,0 +1,43 @@
+"""What an operator says of itself."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_C: Any = torch._C
+
+Operator = torch._ops.OpOverload
+flatten_rnn_weights = torch.ops.aten._cudnn_rnn_flatten_weight
+
+
+def arguments_of(op: Operator) -> list[tuple[str, bool]]:
+    """Each argument's name, and whether the schema says that it is written."""
+    return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in op._schema.arguments]
+
+
+def returns_nothing(op: Operator) -> bool:
+    return not op._schema.returns
+
+
+def is_composite(op: Operator) -> bool:
+    """Whether an operator is only ever a sequence of others."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
+    composite, *direct = (_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+    return composite and not any(direct)
+
+
+def decompose(op: Operator, args: Any, kwargs: Any) -> Any:
+    """Run torch's own composite, not the Python one that torch.compile may have registered."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def operator_name(op: Operator) -> str:
+    return op._opname
+
+
+def wait_for_collective(result: Any) -> None:
+    """Wait for the work that a c10d operator returned."""
+    work = result[-1] if isinstance(result, tuple) else result
+    if work is not None and (work := dist.Work.unbox(work)) is not None:
+        work.wait()

@@ -1,0 +1,94 @@
+"""Every change that zcore makes to torch or Python for the rest of the process. None is made before the first launch.
+
+Each leaves the results of other models as they were.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.optim import optimizer as optimizer_module
+from torch.utils import _foreach_utils
+
+from zcore._torch.interrupts import UnraisableHook
+from zcore._torch.operators import decompose
+from zcore._torch.tidying import noting_apply, noting_zero_grad
+from zcore._torch.waits import noting_waits
+
+_overrides = torch.library.Library("aten", "IMPL")
+
+
+@functools.cache
+def note_waits() -> None:
+    """See waits.py."""
+    classes: list[Any] = [dist.Work, torch._C.Future]
+    for cls in classes:
+        cls.wait = noting_waits(cls.wait)
+
+
+@functools.cache
+def note_tidying() -> None:
+    """See tidying.py."""
+    module: Any = torch.nn.Module
+    optimizer: Any = torch.optim.Optimizer
+    module.zero_grad = noting_zero_grad(module.zero_grad)
+    optimizer.zero_grad = noting_zero_grad(optimizer.zero_grad)
+    module._apply = noting_apply(module._apply)
+
+
+def keep_interrupts() -> None:
+    """See interrupts.py. Test runners and notebooks replace this hook, so each launch looks again."""
+    if not isinstance(sys.unraisablehook, UnraisableHook):
+        sys.unraisablehook = UnraisableHook(sys.unraisablehook)
+
+
+@functools.cache
+def before_every_step(hook: Callable[..., Any]) -> None:
+    """Call a hook before the step of any optimizer."""
+    optimizer_module.register_optimizer_step_pre_hook(hook)
+
+
+def before_threads_end(callback: Callable[[], None]) -> None:
+    """Unlike atexit, this also runs in children of multiprocessing, and while threads can still be started."""
+    threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def before_data_assignment(accepts: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Call `accepts(a, b)` before `a.data = b`, if either is of a subclass with its own dispatch.
+
+    That assignment reaches no subclass's code, but it first asks an operator whether the two are compatible.
+    So does `Module.to`, which replaces a parameter if they are not. Where `accepts` returns False, torch decides.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+        return accepts(tensor, source) or decompose(op, (tensor, source), {})
+
+    _overrides.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def allow_foreach(cls: Any) -> None:
+    """Let `foreach=True` accept a tensor subclass."""
+    for types in (_foreach_utils._foreach_supported_types, optimizer_module._foreach_supported_types):
+        types.append(cls)
+
+
+def show_to_flex_attention(cls: type[torch.Tensor], attribute: str) -> None:
+    """Where a `score_mod` or `mask_mod` captures a tensor of this class, have Dynamo take that attribute of it instead.
+
+    flex_attention is always compiled, as one graph, and Dynamo cannot trace a subclass with its own dispatch.
+    """
+    wrap = VariableBuilder._wrap
+
+    def wrap_plain_values(builder: Any, value: Any) -> Any:
+        if issubclass(type(value), cls) and "flex_attention" in str(builder.tx.output.current_tracer.source_target):
+            return VariableBuilder(builder.tx, AttrSource(builder.source, attribute))(getattr(value, attribute))
+        return wrap(builder, value)
+
+    VariableBuilder._wrap = wrap_plain_values  # type: ignore[method-assign,assignment]
