@@ -18,10 +18,10 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  # it registers the backend
 
 import zcore
-from zcore._ranks import coordinator
-from zcore._ranks.meetings import Answer, Kind, Request, Verdict
-from zcore._ranks.party import Party
-from zcore._ranks.roll_call import Roll, Seat
+from zcore._runtime.control import coordinator
+from zcore._runtime.control.discovery import Cluster, Location
+from zcore._runtime.control.meetings import Answer, Kind, Request, Verdict
+from zcore._runtime.control.peers import Peers
 from zcore_zoo import live_bytes, spawn
 
 
@@ -48,12 +48,12 @@ def one_of_many(ranks: int) -> tuple[int, int, int, int, float]:
     """A rank's bytes between steps; and in one, its meetings, their bytes, its collectives and its other seconds."""
     counts: Counter[str] = Counter()
 
-    def as_if_all_asked_alike(party: Party, request: Request) -> Answer:
+    def as_if_all_asked_alike(peers: Peers, request: Request) -> Answer:
         counts.update(meetings=1, said=len(json.dumps(attrs.asdict(request, recurse=False))))
         values = {Kind.GRADIENTS: [request.touched, request.holding], Kind.TOGETHER: request.value and [request.value]}
         value = values.get(Kind(request.kind), request.value)
         return Answer(
-            verdict=Verdict.GO, kind=request.kind, number=party.number + 1, value=value, freed=request.dropped
+            verdict=Verdict.GO, kind=request.kind, number=peers.number + 1, value=value, freed=request.dropped
         )
 
     def counted(collective: Any, *args: Any, **options: Any) -> Any:
@@ -64,8 +64,9 @@ def one_of_many(ranks: int) -> tuple[int, int, int, int, float]:
     dist.destroy_process_group()
     dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
     mock.patch.dict(dist.Backend.default_device_backend_map, cpu="fake").start()
-    mock.patch.object(Party, "_ask", as_if_all_asked_alike).start()
-    mock.patch("zcore._ranks.party.call_the_roll", return_value=Roll([Seat("one host", None, None)] * ranks, 0)).start()
+    mock.patch.object(Peers, "_ask", as_if_all_asked_alike).start()
+    one_host = Cluster([Location("one host", None, None)] * ranks, 0)
+    mock.patch("zcore._runtime.control.peers.discover", return_value=one_host).start()
     for name in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
         mock.patch.object(dist, name, functools.partial(counted, getattr(dist, name))).start()
     engine, before = zcore.launch(device="cpu", offload="host"), live_bytes()

@@ -21,7 +21,7 @@ class Capacities(zcore.PlacementStrategy):
         return []
 
     def watch(self, memory):
-        self.seen = dict(memory.capacities)
+        self.memory, self.seen = memory, dict(memory.capacities)
 
 
 def stack(layers=4, width=8):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import zcore
 from support import Capacities, prepared, run
-from zcore import _memory
+from zcore._runtime.storage import capacities, host_memory
 from zcore_zoo import spawn
 
 TASK = """
@@ -138,7 +138,7 @@ def fake_system(root, groups, mounts, files):
 
 def free_host_memory(root, **settings):
     """This rank's capacity, less what it holds already."""
-    _memory._ROOT, _memory.resident = root, lambda: 0
+    host_memory._ROOT, capacities.resident_bytes = root, lambda: 0
     return zcore.launch(placement=Capacities(), **settings).placement.seen["host"]
 
 
@@ -221,7 +221,9 @@ def test_hybrid_sharding_stays_within_the_ranks_that_say_they_share_a_host():
     def rank(rank, hosts):
         os.environ["LOCAL_WORLD_SIZE"] = "4"
         socket.gethostname = lambda: hosts[rank]
-        with mock.patch("zcore._ranks.network.is_loopback", return_value=False):  # here it does join the hosts
+        with mock.patch(
+            "zcore._runtime.control.network.is_loopback", return_value=False
+        ):  # here it does join the hosts
             topology = prepared(topology="hybrid")[0].topology
         return topology.world.hosts, topology.mesh("", None).rows
 
@@ -254,6 +256,6 @@ def test_loopback_is_refused_between_hosts():
     ],
 )
 def test_interfaces_are_chosen_by_nccls_rules(pattern, chosen):
-    from zcore._ranks.network import matching_interfaces
+    from zcore._runtime.control.network import matching_interfaces
 
     assert matching_interfaces(pattern, ["lo", "eth0", "eth10", "ib0", "ib1", "docker0"]) == chosen

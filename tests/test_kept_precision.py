@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import zcore
 from interrupt_support import Reference, adam, backward, batch, gradients_of
 from support import prepared, stack
+from zcore._runtime.exchange.served import ServedPath
 from zcore_zoo import spawn
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -165,8 +166,8 @@ def test_under_bf16_mixed_matrices_travel_in_bf16():
     def rank():
         sharding = Watching()
         sharding.seen = set()
-        engine, model, optimizer = prepared(precision="bf16-mixed", sharding=sharding, unit_size=0)
-        engine._runtime.shelf.fetch = None  # nothing may come by the served path instead
+        _, model, optimizer = prepared(precision="bf16-mixed", sharding=sharding, unit_size=0)
+        ServedPath.fetch = None  # nothing may come by the served path instead
         for number in range(2):
             backward(model, number)
             optimizer.step()

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import zcore
-from zcore._runtime.pool import Pool
+from zcore._runtime.storage.pool import Pool
 from zcore_zoo import spawn
 
 ROWS, COLUMNS = 2049, 4096  # just above 32 MiB

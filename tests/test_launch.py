@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import zcore
 from support import prepared, run, sgd, spawn_on_sim, stack, train
 from zcore import ShardedParam, ShardedTensor, ZcoreError
-from zcore._settings import read_settings
+from zcore._kernel.settings import read_settings
 from zcore_shard_tensor import TensorShardStrategy
 from zcore_zoo import spawn
 

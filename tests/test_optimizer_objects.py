@@ -134,7 +134,7 @@ def test_a_file_cannot_name_a_class_outside_the_optimizers_own_code(name, tmp_pa
         engine, model, optimizer = prepared(optimizer=Collector)
         train(model, optimizer, [0])
         with monkeypatch.context() as patch:  # so that the file's checksums are right
-            patch.setattr("zcore._checkpoint.tree.name_of_class", lambda cls: name)
+            patch.setattr("zcore._builtin.checkpoints.tree.name_of_class", lambda cls: name)
             engine.save(tmp_path, model=model, optimizer=optimizer)
         train(model, optimizer, [1])
         with pytest.raises(ZcoreError, match=f"holds a {name}, which is not imported here"):

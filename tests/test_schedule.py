@@ -8,20 +8,20 @@ from torch.utils.checkpoint import checkpoint
 
 import zcore
 from support import prepared, sgd, stack, train
-from zcore._ranks.links import Links
+from zcore._runtime.control.rpc import Rpc
 from zcore_shard_bucket import BucketTensorShardStrategy
 from zcore_zoo import model_zoo, spawn
 
 
 def record_exchanges(monkeypatch):
     """What this rank asks of other ranks' threads, but for looking up a rank that is late."""
-    verbs, call = collections.Counter(), Links.call
+    verbs, call = collections.Counter(), Rpc.call
 
     def recording(self, rank, verb, *args, **kwargs):
         verbs[verb] += verb != "locate"
         return call(self, rank, verb, *args, **kwargs)
 
-    monkeypatch.setattr(Links, "call", recording)
+    monkeypatch.setattr(Rpc, "call", recording)
     return verbs
 
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import zcore
-from zcore._runtime.gradients import Gradients
+from zcore._runtime.exchange.reduction import Reduction
 from zcore_zoo import spawn
 
 WORDS, WIDTH = 4099, 257
@@ -93,8 +93,8 @@ CASES = {  # the model's options, its passes, and how many lookups' rows are add
 @pytest.mark.parametrize("stage", [1, 3])
 def test_the_gradients_are_plain_pytorchs(stage, monkeypatch):
     def rank():
-        engine, taken, hold_rows = zcore.launch(stage=stage, device="cpu"), [], Gradients.hold_rows
-        monkeypatch.setattr(Gradients, "hold_rows", lambda *arguments: taken.append(hold_rows(*arguments)))
+        engine, taken, hold_rows = zcore.launch(stage=stage, device="cpu"), [], Reduction.hold_rows
+        monkeypatch.setattr(Reduction, "hold_rows", lambda *arguments: taken.append(hold_rows(*arguments)))
         for name, (options, passes, in_place) in CASES.items():
             expected, (model, _) = Tied(**options), engine.prepare(Tied(**options))
             taken.clear()

@@ -8,7 +8,7 @@ import torch
 import zcore
 from support import Capacities, prepared, spawn_on_sim, train
 from zcore import ZcoreError
-from zcore._settings import read_settings
+from zcore._kernel.settings import read_settings
 from zcore_zoo import spawn
 
 

@@ -86,9 +86,9 @@ __all__ = [
     "installed",
     "launch",
     "local_path",
+    "match_input_dtypes",
     "parse_size",
     "suggestion",
-    "match_input_dtypes",
 ]
 
 # These import torch, which listing plugins must not. The light ones come first.

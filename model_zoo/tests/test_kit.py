@@ -87,7 +87,7 @@ BROKEN = [
 @pytest.fixture
 def install(monkeypatch):
     def install(kind, strategy):
-        from zcore._registry import Plugin, Registry
+        from zcore._kernel.registry import Plugin, Registry
 
         read = Registry.__init__
 

@@ -17,7 +17,7 @@ from zcore_gemini._arrange import (
 )
 from zcore_gemini._route import Route
 from zcore_gemini._stats import MemStatsCollector
-from zcore_gemini._steward import Steward
+from zcore_gemini._watcher import MemoryWatcher
 
 _SPARE = (
     32  # one part in this many of a device stays free, because later steps fragment it in other ways than the first
@@ -28,24 +28,24 @@ class _Policy(zcore.PlacementStrategy):
     """With no engine, `place` answers for the steps after the first, and takes the activations from the budget."""
 
     _evicts = _guards = False
-    _steward: Steward | None = None
+    _watcher: MemoryWatcher | None = None
 
     @property
     def stats(self) -> MemStatsCollector:
-        if self._steward is None:
+        if self._watcher is None:
             raise zcore.ZcoreError("A placement has statistics only once it is an engine's. Pass it to zcore.launch.")
-        return self._steward.stats
+        return self._watcher.stats
 
-    def watch(self, memory: zcore.Memory) -> Steward:
-        self._steward = Steward(memory, self._evicts, self._guards)
-        return self._steward
+    def watch(self, memory: zcore.Memory) -> MemoryWatcher:
+        self._watcher = MemoryWatcher(memory, self._evicts, self._guards)
+        return self._watcher
 
     def place(self, units: Sequence[UnitInfo], budget: Budget) -> list[UnitPlacement]:
-        steward = self._steward
-        if steward is not None:
-            steward.expect(len(units))
-        route = Route.there_and_back(len(units)) if steward is None else steward.route
-        measuring = steward is not None and steward.measuring
+        watcher = self._watcher
+        if watcher is not None:
+            watcher.expect(len(units))
+        route = Route.there_and_back(len(units)) if watcher is None else watcher.route
+        measuring = watcher is not None and watcher.measuring
         # Until it is measured, guess that the largest unit needs as much again for its activations.
         headroom = 2 * max((unit.gathered + whole_gradient(unit) for unit in units), default=0) * measuring
         if not (measuring or budget.device_is_host):
@@ -55,10 +55,10 @@ class _Policy(zcore.PlacementStrategy):
             self._arrange(plan, route, measuring)
             if plan.fits:
                 break
-        if steward is not None:
+        if watcher is not None:
             movable = [part for (_, part), tier in plan.tiers.items() if tier == "device" and len(plan.room) > 1]
             anything = any(part != "weights" or budget.stage == 3 for part in movable) or bool(plan.kept)
-            steward.adopt(unplaced(units, budget.stage, plan.prefetch), self._evicts and anything)
+            watcher.adopt(unplaced(units, budget.stage, plan.prefetch), self._evicts and anything)
         return plan.placements()
 
     @abc.abstractmethod
@@ -114,7 +114,7 @@ class AutoPlacement(_Policy):
             raise zcore.ZcoreError(f'placement "auto": guard={guard!r} is not valid. Use true or false.')
         self._guards = guard
 
-    def watch(self, memory: zcore.Memory) -> Steward:
+    def watch(self, memory: zcore.Memory) -> MemoryWatcher:
         memory.keep_margin()
         return super().watch(memory)
 

@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import zcore
-from support import prepared, spawn_on_sim, stack, train
+from support import Capacities, prepared, spawn_on_sim, stack, train
 from zcore import ZcoreError
 from zcore_optim_nvme._disk.file import ScratchFile
 from zcore_optim_nvme._disk.queue import BLOCK, Queue
@@ -86,7 +86,7 @@ def test_that_share_is_on_disk_and_each_byte_of_it_moves_once_each_way(fraction,
         assert (engine.offload.bytes_read, engine.offload.bytes_written) == (0, fraction * state)
         train(model, optimizer, width=WIDTH)
         assert (engine.offload.bytes_read, engine.offload.bytes_written) == (fraction * state, 2 * fraction * state)
-        engine._runtime.pool.empty_out()
+        engine._releaser._rebalancer.free_idle_buffers()
         assert live_bytes() - before <= buffers + (5 + 4) * LAYER + (1 - fraction) * state + 1000
 
     spawn(rank, 1)
@@ -126,8 +126,8 @@ def test_auto_spills_weights_and_gradients_to_stay_within_the_host(device):
         reference, layer = stack(24, 512), 513 * 512 * 4
         train(reference, adam(reference), steps=3, width=512)
         expected = reference.state_dict()
-        with zcore.launch(offload="nvme") as probe:
-            budget = probe._runtime.mover.overhead() + 36 * layer
+        with zcore.launch(offload="nvme", placement=Capacities()) as probe:
+            budget = probe.placement.memory.overhead() + 36 * layer
         limits = {"host_memory": budget, "device_memory": 8 * layer if device == "sim" else None}
         engine = zcore.launch(offload="nvme", placement="auto", unit_size=0, **limits)
         with engine.init():

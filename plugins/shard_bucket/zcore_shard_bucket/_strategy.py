@@ -6,11 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from zcore import Allocator, ShardedTensor, ShardingStrategy, Wait, ZcoreError
+from zcore import LIMITS, Allocator, ShardedTensor, ShardingStrategy, Wait, ZcoreError
 from zcore_shard_bucket._host import Host
 from zcore_shard_bucket._transport import all_gather, in_turn, is_gloo, reduce_scatter
-
-_ALONE = 1 << 18  # bytes from which packing and unpacking cost more than one more message
 
 _Start = Callable[[list[ShardedTensor], dist.ProcessGroup, Allocator], Wait]
 
@@ -86,7 +84,7 @@ def _start_all(start: _Start, tensors: Sequence[ShardedTensor], group: dist.Proc
     buckets: dict[object, list[ShardedTensor]] = {}
     for tensor in tensors:
         payload = tensor.payload
-        alone = tensor.origin_shape.numel() * payload.itemsize >= _ALONE
+        alone = tensor.origin_shape.numel() * payload.itemsize >= LIMITS.bucketed_bytes
         buckets.setdefault(tensor if alone else (payload.dtype, payload.device), []).append(tensor)
     return in_turn([start(bucket, group, empty) for bucket in buckets.values()])
 

@@ -1,9 +1,10 @@
 """transformers' own loader does the renaming, fusing and tying. Here it is made to hold one tensor at a time."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from safetensors import safe_open
@@ -11,6 +12,7 @@ from transformers import modeling_utils
 
 from zcore import Engine, ZcoreError
 
+_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _CLASHING = ("device_map", "quantization_config", "tp_plan", "distributed_config", "disable_mmap", "gguf_file")
 
 
@@ -23,9 +25,23 @@ def from_pretrained(engine: Engine, model_class: Any, name: str | os.PathLike[st
     for option in _CLASHING:
         if options.get(option) is not None and options[option] is not False:
             raise ZcoreError(f"from_pretrained cannot honour {option}: the engine reads and places the weights.")
-    in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # its threads would read all tensors ahead
-    with in_turn, mock.patch.object(modeling_utils, "safe_open", _Unmapped), engine.init():
+    with _one_tensor_at_a_time(), engine.init():
         return model_class.from_pretrained(name, *args, **options)
+
+
+@contextlib.contextmanager
+def _one_tensor_at_a_time() -> Iterator[None]:
+    """The loader has no argument for either. Its threads would read all tensors ahead, and its files stay mapped."""
+    setting, opener = os.environ.get(_NO_THREADS), modeling_utils.safe_open
+    os.environ[_NO_THREADS], modeling_utils.safe_open = "1", _Unmapped
+    try:
+        yield
+    finally:
+        modeling_utils.safe_open = opener
+        if setting is None:
+            del os.environ[_NO_THREADS]
+        else:
+            os.environ[_NO_THREADS] = setting
 
 
 class _Unmapped:

@@ -1,13 +1,10 @@
 """transformers' Trainer, over an engine."""
 
 import copy
-import functools
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -68,11 +65,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         """Each trial of a search, and each call of `train`, starts a new model. The engine would keep the last."""
         last: Any = getattr(self, "model", None)
-        if getattr(last, "_is_accelerate_prepared", False):
+        model = super().call_model_init(*args, **kwargs)
+        if getattr(last, "_is_accelerate_prepared", False) and model is not last:
+            if not set(last.parameters()).isdisjoint(model.parameters()):
+                self.engine.prepare(model)  # so that the release leaves what they share, such as a frozen base
             self.engine.release(last)
             last._is_accelerate_prepared = False
             self.accelerator.free_memory()
-        return super().call_model_init(*args, **kwargs)
+        return model
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not self._checkpointing:
@@ -93,11 +93,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._checkpointing = True
+        stock, self.state.__class__ = type(self.state), _DurableState
         try:
-            with mock.patch.object(self.state, "save_to_json", functools.partial(_durably, self.state.save_to_json)):
-                super()._save_checkpoint(*args, **kwargs)
+            super()._save_checkpoint(*args, **kwargs)
         finally:
-            self._checkpointing = False
+            self._checkpointing, self.state.__class__ = False, stock
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """They are in the engine's checkpoint."""
@@ -131,12 +131,14 @@ def _step_of(folder: Path) -> int:
     return int(step) if (step := folder.name.removeprefix("checkpoint-")).isdigit() else 0
 
 
-def _durably(write: Callable[[str], None], path: str) -> None:
-    """Older checkpoints are deleted next."""
-    write(path)
-    for each in (path, os.path.dirname(path)):
-        os.fsync(descriptor := os.open(each, os.O_RDONLY))
-        os.close(descriptor)
+class _DurableState(transformers.TrainerState):  # type: ignore[misc]
+    """Its file marks a checkpoint as finished, and older ones are deleted next. So it must be on the disk by then."""
+
+    def save_to_json(self, json_path: str) -> None:
+        super().save_to_json(json_path)
+        for each in (json_path, os.path.dirname(json_path)):
+            os.fsync(descriptor := os.open(each, os.O_RDONLY))
+            os.close(descriptor)
 
 
 def _is_finished(folder: Path) -> bool:

@@ -52,9 +52,8 @@ class Export:
             state, notes = checkpoint.state(name, 0)["state"], checkpoint.entry(name).get("transformers", {})
             items = _items(state, notes.get("tied", {}), _DTYPES.get(arguments.precision))
         if "config" in notes:
-            notes["config"]["dtype"] = next(
-                (name_of(i.dtype) for i in items.values() if i.dtype.is_floating_point), None
-            )
+            floating = (name_of(item.dtype) for item in items.values() if item.dtype.is_floating_point)
+            notes["config"]["dtype"] = next(floating, None)
         with _new_files(out) as staging:
             size, _ = tensorfile.write(staging / "model.safetensors", items, {"format": "pt"})
             for key in notes.keys() & CONFIGS:
@@ -70,11 +69,8 @@ def _items(state: Mapping[str, Any], tied: Mapping[str, str], precision: torch.d
         if not isinstance(saved, Saved) or not tensorfile.is_standard(saved.dtype):
             raise ZcoreError(f"{key} is not a dense tensor of a dtype that safetensors has, so it cannot be exported.")
         if key not in tied or getattr(state.get(tied[key]), "key", None) != saved.key:
-            dtype = (
-                precision
-                if precision and saved.dtype.is_floating_point and saved.about.get("parameter")
-                else saved.dtype
-            )
+            is_weight = saved.dtype.is_floating_point and saved.about.get("parameter")
+            dtype = precision if precision and is_weight else saved.dtype
             items[key] = Item(dtype, saved.shape, functools.partial(_pieces, saved, dtype))
     return items
 

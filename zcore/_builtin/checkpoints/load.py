@@ -142,9 +142,8 @@ class _OptimizerLoader(_Loader):
         self._require_same_parameters()
         self._divided = divided = self.engine.divided(self.target)
         packed, owners = self.state["state"], self.checkpoint.entry(self.name).get("owners")
-        numbers = (
-            [number for group in packed["param_groups"] for number in group["params"]] if owners or divided else []
-        )
+        groups = packed["param_groups"] if owners or divided else []  # a wrapper's own state_dict may have none
+        numbers = [number for group in groups for number in group["params"]]
         state_of_rank = functools.cache(lambda rank: self.saved_by(rank)["state"]["state"])
         states = {}
         for index, (number, parameter) in enumerate(zip(numbers, objects.parameters_in(self.target), strict=False)):

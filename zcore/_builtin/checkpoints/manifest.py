@@ -82,8 +82,8 @@ def _check_object(folder: Path, name: str, entry: Mapping[str, Any], ranks: int)
         if ".." in relative.parts or not (folder / relative).resolve().is_relative_to(folder.resolve()):
             raise ZcoreError(f"{folder / NAME} points outside its folder, to {file['path']}.")
     for spread in entry["spreads"]:
-        mesh, parts = spread["ranks"], spread["parts"]
-        if not holders or parts < 1 or len(mesh) % parts or not set(mesh) <= set(range(ranks)):
+        holders, parts = spread["ranks"], spread["parts"]
+        if not holders or parts < 1 or len(holders) % parts or not set(holders) <= set(range(ranks)):
             raise ValueError(f"{name} is spread over {spread}")
     claimed, held = sum(map(size_of, entry["tensors"].values())), sum(file["bytes"] for file in entry["files"])
     if claimed > held:

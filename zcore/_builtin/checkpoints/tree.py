@@ -206,7 +206,7 @@ def map_leaves(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
         return result
     if type(value) in (list, tuple, collections.deque):
         members = [map_leaves(member, cls, function) for member in value]
-        return (
-            collections.deque(members, value.maxlen) if isinstance(value, collections.deque) else type(value)(members)
-        )
+        if isinstance(value, collections.deque):
+            return collections.deque(members, value.maxlen)
+        return type(value)(members)
     return value

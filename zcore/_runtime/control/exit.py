@@ -51,7 +51,7 @@ def _leave_after_the_users_threads() -> None:
 
 
 def _leave_all(error: BaseException | None) -> None:
-    leavers = [party for peers in _leavers if peers.is_this_process()]
+    leavers = [peers for peers in _leavers if peers.is_this_process()]
     for peers in leavers:
         peers.start_leaving(error)
     if error is not None and leavers:

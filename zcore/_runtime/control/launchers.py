@@ -116,11 +116,8 @@ def _refuse_a_task_with_no_size() -> None:
 
 def _local_size(launcher: Launcher) -> int | None:
     if launcher is not _SLURM:
-        return (
-            number_in_environment(launcher.local_size)
-            if launcher.local_size and launcher.local_size in os.environ
-            else None
-        )
+        variable = launcher.local_size
+        return number_in_environment(variable) if variable and variable in os.environ else None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))  # as in "4(x2),3"
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     return dict(enumerate(by_node)).get(number_in_environment("SLURM_NODEID", default=0))

@@ -28,7 +28,7 @@ Facts = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 """What must be equal on all ranks. Give a function where helping another rank may change it."""
 
 
-class Member(Protocol):
+class Participant(Protocol):
     """The part of a rank that has models. `Peers` holds it weakly, so that a dropped engine is collected."""
 
     def describe(self, request: Request) -> None:
@@ -55,7 +55,7 @@ class Peers:
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: float) -> None:
         self.rank, self.size, self.timeout, self.device = group.rank(), group.size(), timeout, device
-        self.member: Callable[[], Member | None] = lambda: None
+        self.participant: Callable[[], Participant | None] = lambda: None
         self.on_close: list[Callable[[], None]] = []
         """Called, the last first, once no rank needs this one."""
         self.lock = threading.RLock()
@@ -105,7 +105,7 @@ class Peers:
             while True:
                 request.facts = facts() if callable(facts) else facts
                 request.collectives, request.queued = self.collectives.blocking(), self.collectives.queued()
-                self._tell_member(lambda member: member.describe(request))
+                self._tell_participant(lambda participant: participant.describe(request))
                 answer = self._ask(request)
                 if answer.error:
                     raise ZcoreError(self.health.stop(answer.error, request.subject) if answer.fatal else answer.error)
@@ -114,7 +114,7 @@ class Peers:
                 if answer.verdict in (Verdict.GO, Verdict.ALONE):
                     self._awaited = None
                 self.number = max(self.number, answer.number)
-                self._tell_member(lambda member: member.attend(answer, request.passive))  # noqa: B023
+                self._tell_participant(lambda participant: participant.attend(answer, request.passive))  # noqa: B023
                 if answer.verdict in (Verdict.GO, Verdict.ALONE):
                     return answer
                 request.dropped = []
@@ -182,7 +182,7 @@ class Peers:
             with using_device(self.device), contextlib.suppress(ZcoreError):  # any thread may drop an engine
                 if error is not None:
                     self.health.stop(f"rank {self.rank} raised {error!r}")
-                self._tell_member(lambda member: member.wind_up())
+                self._tell_participant(lambda participant: participant.wind_up())
             self._leaving = engine_thread(self.device, self._leave)
             self._leaving.start()
 
@@ -202,14 +202,14 @@ class Peers:
         while self.on_close:
             self.on_close.pop()()
 
-    def _tell_member(self, action: Callable[[Member], Any]) -> Any:
-        return None if (member := self.member()) is None else action(member)
+    def _tell_participant(self, action: Callable[[Participant], Any]) -> Any:
+        return None if (participant := self.participant()) is None else action(participant)
 
     def _watch(self) -> None:
         """A rank on a shorter route may block in a collective of the user's, with part of the schedule unissued."""
         pause = _WATCH_SECONDS
         while not self._stopped.wait(pause):
-            overdue = self._tell_member(lambda member: member.overdue())
+            overdue = self._tell_participant(lambda participant: participant.overdue())
             pause = min(pause * 1.2, ANSWER_SECONDS) if overdue else _WATCH_SECONDS
             for rank in range(self.size) if overdue else ():
                 with contextlib.suppress(ZcoreError):  # the transfer itself reports a dead rank
@@ -237,7 +237,7 @@ class Peers:
     def _status(self) -> RankStatus:
         if awaited := self._awaited:
             return RankStatus(f"waits for {awaited}", activity=self.activity, needs_everyone=True)
-        progress = self._tell_member(lambda member: member.progress())
+        progress = self._tell_participant(lambda participant: participant.progress())
         return attrs.evolve(self.training.status(self.activity), failure=self.health.failure, progress=progress)
 
     def _summon(self, rank: int) -> object:
@@ -256,7 +256,7 @@ class Peers:
             if self.lock.acquire(blocking=False):
                 try:
                     with contextlib.suppress(ZcoreError):  # a fatal one is raised by the main thread's next call
-                        self._tell_member(lambda member: member.stand_in(request.get("overdue")))
+                        self._tell_participant(lambda participant: participant.stand_in(request.get("overdue")))
                 finally:
                     self.lock.release()
 

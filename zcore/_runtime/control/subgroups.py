@@ -44,10 +44,10 @@ class SubgroupMeetings:
             if now - (stuck_since or now) > DEADLOCK:
                 raise peers.health.give_up(f"{story}. {advice}", subject)
             if now - start > peers.timeout:
-                raise peers.health.give_up(f"timeout={party.timeout:g} s has passed, and {story}. {advice}", subject)
+                raise peers.health.give_up(f"timeout={peers.timeout:g} s has passed, and {story}. {advice}", subject)
             for place in places.values():  # one on another route may be waiting for this rank's part of a gather
-                if place.progress and (member := peers.member()) is not None:
-                    member.stand_in(list(place.progress))
+                if place.progress and (participant := peers.participant()) is not None:
+                    participant.stand_in(list(place.progress))
         subjects = {rank: note[0] for rank, note in zip(ranks, notes, strict=True)}
         if len(set(subjects.values())) > 1:
             raise peers.health.give_up(

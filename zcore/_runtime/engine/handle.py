@@ -17,6 +17,7 @@ from zcore._kernel.sharding import ShardingStrategy
 from zcore._kernel.topology import TopologyStrategy
 from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.engine.plugins import Plugins
 from zcore._runtime.engine.teardown import Closer, Releaser
 from zcore._runtime.engine.training_state import Checkpoints
 from zcore._runtime.model.prepare import Preparer
@@ -110,9 +111,8 @@ class Engine:
                 raise ZcoreError(f"prepare() takes a torch.nn.Module first, not a {type(model).__name__}.")
             if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
                 raise ZcoreError(f"prepare() takes a torch.optim.Optimizer second, not a {type(optimizer).__name__}.")
-            if any(
-                getattr(leaf, "is_meta", False) for leaf in tree_leaves([*getattr(optimizer, "state", {}).values()])
-            ):
+            state = tree_leaves([*getattr(optimizer, "state", {}).values()])
+            if any(getattr(leaf, "is_meta", False) for leaf in state):
                 raise ZcoreError(f"{type(optimizer).__name__} has state on the meta device. Make it after prepare.")
             return states_per_weight(optimizer)
 

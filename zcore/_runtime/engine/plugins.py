@@ -64,9 +64,9 @@ def label(value: object, kind: str, registry: Registry) -> str:
 
 
 def _create(kind: str, value: object, registry: Registry) -> Any:
-    made = (
-        registry.create(kind, registry.spelling(kind, value.name), value.options) if isinstance(value, Named) else value
-    )
+    made = value
+    if isinstance(value, Named):
+        made = registry.create(kind, registry.spelling(kind, value.name), value.options)
     if not isinstance(made, _BASES[kind]):
         raise ZcoreError(
             f"{kind}={label(value, kind, registry)} gives {made!r}, which is not a zcore.{_BASES[kind].__name__}. "

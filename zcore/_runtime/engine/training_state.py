@@ -127,13 +127,9 @@ class EngineState:
 
     def shard_of(self, tensor: torch.Tensor) -> LocalShard | None:
         store = whole_store(tensor)
-        if (
-            store is None
-            or isinstance(store, EarlyStore)
-            or cast(PagedTensor, tensor)._zcore_backing is not self._backing
-        ):
+        if store is None or isinstance(store, EarlyStore):
             return None
-        return local_shard(store)
+        return local_shard(store) if cast(PagedTensor, tensor)._zcore_backing is self._backing else None
 
     def has_values(self, tensor: torch.Tensor) -> bool:
         store = whole_store(tensor)

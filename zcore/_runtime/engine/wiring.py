@@ -18,6 +18,7 @@ from zcore._runtime.control.gate import Gate
 from zcore._runtime.control.groups import ProcessGroups
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.engine.handle import Engine
+from zcore._runtime.engine.plugins import Plugins
 from zcore._runtime.engine.teardown import Closer, Dropper, Releaser, leave_unasked
 from zcore._runtime.engine.training_state import Checkpoints, EngineState, OwnState, WeightLoader
 from zcore._runtime.exchange.edits import ShardEditor
@@ -165,7 +166,7 @@ def build_engine(
     responder = Responder(peers, groups, catalog, publication, sync, passes, reduction, gradients)
     recovery = Recovery(peers, catalog, residency, passes, reduction, checks)
     backing.keep_alive(responder, recovery, optimizers, models)
-    peers.member = weakref.ref(responder)
+    peers.participant = weakref.ref(responder)
     gate.after_an_interrupt(recovery.after)
     peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close]
     if groups.queue_collectives():

@@ -14,23 +14,24 @@ from zcore._runtime.model.wrappers import WrappedMethod
 from zcore._torch.modules import NormWithStatistics
 from zcore._torch.tensors import tree_leaves
 
-_NEED_ONE_DTYPE = (nn.Linear, nn.Bilinear, nn.LayerNorm, nn.GroupNorm, nn.PReLU, nn.MultiheadAttention, *CONVOLUTIONS)
-_NEED_ONE_DTYPE += (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
+_RECURRENT = (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
+_NORMS = (nn.LayerNorm, nn.GroupNorm)
+_NEED_ONE_DTYPE = (nn.Linear, nn.Bilinear, nn.PReLU, nn.MultiheadAttention, *_NORMS, *CONVOLUTIONS, *_RECURRENT)
 
 
 def match_input_dtypes(model: nn.Module, transforms: Sequence[Transform] = ()) -> None:
     """If a model mixes fp32 with a low precision, have each of torch's own layers cast its inputs, as `prepare` does.
 
-    A layer in fp32 returns the low precision if it was given that. Where plain PyTorch would not raise, nothing changes.
+    A layer in fp32 returns the low precision if it was given that. Only calls that would raise are changed.
     """
     if not _kept_in_fp32(model):
         return
     for module in model.modules():
         is_stock = any(type(module).forward is kind.forward for kind in _NEED_ONE_DTYPE)
         dtypes = {parameter.dtype for parameter in module.parameters()}
-        if len(dtypes) == 1 and (is_stock or any(transform.cast_by_autocast(module) for transform in transforms)):
-            if not isinstance(module.forward, _InOwnDtype):
-                vars(module)["forward"] = _InOwnDtype(module.forward, functools.partial(_call_in, dtypes.pop()))
+        needs_one = is_stock or any(transform.cast_by_autocast(module) for transform in transforms)
+        if needs_one and len(dtypes) == 1 and not isinstance(module.forward, _InOwnDtype):
+            vars(module)["forward"] = _InOwnDtype(module.forward, functools.partial(_call_in, dtypes.pop()))
 
 
 def explain_mixed_dtypes(error: RuntimeError, model: nn.Module) -> None:

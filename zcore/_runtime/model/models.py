@@ -107,11 +107,8 @@ class PreparedModel:
         inside_compiled: set[torch.nn.Module] = set()
         for path, module in self._model.named_modules():
             for name, parameter in module.named_parameters(path, recurse=False):
-                if (
-                    parameter.requires_grad
-                    and weight_of(parameter) is None
-                    and isinstance(parameter, torch.nn.Parameter)
-                ):
+                is_trained = isinstance(parameter, torch.nn.Parameter) and parameter.requires_grad
+                if is_trained and weight_of(parameter) is None:
                     self._unprepared = name
             if next(module.parameters(), None) is None:
                 continue

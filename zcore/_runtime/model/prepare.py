@@ -37,7 +37,7 @@ class Preparer:
     _models: PreparedModels
 
     def prepare(self, model: torch.nn.Module, optimizer: str, check: Callable[[], Mapping[torch.Tensor, int]]) -> None:
-        """Collective. `check` refuses bad arguments, or says how many tensors the optimizer keeps for each parameter."""
+        """Collective. `check` refuses bad arguments, or counts the tensors of state for each parameter."""
         sync, sharder = self._sync, self._sharder
         with sync.all_or_none("prepare"):
             states = check()
@@ -65,14 +65,16 @@ class Preparer:
         if self._settings.low_dtype is not None:
             match_input_dtypes(model, self._transforms)
         self._models.follow(model, unfilled)
-        for plugin in (self._topology, *self._transforms):
-            plugin.prepared(model)
+        self._topology.prepared(model)
+        for transform in self._transforms:
+            transform.prepared(model)
         if sync.rank == 0:
             self._models.warn_of_idle_patterns()
 
     def _survey(self, model: torch.nn.Module) -> list[list[Candidate]]:
-        for plugin in (*self._transforms, self._topology):
-            plugin.adapt(model)
+        for transform in self._transforms:
+            transform.adapt(model)
+        self._topology.adapt(model)
         parameters = new_parameters(model, self._sharder.backing)
         groups = survey(model, parameters, self._settings, self._transforms, self._topology.mesh)
         check_meshes([member for group in groups for member in group], self._sync.size)

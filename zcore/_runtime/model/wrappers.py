@@ -49,7 +49,7 @@ class Unhook:
 
 
 class WrappedMethod:
-    """Takes the place of a module's `forward`, or another of its methods. A copy or a pickle of the module has the original."""
+    """Takes the place of one of a module's methods. A copy or a pickle of the module has the original."""
 
     def __init__(self, forward: Callable[..., Any], around: Callable[[Callable[..., Any], Any, Any], Any]) -> None:
         self.__wrapped__, self._around = forward, around

@@ -13,7 +13,7 @@ from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.optimizer.kinds import states_per_weight
-from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.scaler import NO_SCALER, ScalerReport
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.units import Weight

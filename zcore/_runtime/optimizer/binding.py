@@ -21,12 +21,13 @@ from zcore._torch.layout import checksum
 from zcore._torch.optimizers import SCHEDULER_MARK, with_step_hooks
 from zcore._torch.tensors import is_copy_on_write, tree_leaves
 
+_LOADED = {"param_groups", "state"}
 _STATELESS_STEPS = 32  # after which an optimizer is taken to keep no state, since fp16 skips no more than that at first
 
 
 @attrs.define(eq=False)
 class Binding:
-    """State dicts have the form that plain PyTorch's have. The updater does all that depends on the optimizer's kind."""
+    """State dicts have plain PyTorch's form. The updater does all that depends on the optimizer's kind."""
 
     members: Members
     updater: Updater
@@ -133,7 +134,7 @@ class Binding:
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         optimizer, subject = self.members.optimizer, f"load_state_dict of {self.members.name}"
-        before = {name: vars(optimizer)[name] for name in ("param_groups", "state") if name in vars(optimizer)}
+        before = {name: value for name, value in vars(optimizer).items() if name in _LOADED}
         try:
             with self._sync.all_or_none(subject):
                 self.begin_load(self.updater.own_copy(state_dict))

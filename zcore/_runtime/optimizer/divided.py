@@ -14,7 +14,7 @@ from zcore._runtime.exchange.edits import Edit, ShardEditor
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.optimizer.agreement import StepAgreement
-from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.scaler import scaler_report
 from zcore._runtime.optimizer.stand_ins import PartialSteps
 from zcore._runtime.optimizer.updater import Call, Closure, Updater

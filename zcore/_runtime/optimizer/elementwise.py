@@ -15,7 +15,7 @@ from zcore._kernel.tiers import Slot, Tier
 from zcore._runtime.exchange.edits import Edit
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.optimizer.divided import Apply, DividedUpdater, ShardSteps
-from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.shard_step import ShardStep
 from zcore._runtime.optimizer.snapshots import snapshot
 from zcore._runtime.optimizer.stand_ins import PartialSteps

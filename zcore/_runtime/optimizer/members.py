@@ -1,6 +1,7 @@
 """An optimizer's parameters, as the engine knows them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -8,6 +9,15 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.storage.units import Inventory, Weight
 from zcore._runtime.tensor.paged import weight_of
+
+
+@attrs.define(eq=False)
+class Member:
+    """One parameter of an optimizer."""
+
+    parameter: torch.Tensor
+    options: dict[str, Any]
+    weight: Weight
 
 
 @attrs.define(eq=False)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from zcore._kernel.checkpoints import StoredTensor
 from zcore._runtime.exchange.edits import Edit
 from zcore._runtime.optimizer.divided import Apply, DividedUpdater, ShardSteps
-from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.owners import Owners
 from zcore._runtime.optimizer.stand_ins import PartialSteps, stand_in
 from zcore._runtime.storage.meshes import LocalMesh

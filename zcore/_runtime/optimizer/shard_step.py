@@ -8,6 +8,7 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import ShardUpdate
 from zcore._kernel.tiers import Slot
+from zcore._runtime.optimizer.members import Member
 from zcore._runtime.optimizer.stand_ins import PartialSteps, stand_in
 from zcore._runtime.storage.slots import MemorySlot, ShardSlot
 

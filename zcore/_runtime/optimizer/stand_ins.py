@@ -8,19 +8,10 @@ from typing import Any
 import attrs
 import torch
 
-from zcore._runtime.storage.units import Weight
+from zcore._runtime.optimizer.members import Member
 from zcore._runtime.tensor.paged import ENGINE_ATTRIBUTES
 from zcore._torch.optimizers import bare_step
 from zcore._torch.tensors import tree_map_only
-
-
-@attrs.define(eq=False)
-class Member:
-    """One parameter of an optimizer."""
-
-    parameter: torch.Tensor
-    options: dict[str, Any]
-    weight: Weight
 
 
 @attrs.define(eq=False)

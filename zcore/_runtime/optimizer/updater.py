@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.snapshots import own_copy_on_host, snapshot
 from zcore._runtime.storage.units import Weight
 
@@ -53,7 +53,7 @@ class Updater(abc.ABC):
         """The class's own `load_state_dict`, without its rounding to the parameters' dtype. `divide` comes next."""
 
     def own_copy(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """For `load`, since torch keeps the tensors that it is given, and the caller's must not change with training."""
+        """For `load`, since torch keeps the tensors that it is given, and training must not change those."""
         return snapshot(state_dict, self._optimizer, own_copy_on_host)
 
     def state_facts(self) -> dict[str, str]:

@@ -13,7 +13,7 @@ from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import is_interrupt
 from zcore._runtime.optimizer.agreement import StepAgreement
-from zcore._runtime.optimizer.members import Members
+from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.updater import Call, Closure, Updater
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.meshes import Meshes
@@ -122,9 +122,8 @@ class WholeUpdater(Updater):
         """Make the parameters their masters, or their working values again. With no master, only the dtype is there."""
         for weight in weights:
             data = weight.data
-            repoint(
-                weight.parameter, data.master or Source(data.layout, weight.exact_dtype, data.device) if exact else data
-            )
+            master = data.master or Source(data.layout, weight.exact_dtype, data.device)
+            repoint(weight.parameter, master if exact else data)
 
     def _averaged(self, closure: Closure, own_losses: dict[int, tuple[Any, Any]]) -> Any:
         """A line search must see the loss that belongs to the mean gradient, or the ranks would part ways."""

@@ -93,7 +93,7 @@ def _count_sharers(supplies: list[str], peers: Peers) -> dict[str, int]:
     counts = collections.Counter(name for names in peers.agree("launch", value=supplies) for name in names)
     here = peers.cluster.ranks_on_my_host
     # Ranks outside the engine's group cannot be asked. They are taken to share whatever all of its ranks here do.
-    outsiders = (
-        max(number_in_environment("LOCAL_WORLD_SIZE", default=0) - here, 0) if peers.size < dist.get_world_size() else 0
-    )
+    outsiders = 0
+    if peers.size < dist.get_world_size():
+        outsiders = max(number_in_environment("LOCAL_WORLD_SIZE", default=0) - here, 0)
     return {name: counts[name] + (outsiders if counts[name] >= here else 0) for name in supplies}

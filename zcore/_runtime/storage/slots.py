@@ -99,9 +99,8 @@ class ShardSlot(Slot):
     def add(self, shard: torch.Tensor, factor: float) -> None:
         """Add `shard * factor` to the values."""
         if shard.is_cpu and isinstance(self.slot, MemorySlot) and not self.slot.tensor.is_cpu:
-            on_host = ShardSlot(
-                MemorySlot(self.read().cpu()), self.factor
-            )  # a delivery, for which the device only copies
+            # It has come by the served path, so the device must only copy.
+            on_host = ShardSlot(MemorySlot(self.read().cpu()), self.factor)
             on_host.add(shard, factor)
             self.open().write(on_host.read())
             self.factor = on_host.factor

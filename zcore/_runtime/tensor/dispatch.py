@@ -147,12 +147,13 @@ def _view(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 def _copy(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     """Inside a pass, a cast or clone stays paged. Outside, it is the user's to keep, so it is a plain tensor."""
     given, tensor = args[0], _as_working_values(args[0], kwargs.get("dtype"))
-    source, backing, args = tensor._zcore_source, tensor._zcore_backing, [tensor, *args[1:]]
+    source: Source = tensor._zcore_source
+    backing, args = tensor._zcore_backing, [tensor, *args[1:]]
     stays = (kwargs.get("device") or source.device) == source.device and not kwargs.get("pin_memory")
     if not (stays and tensor.numel() <= source.numel and backing.in_pass()):
         return _read(op, args, kwargs)
     order = kwargs.get("memory_format") or torch.preserve_format
-    if tensor is not given and order is torch.preserve_format and whole_store(tensor) is source:
+    if tensor is not given and order is torch.preserve_format and whole_store(tensor) is not None:
         copy: Copy = SharedCopy([source], functools.partial(backing.read, source), source.layout, source.dtype)
     elif _may_leave(source):
         copy = _recipe_for(tensor, kwargs.get("dtype"), order)

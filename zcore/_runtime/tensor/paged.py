@@ -186,10 +186,10 @@ def _refuse_stale_graph(gradient: torch.Tensor) -> None:
     raise ZcoreError("This graph was built before prepare, so its gradients would be lost. Run the forward pass again.")
 
 
-def repoint(tensor: Any, store: Store) -> None:
-    """Put another store behind a paged tensor, as assigning `.data` does: its old views keep the old one."""
-    _tensor.data.__set__(tensor, paged(store, tensor._zcore_backing))
-    tensor._zcore_source = store
+def repoint(tensor: Any, source: Source) -> None:
+    """Put another source behind a paged tensor, as assigning `.data` does: its old views keep the old one."""
+    _tensor.data.__set__(tensor, paged(source, tensor._zcore_backing))
+    tensor._zcore_source = source
 
 
 def weight_of(value: object) -> Weight | None:

@@ -1,8 +1,8 @@
 """Gradients as autograd gives them and the user reads them.
 
 Note: settling
-Backward leaves a gradient in pieces: some of it reduced, some of it still whole on the ranks that computed it. The ranks
-may also have run different numbers of backwards. So the first use of any gradient *settles* them all: it holds a
+Backward leaves a gradient in pieces: some of it reduced, some of it still whole on the ranks that computed it. The
+ranks may also have run different numbers of backwards. So the first use of any gradient *settles* them all: it holds a
 meeting, which waits until every rank has finished its backwards, and then completes the sums in the shards.
 """
 

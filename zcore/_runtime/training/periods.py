@@ -36,12 +36,8 @@ class Periods:
         self, gate: Gate, health: Health, inventory: Inventory, residency: Residency, pager: Pager, placer: Placer
     ) -> None:
         self._gate, self._health, self._inventory = gate, health, inventory
-        self._residency, self._pager, self._watcher, self._interceptor = (
-            residency,
-            pager,
-            placer.watcher,
-            placer.interceptor,
-        )
+        self._residency, self._pager = residency, pager
+        self._watcher, self._interceptor = placer.watcher, placer.interceptor
         self.followed = False
         """Whether `enter` and `leave` need be called in this pass."""
         self._open: list[_Visit] = []

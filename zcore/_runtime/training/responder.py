@@ -17,7 +17,7 @@ from zcore._runtime.training.gradients import Gradients
 
 
 class Responder:
-    """The `Member` that `Peers` is given. When it is collected, the engine has been dropped."""
+    """The `Participant` that `Peers` is given. When it is collected, the engine has been dropped."""
 
     def __init__(
         self,

@@ -2,8 +2,8 @@
 
 Note: writes
 An element-wise write to all of a tensor runs on each rank's own shard, after a meeting that compares its arguments. Any
-other write runs on a whole copy, the *draft*. The ranks then compare checksums of their drafts, and each keeps its shard.
-Under `engine.init()` a draft stays open until another parameter is touched, and then rank 0's is broadcast.
+other write runs on a whole copy, the *draft*. The ranks then compare checksums of their drafts, and each keeps its
+shard. Under `engine.init()` a draft stays open until another parameter is touched, and then rank 0's is broadcast.
 """
 
 import threading

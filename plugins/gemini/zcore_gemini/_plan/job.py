@@ -11,7 +11,6 @@ import zcore
 UNLIMITED = 1 << 60
 PROCESS = 350_000_000
 """The resident memory of a process that has imported torch and transformers."""
-DISK_BUFFERS = 64 << 20
 AUTOCAST = "bf16-mixed"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 import zcore
-from zcore_gemini._plan.job import DISK_BUFFERS, PROCESS, Job
+from zcore_gemini._plan.job import PROCESS, Job
 from zcore_gemini._plan.recording import Recording
 from zcore_gemini._plan.replay import replay
 
@@ -96,7 +96,7 @@ def _option(
 ) -> Option:
     device, offloads = job.tier("device"), job.on_disk is not None
     reserved = {"host": PROCESS} | {device: working}
-    reserved["host"] += DISK_BUFFERS * offloads
+    reserved["host"] += zcore.LIMITS.staging_bytes * offloads
     capacities = {tier: size for tier, size in job.capacities.items() if offloads or tier != "disk"}
     for _ in range(_REVISIONS):
         budget = zcore.Budget(

@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 import attrs
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -22,8 +21,6 @@ from zcore_gemini._plan.shapes import Shape
 from zcore_gemini._targets import DTYPES, Target, Workload, blaming
 
 _REAL = 1 << 22  # bytes up to which a tensor that depends on no weight is computed
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_NEED_ONE_DTYPE = (nn.Linear, nn.LayerNorm, nn.GroupNorm, *_CONVOLUTIONS)
 _SHAPE_ONLY = {getattr(torch.ops.aten, name) for name in ("empty_like", "zeros_like", "ones_like", "new_zeros")}
 
 
@@ -66,7 +63,7 @@ def record(target: Target, job: Job) -> Recording:
     with blaming(failure, advice), _quietly(), recorder.standing_in(model, dtypes), _computing_as(kernels):
         sizes = {name: (p.numel(), p.itemsize) for name, p in model.named_parameters()}
         if job.precision in ("bf16", "fp16"):
-            _widen_kept_layers(model)
+            zcore.match_input_dtypes(model)
         forward, backward = recorder.run(workload, job.precision, target.name)
     shape = next((tuple(tensor.shape) for tensor in private.tensors_in(workload.data)), ())
     return Recording(model, sizes, shape, forward, backward)
@@ -155,18 +152,6 @@ class _Recorder(private.TorchDispatchMode):
         live = self._real.used() + self._shapes.used()
         self._events.append(Event(kind, parameter, self._peak, live))
         self._peak = live
-
-
-def _widen_kept_layers(model: torch.nn.Module) -> None:
-    """As the engine does, run each of torch's layers that stays in fp32 on a widened input."""
-
-    def widened(forward: Any, given: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return forward(given.float(), *args, **kwargs).to(given.dtype)
-
-    for module in model.modules():
-        is_stock = any(type(module).forward is kind.forward for kind in _NEED_ONE_DTYPE)
-        if is_stock and {parameter.dtype for parameter in module.parameters(recurse=False)} == {torch.float32}:
-            module.forward = functools.partial(widened, module.forward)
 
 
 def _flat(values: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -5,17 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from zcore import UnitInfo, UnitPlacement, Wait
-from zcore_gemini._plan.job import AUTOCAST, DISK_BUFFERS, KERNELS, OPTIMIZERS, PROCESS, Job
+from zcore import LIMITS, UnitInfo, UnitPlacement, Wait
+from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, PROCESS, Job
 from zcore_gemini._plan.ledger import Ledger
 from zcore_gemini._plan.recording import Event, Recording
 from zcore_gemini._targets import DTYPES
 
-# The engine's own figures. The tests compare the outcome with its measured peak.
-_WINDOW = 2
-_REDUCES_IN_FLIGHT = 2
-_ALONE = 1 << 18
-_LARGEST_UPDATE = 1 << 25
 _EXACT = 4  # bytes of an element of a gradient's shard, a master or optimizer state
 
 
@@ -53,9 +48,10 @@ class _Replay:
     def step(self) -> Ledger:
         ledger, count = self._ledger, self._job.micro_batches
         ledger.add("host", "the process itself", PROCESS)
-        ledger.add("host", "the disk's buffers", DISK_BUFFERS * (self._job.on_disk is not None))
-        if self._job.device == "cpu":  # the engine's pool keeps up to two of its largest blocks idle
-            ledger.add("host", "idle buffers", 2 * _EXACT * max(numel for numel, _ in self._sizes.values()))
+        ledger.add("host", "the disk's buffers", LIMITS.staging_bytes * (self._job.on_disk is not None))
+        if self._job.device == "cpu":
+            largest = _EXACT * max(numel for numel, _ in self._sizes.values())
+            ledger.add("host", "idle buffers", LIMITS.idle_buffers * largest)
         for unit in self._units:
             ledger.add("device", "weights", self._whole(unit) * unit.always_whole)
             if not unit.always_whole or ledger.apart(unit.place.weights, "device"):
@@ -103,7 +99,7 @@ class _Replay:
                 self._hold(name)
                 awaited[unit] -= 1
                 if self._stage > 1 and not awaited[unit]:
-                    if len(reducing) >= _REDUCES_IN_FLIGHT:
+                    if len(reducing) >= LIMITS.reduces_in_flight:
                         reducing.popleft()()
                     reducing.append(self._start_reduce(unit))
                     while reducing and not unit.place.prefetch:
@@ -177,8 +173,8 @@ class _Replay:
             held = self._unreduced.pop(name)
             ledger.briefly("device", "whole gradients", numel * travel * (held != numel * travel))
             ledger.add("device", "whole gradients", numel * travel - held)
-        shard = sum(map(self._shard, numels))
-        padded = sum(self._shard(numel) * ranks for numel in numels if numel % ranks and numel * travel >= _ALONE)
+        shard, alone = sum(map(self._shard, numels)), LIMITS.bucketed_bytes
+        padded = sum(self._shard(numel) * ranks for numel in numels if numel % ranks and numel * travel >= alone)
         # On gloo the other ranks' parts arrive side by side, and are summed afterwards.
         parts = max(ranks - 1, 1) if self._job.device == "cpu" else 1
         buffers = self._packed([(numel, travel) for numel in numels]) + (padded + shard * parts) * travel
@@ -201,7 +197,7 @@ class _Replay:
     def _update(self, units: Sequence[_Unit]) -> None:
         """The optimizer runs on batches of shards, where its state is. State beyond the host is brought there."""
         ledger, scratch = self._ledger, OPTIMIZERS[self._job.optimizer].scratch
-        most = min(max(unit.info.gradients for unit in self._units) // _EXACT, _LARGEST_UPDATE)
+        most = min(max(unit.info.gradients for unit in self._units) // _EXACT, LIMITS.update_elements)
         batch: Counter[str] = Counter()
         elements = previous = 0
         for unit in units:
@@ -241,14 +237,15 @@ class _Replay:
 
     def _packed(self, tensors: Sequence[tuple[int, int]]) -> int:
         """The bytes that are copied into a bucket."""
-        small = [self._shard(numel) * self._job.ranks * size for numel, size in tensors if numel * size < _ALONE]
+        alone = LIMITS.bucketed_bytes
+        small = [self._shard(numel) * self._job.ranks * size for numel, size in tensors if numel * size < alone]
         return sum(small) * (len(small) > 1)
 
 
 def _beside(window: list[_Unit], unit: _Unit) -> list[_Unit]:
     """The window once a unit has been read, the least recently used first."""
     others = [other for other in window if other is not unit and other.place.prefetch]
-    return [*others[1 - _WINDOW :], unit]
+    return [*others[1 - LIMITS.resident_units :], unit]
 
 
 def _overlapping(waits: Iterator[Wait]) -> None:

@@ -10,12 +10,12 @@ from concurrent.futures import Future
 
 import torch
 
-from zcore import ZcoreError
+from zcore import LIMITS, ZcoreError
 from zcore_optim_nvme._disk.file import ALIGNMENT, ScratchFile, aligned
 
 BLOCK = 4 << 20
 SMALL = 1 << 16
-_BUFFERS = 16
+_BUFFERS = LIMITS.staging_bytes // BLOCK
 _THREADS = 4
 
 _Request = tuple[torch.Tensor, int, bool, Future[None]]

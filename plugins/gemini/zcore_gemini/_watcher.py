@@ -24,7 +24,7 @@ class BudgetError(zcore.ZcoreError, torch.OutOfMemoryError):
     """Code that searches for a batch size knows it as torch's error."""
 
 
-class Steward(zcore.Watcher):
+class MemoryWatcher(zcore.Watcher):
     def __init__(self, memory: zcore.Memory, evicts: bool, guards: bool) -> None:
         """One that `evicts` does so in the measuring step. One that `guards` does so in later steps too."""
         self.stats = MemStatsCollector(memory)
