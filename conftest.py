@@ -2,7 +2,6 @@
 
 import functools
 import importlib.metadata
-import re
 import runpy
 from pathlib import Path
 
@@ -28,13 +27,8 @@ def seeded():
     torch.default_generator.manual_seed(0)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """A test of two plugins together is skipped if one of them is absent."""
-    try:
-        return (yield)
-    except Exception as error:
-        named = re.search(r"is not installed .* It is in (zcore-[\w-]+)", str(error))
-        if named and not list(importlib.metadata.distributions(name=named[1])):
-            pytest.skip(f"needs {named[1]}")
-        raise
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for name in marker.args:
+            if not list(importlib.metadata.distributions(name=name)):
+                pytest.skip(f"needs {name}")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import zcore
@@ -38,11 +39,17 @@ def prepared(model=None, optimizer=sgd, **settings):
     return engine, *engine.prepare(model, optimizer(model))
 
 
-def train(model, optimizer, steps=1, width=8):
-    """Every rank has the same batch, so a plain model that is trained alike is the reference."""
+def train(model, optimizer, steps=1, width=8, ranks=None):
+    """Each rank has a batch of its own. A plain model, which is the reference, gets those of all `ranks`."""
+    first = next(model.parameters())
+    if type(first) is not nn.Parameter:
+        ranks = [dist.get_rank()]
+    elif ranks is None:
+        ranks = range(dist.get_world_size())
     for _ in range(steps):
-        batch = torch.linspace(-1, 1, 2 * width, device=next(model.parameters()).device).view(2, width)
-        model(batch).float().square().mean().backward()
+        for rank in ranks:
+            batch = torch.linspace(-1, 1 + rank, 2 * width, device=first.device).view(2, width)
+            (model(batch).float().square().mean() / len(ranks)).backward()
         optimizer.step()
         optimizer.zero_grad()
 

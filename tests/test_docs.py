@@ -10,9 +10,10 @@ import tomllib
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
 import zcore
-from support import ROOT, run, spawn_on_sim, stack, torchrun
+from support import ROOT, prepared, run, spawn_on_sim, stack, torchrun, train
 from zcore_zoo import compare, model_zoo, simdevice, spawn
 
 PLUGINS = [f"zcore_{path.name}" for path in sorted(ROOT.glob("plugins/*"))]
@@ -33,6 +34,33 @@ def guide():
 def test_the_readmes_loop_runs(tmp_path):
     (tmp_path / "train.py").write_text(python_blocks("README.md")[0])
     assert "loss" in run(torchrun("train.py"), cwd=tmp_path).stdout
+
+
+@pytest.mark.example
+def test_the_tutorials_three_runs_print_the_same_falling_losses(tmp_path):
+    def losses(command):
+        return [float(loss) for loss in re.findall(r"loss (\S+)", run(command, cwd=tmp_path).stdout)]
+
+    budget = re.search(r"```toml\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)[1]
+    files = dict(zip(["job.py", "plain.py", "train.py"], python_blocks("docs/tutorial.md"), strict=True))
+    for name, text in (files | {"budget.toml": budget, "tight.toml": budget.rstrip().rpartition("\n")[0]}).items():
+        (tmp_path / name).write_text(text)
+    expected = losses([sys.executable, "plain.py"])
+    assert expected == sorted(expected, reverse=True) and len(expected) == 3
+    assert losses(torchrun("train.py")) == pytest.approx(expected, abs=2e-4)
+    assert losses(torchrun("train.py", "budget.toml")) == pytest.approx(expected, abs=2e-4)
+    refusal = run(torchrun("train.py", "tight.toml"), cwd=tmp_path, check=False).stderr
+    assert "device_memory=80MB is too small" in refusal
+
+
+def test_the_index_has_every_page():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text()))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")} - {"README.md"}
+
+
+def test_the_files_that_the_architecture_names_exist():
+    for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text()):
+        assert any((ROOT / folder / name).exists() for folder in (".", "zcore", "zcore/_runtime")), name
 
 
 @pytest.mark.parametrize("page", ["api", "nvme", "planning", "transformers"])
@@ -142,6 +170,27 @@ def test_placement_may_put_everything_in_an_offloads_tier(stage):
     def rank():
         for name in ("accumulate_and_clip", "written_in_every_way", "adafactor", "evaluated_by_rank_zero"):
             compare(name, offload=guide()["FileOffload"](), placement=AllInFiles(), stage=stage, precision="bf16")
+
+    spawn(rank, 2)
+
+
+def test_the_guides_transform():
+    def rank():
+        model = model_zoo["simple_net"].model_fn()
+        zcore.launch(transforms=[guide()["FreezeEmbeddings"]()]).prepare(model)
+        model(model_zoo["simple_net"].data_fn()).sum().backward()
+        return [name for name, parameter in model.named_parameters() if parameter.grad is None]
+
+    assert spawn(rank, 2) == [["embedding.weight"]] * 2
+
+
+def test_the_guides_checkpoint_format(tmp_path):
+    def rank():
+        engine, model, optimizer = prepared(checkpoints=guide()["WholeWeights"]())
+        engine.save(tmp_path / "weights.pt", model=model)
+        train(model, optimizer)
+        engine.load(tmp_path / "weights.pt", model=model)
+        assert_close([model.state_dict(), torch.load(tmp_path / "weights.pt")["model"]], [stack().state_dict()] * 2)
 
     spawn(rank, 2)
 

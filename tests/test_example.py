@@ -54,6 +54,7 @@ def fine_tuning(folder, settings, length):
     return [*options, "--steps", 20, "--batch", 2, "--length", length, "--no-dropout"]
 
 
+@pytest.mark.example
 def test_distilgpt2_on_two_ranks_follows_one_plain_process(text, tmp_path):
     (expected,) = spawn(lambda: list(plain_losses(text, steps=20, batch=2, length=32)), 1, timeout=600)
     done = run(torchrun(EXAMPLE, *fine_tuning(tmp_path, ROOT / "examples" / "zcore.toml", length=32)))
@@ -73,6 +74,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
+@pytest.mark.example
 def test_distilgpt2_in_bf16_on_devices_too_small_for_it_follows_plain_mixed_precision(text, tmp_path):
     """A rank's state is 82M parameters x 18 bytes / 2 ranks, or 737 MB. The devices themselves end at the budget."""
     budget, settings = 600 * 10**6, tmp_path / "zcore.toml"
@@ -87,6 +89,7 @@ def test_distilgpt2_in_bf16_on_devices_too_small_for_it_follows_plain_mixed_prec
     assert losses == pytest.approx(expected, rel=2**-6)  # four roundings of bf16
 
 
+@pytest.mark.example
 def test_the_default_job_writes_words_of_its_text():
     sample = run(torchrun(EXAMPLE)).stdout.partition("A sample:")[2]
     words = re.findall(r"[A-Za-z]+", sample)[8:]  # after the prompt
@@ -95,6 +98,7 @@ def test_the_default_job_writes_words_of_its_text():
     assert len(recognised) > max(0.8 * len(words), 30) and len(set(recognised)) > 10, sample
 
 
+@pytest.mark.example
 def test_with_no_settings_adam_is_native_and_a_models_weights_are_sharded_as_they_are_read(text):
     def rank():
         example = runpy.run_path(str(EXAMPLE))

@@ -11,6 +11,8 @@ import pytest
 
 from support import ROOT, run, torchrun
 
+pytestmark = pytest.mark.install
+
 PLUGINS = [
     "plugins/shard_tensor",
     "plugins/shard_bucket",
