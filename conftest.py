@@ -3,12 +3,14 @@
 import functools
 import importlib.metadata
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import zcore
+from zcore._kernel.registry import Registry
 
 if "bucket" not in zcore.installed("sharding"):
     _source = Path(__file__).parent / "plugins/shard_tensor/zcore_shard_tensor/_strategy.py"
@@ -19,6 +21,22 @@ if "bucket" not in zcore.installed("sharding"):
         return _launch(path, **{"sharding": _strategy()} | settings)
 
     zcore.launch = _launch_with_a_stand_in
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plugins_found_once():
+    """A launch reads the metadata of every installed package. Tests that add a plugin do so by changing the path."""
+    path, read, found = list(sys.path), Registry.__init__, Registry().plugins
+
+    def remembering(registry):
+        if sys.path == path:
+            registry.plugins = list(found)
+        else:
+            read(registry)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Registry, "__init__", remembering)
+        yield
 
 
 @pytest.fixture(autouse=True)

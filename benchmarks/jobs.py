@@ -21,6 +21,8 @@ from process import disk_traffic, peak_resident, proportional_share
 
 @attrs.frozen(kw_only=True)
 class Job:
+    """A model and its settings, and the trainers that are compared on it."""
+
     trainers: str = "DDP FSDP2 DeepSpeed zcore"
     """The last is the one that the others are compared with."""
     shape: str = "gpt2"

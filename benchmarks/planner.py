@@ -26,6 +26,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 class Row(NamedTuple):
+    """One job whose plan is compared with its measured peak."""
+
     shape: str
     precision: str
     checkpointing: bool

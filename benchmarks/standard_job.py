@@ -30,6 +30,8 @@ JOBS = {
 
 @attrs.frozen
 class Result:
+    """One trainer's measurements on one job."""
+
     name: str
     seconds: list[float]
     ratios: list[float]

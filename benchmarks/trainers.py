@@ -16,6 +16,8 @@ import zcore
 
 @attrs.frozen
 class Trainer:
+    """The calls that a timed loop makes, whichever library is behind them."""
+
     model: Any
     step: Callable[[], object]
     backward: Callable[[torch.Tensor], object] = torch.Tensor.backward

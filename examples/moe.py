@@ -19,6 +19,8 @@ WIDTH, HEADS, LAYERS, LENGTH, BATCH = 96, 4, 2, 64, 8
 
 
 class Block(nn.Module):
+    """Attention, and then a mixture of experts."""
+
     def __init__(self, experts: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
@@ -32,6 +34,8 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
+    """A small language model over bytes."""
+
     def __init__(self, experts: int) -> None:
         super().__init__()
         self.bytes, self.places = nn.Embedding(256, WIDTH), nn.Parameter(torch.zeros(LENGTH, WIDTH))

@@ -15,7 +15,17 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from checkpoint_support import Whole
-from interrupt_support import Reference, Tripwire, adam, backward, gradients_of, interrupt, seeded_lines, state_of
+from interrupt_support import (
+    Reference,
+    Tripwire,
+    adam,
+    backward,
+    batch,
+    gradients_of,
+    interrupt,
+    seeded_lines,
+    state_of,
+)
 from support import prepared, spawn_on_sim, stack
 from zcore import ZcoreError
 from zcore_zoo import spawn
@@ -65,6 +75,7 @@ def test_a_lone_rank_goes_on_after_an_interrupt_in_a_pass(settings):
             total = lines_of(lambda: backward(model, 0))
         for number, line in enumerate(seeded_lines(total, 120 * MANY)):
             where = interrupted(line, lambda: backward(model, 1000))
+            assert not torch.is_autocast_enabled("cpu"), where
             model.zero_grad(set_to_none=bool(number % 3))
             backward(model, number)
             assert_close(gradients_of(model), plain.gradients(number), msg=lambda text, at=where: f"{at}: {text}")
@@ -97,6 +108,19 @@ def test_a_lone_rank_goes_on_after_real_signals():
             model.zero_grad()
 
     spawn(rank, 1, timeout=180 * MANY)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
+def test_after_an_interrupt_in_the_users_own_code_a_submodules_call_is_a_pass_of_its_own(precision):
+    def rank():
+        _, model, _ = prepared(precision=precision, unit_size=0)
+        hook = model[2].register_forward_pre_hook(lambda *_: interrupt())
+        with pytest.raises(KeyboardInterrupt):
+            backward(model, 0)
+        hook.remove()
+        assert_close(model[1](batch(0)), stack()[1].bfloat16()(batch(0).bfloat16()), rtol=0, atol=0)
+
+    spawn(rank, 1)
 
 
 def test_an_interrupt_in_a_finalizer_is_not_lost():

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -70,6 +71,40 @@ def test_a_kept_layer_takes_and_gives_low_precision_activations():
         assert_close(model(batch(0)), plain[2:].bfloat16()(x), rtol=0, atol=0)
 
     spawn(rank, 2)
+
+
+class Scale(nn.Module):
+    """Its output has the dtype of its weight, if that is the wider one."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((8,), 1.001))
+
+    def forward(self, x):
+        return x * self.weight
+
+
+def test_a_low_precision_layer_takes_what_a_kept_module_gives():
+    def rank():
+        model = nn.Sequential(OrderedDict(scale=Scale(), rest=stack(1)))
+        prepared(model, precision="bf16", keep_fp32="scale")
+        scaled = Scale()(batch(0).bfloat16())
+        assert_close(model(batch(0)), stack(1).bfloat16()(scaled.bfloat16()), rtol=0, atol=0)
+
+    spawn(rank, 1)
+
+
+def test_torchs_error_about_dtypes_names_a_kept_parameter():
+    class Product(Scale):
+        def forward(self, x):
+            return x @ self.weight
+
+    def rank():
+        _, model, _ = prepared(nn.Sequential(stack(1), Product()), precision="bf16", keep_fp32=["1.weight"])
+        with pytest.raises(RuntimeError, match=r"zcore has kept 1\.weight"):
+            model(batch(0))
+
+    spawn(rank, 1)
 
 
 def test_t5_under_fp16_keeps_what_transformers_keeps(tmp_path):
@@ -181,6 +216,9 @@ AVERAGES = {
     "foreach": lambda average, weight: torch._foreach_lerp_([average], [weight], 2**-12),
     "mul_ and add_": lambda average, weight: average.mul_(1 - 2**-12).add_(weight, alpha=2**-12),
     "a formula": lambda average, weight: average.copy_((1 - 2**-12) * average + 2**-12 * weight),
+    "lerp": lambda average, weight: average.copy_(average.lerp(weight, 2**-12)),
+    "add": lambda average, weight: average.copy_(torch.add((1 - 2**-12) * average, weight, alpha=2**-12)),
+    "a tensor": lambda average, weight: average.copy_((1 - 2**-12) * average + torch.tensor(2**-12) * weight),
     "a difference": lambda average, weight: average.sub_(2**-12 * (average - weight)),  # as in diffusers
 }
 

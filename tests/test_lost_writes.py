@@ -66,6 +66,21 @@ def test_a_write_that_is_loaded_lands():
     spawn(rank, 2)
 
 
+@pytest.mark.parametrize("held", [lambda tensor: tensor, torch.Tensor.numpy], ids=["a tensor", "an array"])
+def test_a_write_after_the_dict_has_been_loaded_or_checked_is_noticed_too(held):
+    def rank():
+        _, model, _ = prepared()
+        state = model.state_dict()
+        bias = held(state["0.0.bias"])
+        model.load_state_dict(state)
+        backward(model, 0)
+        bias += 1
+        with pytest.raises(ZcoreError, match=WRITTEN):
+            backward(model, 1)
+
+    spawn(rank, 2)
+
+
 def test_reading_saving_and_editing_a_clone_are_no_writes():
     def rank():
         plain, (_, model, optimizer) = Reference(2), prepared(optimizer=adam)

@@ -105,6 +105,43 @@ def test_quantized_state_in_a_wrapper_subclass_resumes_bit_for_bit(update, tmp_p
     spawn(rank, 2)
 
 
+@pytest.mark.parametrize("name", ["Lookahead", "OrthoGrad", "TRAC"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_wrapper_of_another_optimizer_resumes_bit_for_bit(name, precision, tmp_path):
+    def make(model):
+        return wrapper(torch.optim.AdamW(model.parameters(), lr=0.01))
+
+    def rank():
+        engine, model, optimizer = prepared(optimizer=make, precision=precision)
+        train(model, optimizer, [0, 1])
+        engine.save(tmp_path, model=model, optimizer=optimizer)
+        train(model, optimizer, range(2, 6))
+        engine, resumed, optimizer = prepared(optimizer=make, precision=precision)
+        engine.load(tmp_path, model=resumed, optimizer=optimizer)
+        train(resumed, optimizer, range(2, 6))
+        assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+    wrapper = getattr(pytest.importorskip("pytorch_optimizer"), name)
+    spawn(rank, 2)
+
+
+@pytest.mark.parametrize("name", ["GaLore", "GaLore, per tensor", "Shampoo"])
+def test_a_state_dict_with_objects_does_not_change_with_training_before_or_after_its_load(name):
+    def rank():
+        _, model, optimizer = prepared(optimizer=OPTIMIZERS[name])
+        train(model, optimizer, [0, 1])
+        weights, state, results = model.state_dict(), optimizer.state_dict(), []
+        for _ in range(3):
+            train(model, optimizer, range(2, 12))
+            results.append(model.state_dict())
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(state)
+        assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+    OPTIMIZERS[name](nn.Linear(1, 1))
+    spawn(rank, 2)
+
+
 def test_one_rank_gets_the_objects_that_others_own_in_a_state_dict():
     def rank(rank):
         plain, (_, model, optimizer) = Reference(2, Collector), prepared(optimizer=declared(Collector, "per_tensor"))

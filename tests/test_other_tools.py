@@ -67,6 +67,16 @@ def test_a_recorder_is_refused_by_name_and_takes_a_copy(tool, stage):
     spawn(rank, 2)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+def test_tracing_a_function_that_uses_a_weight_and_calls_no_module_is_refused():
+    def rank():
+        _, model, _ = prepared()
+        with pytest.raises(ZcoreError, match=r"torch\.jit\.trace cannot record"):
+            torch.jit.trace(lambda x: x @ model[0][0].weight.detach(), batch(0))
+
+    spawn(rank, 1)
+
+
 class BiasedAttention(nn.Module):
     def __init__(self):
         super().__init__()

@@ -13,7 +13,9 @@ from zcore._cli import main
 from zcore_zoo import spawn
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "GS://bucket/run", Path("s3://bucket/run"), "zip::file:///run"])
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/run", "GS://bucket/run", "s3:/bucket", Path("s3://bucket/run"), "zip::file:///run"]
+)
 def test_a_url_is_refused_wherever_a_path_is_taken(url, tmp_path, capsys):
     def rank():
         os.chdir(tmp_path / "empty")

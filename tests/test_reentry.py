@@ -166,3 +166,13 @@ def test_an_operation_inside_a_save_is_refused_and_the_save_goes_on(tmp_path, ca
         assert_close(saved_state(tmp_path, adam), state_of(plain.model, plain.optimizer))
 
     spawn(rank, 2)
+
+
+def test_a_save_between_two_writes_of_load_state_dict_is_refused(tmp_path):
+    def rank():
+        engine, model, _ = prepared()
+        model[2].register_load_state_dict_pre_hook(lambda *_: engine.save(tmp_path, model=model))
+        with pytest.raises(ZcoreError, match=r"Refused engine\.save in the middle of load_state_dict"):
+            model.load_state_dict(model.state_dict())
+
+    spawn(rank, 2)

@@ -109,6 +109,19 @@ def test_a_layer_that_another_model_uses_stays():
     spawn(rank, 2)
 
 
+def test_a_submodule_that_was_prepared_on_its_own_stays():
+    def rank():
+        engine, base = zcore.launch(), stack()
+        engine.prepare(base)
+        for _ in range(2):
+            model, _ = engine.prepare(nn.Sequential(base, nn.Linear(8, 8)))
+            backward(model, 0)
+            engine.release(model)
+        assert_close(base(torch.ones(8)), stack()(torch.ones(8)))
+
+    spawn(rank, 2)
+
+
 def test_every_use_of_a_released_model_says_so(tmp_path):
     def rank():
         engine = zcore.launch()
@@ -126,6 +139,7 @@ def test_every_use_of_a_released_model_says_so(tmp_path):
             optimizer.step,
             lambda: engine.prepare(model),
             lambda: engine.save(tmp_path, model=model),
+            lambda: engine.save(tmp_path, optimizer=optimizer),
         ):
             with pytest.raises(ZcoreError, match="has been released"):
                 use()

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+from checkpoint_support import Whole
 from interrupt_support import Reference, adam, backward, batch, gradients_of
 from support import prepared, spawn_on_strict_sim
 from zcore_zoo import spawn
@@ -124,3 +125,53 @@ def test_a_thread_may_read_the_state_while_another_trains():
         return len(seen)
 
     assert spawn(rank, 2)[0] > 0
+
+
+def test_a_thread_in_the_middle_of_an_autocast_pass_leaves_no_casts_to_train_on():
+    def rank():
+        plain, (_, model, optimizer) = Reference(2, autocast=True), prepared(optimizer=adam, precision="bf16-mixed")
+        main, halfway, done = threading.current_thread(), threading.Event(), threading.Event()
+
+        def pause(*_):
+            if threading.current_thread() is not main:
+                halfway.set()
+                done.wait(30)
+
+        model[3].register_forward_pre_hook(pause)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            evaluation = pool.submit(torch.no_grad()(model), batch(99))
+            halfway.wait(30)
+            for number in range(3):
+                backward(model, number)
+                assert_close(gradients_of(model), plain.gradients(number))
+                for each in (optimizer, plain.optimizer):
+                    each.step()
+                    each.zero_grad()
+            done.set()
+            evaluation.result()
+
+    spawn(rank, 2)
+
+
+def test_a_thread_never_meets_the_masters_that_an_optimizer_which_runs_whole_is_shown():
+    def rank():
+        _, model, optimizer = prepared(optimizer=lambda model: Whole(model.parameters(), lr=0.1), precision="bf16")
+        stop, dtypes = threading.Event(), []
+
+        @torch.no_grad()
+        def evaluate():
+            while not stop.wait(0.001):
+                dtypes.append(model(batch(99)).dtype)
+
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            evaluation = pool.submit(evaluate)
+            try:
+                for number in range(20):
+                    backward(model, number)
+                    optimizer.step()
+            finally:
+                stop.set()
+            evaluation.result()
+        assert set(dtypes) == {torch.bfloat16}
+
+    spawn(rank, 2)

@@ -15,6 +15,8 @@ from zcore_zoo._case import Case
 
 @attrs.frozen(kw_only=True)
 class Entry:
+    """A model of the zoo, with its data, its loss and the case that trains it."""
+
     name: str
     model_fn: Callable[[], torch.nn.Module]
     data_fn: Callable[[], Any]
@@ -54,6 +56,8 @@ class ModelZoo(Mapping[str, Entry]):
         """
 
         class Ordinary(Case):
+            """The usual loop, with clipping."""
+
             clip = 1.0
 
             def model(self) -> torch.nn.Module:

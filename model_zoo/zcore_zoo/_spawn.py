@@ -40,7 +40,7 @@ def spawn(
     """
     if not isinstance(world_size, int) or world_size < 1:
         raise zcore.ZcoreError(f"spawn needs a world_size of at least 1, not {world_size!r}.")
-    zcore.launch  # noqa: B018  # import the engine once, not in every rank
+    _import_for_all_ranks()
     context: Any = multiprocessing.get_context("spawn" if _accelerator_is_in_use() else "fork")
     with tempfile.TemporaryDirectory(prefix="zcore-") as folder:
         pipes, ranks = [], []
@@ -59,6 +59,16 @@ def spawn(
                 process.join()
             for pipe in pipes:
                 pipe.close()
+
+
+@functools.cache
+def _import_for_all_ranks() -> None:
+    """Forked ranks inherit the engine and the strategies. Importing them would take longer than most tests do."""
+    zcore.launch  # noqa: B018
+    for kind in ("sharding", "placement", "offload", "topology", "transforms", "checkpoints"):
+        for name in (factories := zcore.installed(kind)):
+            with contextlib.suppress(zcore.ZcoreError):  # a launch that names it will say what is wrong
+                factories[name]
 
 
 def _accelerator_is_in_use() -> bool:

@@ -69,6 +69,8 @@ class Trainer(abc.ABC):
 
 
 class Zcore(Trainer):
+    """The run that is under test."""
+
     def __init__(self, settings: Mapping[str, Any], init: bool) -> None:
         super().__init__(settings)
         self.engine, self._init = zcore.launch(**settings), init

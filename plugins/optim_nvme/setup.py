@@ -24,6 +24,8 @@ KERNEL = Extension(
 
 
 class BuildLibrary(build_ext):
+    """Builds the kernel as a plain shared library, or leaves it out if it cannot be built."""
+
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split(".")).with_suffix(".so"))
 
@@ -41,6 +43,8 @@ class BuildLibrary(build_ext):
 
 
 class WheelForAnyPython(bdist_wheel):
+    """The library is loaded with ctypes, so one wheel suits every Python."""
+
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
 

@@ -10,6 +10,8 @@ from zcore import Allocator, ShardedTensor, ShardingStrategy, Wait, ZcoreError
 
 
 class Int8Strategy(ShardingStrategy):
+    """Gathers weights as one byte each, with a scale for each block."""
+
     tolerance = 1 / 254  # half of one of the 127 steps up to a block's largest element
 
     def __init__(self, block: int = 256) -> None:

@@ -13,6 +13,8 @@ from zcore_zoo._trainers import Trainer
 
 
 class StaleGraphIsAnError(Stack):
+    """A backward through weights that a step has changed since must raise."""
+
     tags = ("fp32_only",)
 
     def step(self, trainer: Trainer, step: int) -> Tensor | None:
@@ -27,6 +29,8 @@ class StaleGraphIsAnError(Stack):
 
 
 class GradientPenalty(Stack):
+    """The loss holds a gradient, so backward runs twice over each weight."""
+
     def loss(self, model: Any, step: int) -> Tensor:
         x = self.batch().requires_grad_()
         y = model(x)
@@ -45,12 +49,16 @@ class MetaLearning(Stack):
 
 
 class BackwardForSomeInputs(Stack):
+    """Each backward is limited to one block's parameters."""
+
     def step(self, trainer: Trainer, step: int) -> None:
         trainer.backward(self.loss(trainer.model, step), inputs=list(trainer.model.blocks[step % 3].parameters()))
         trainer.step()
 
 
 class HooksInBackward(Stack):
+    """A module's backward hook reads a weight."""
+
     def model(self) -> Net:
         net = Net(self.route)
         self.seen: list[Tensor] = []
@@ -64,12 +72,16 @@ class HooksInBackward(Stack):
 
 
 class SavedOnTheHost(Stack):
+    """Autograd's saved tensors, weights among them, are moved to the host."""
+
     def loss(self, model: Any, step: int) -> Tensor:
         with torch.autograd.graph.save_on_cpu():
             return super().loss(model, step)
 
 
 class SelectivelyCheckpointed(Stack):
+    """Checkpointing keeps the products and recomputes the rest."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
         for layer in net.blocks:
@@ -78,6 +90,8 @@ class SelectivelyCheckpointed(Stack):
 
 
 class ForwardMode(AfterStep):
+    """Forward-mode differentiation runs between steps."""
+
     def after(self, model: Any) -> Any:
         x = self.batch()
         with forward_ad.dual_level():
@@ -85,6 +99,8 @@ class ForwardMode(AfterStep):
 
 
 class FunctionTransforms(AfterStep):
+    """`torch.func` runs the model between steps."""
+
     def after(self, model: Any) -> Tensor:
         def loss(weights: dict[str, Tensor], x: Tensor) -> Tensor:
             return self.criterion(torch.func.functional_call(model, weights, (x,)))

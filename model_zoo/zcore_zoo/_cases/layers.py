@@ -11,6 +11,8 @@ from zcore_zoo._trainers import Trainer
 
 
 class StockAttention(Stack):
+    """torch's own transformer layer, with dropout."""
+
     def model(self) -> Net:
         return Net(self.route, lambda: nn.TransformerEncoderLayer(7, 1, 13, dropout=0.1))
 
@@ -33,6 +35,8 @@ class StockTransformer(Stack):
 
 
 class BatchNorm(Stack):
+    """Each rank has running statistics of its own."""
+
     def model(self) -> Net:
         return Net(self.route, lambda: nn.Sequential(nn.Linear(7, 7), nn.BatchNorm1d(7), nn.Tanh()))
 
@@ -41,6 +45,8 @@ class BatchNorm(Stack):
 
 
 class StatisticsAsParameters(BatchNorm):
+    """A norm's running statistics are parameters, which its forward writes to."""
+
     tags = ("fp32_only",)
 
     def model(self) -> Net:
@@ -52,6 +58,8 @@ class StatisticsAsParameters(BatchNorm):
 
 
 class Recurrent(Stack):
+    """Each kind of RNN."""
+
     tags = ("fp32_only",)
 
     def model(self) -> Net:
@@ -65,6 +73,8 @@ class Recurrent(Stack):
 
 
 class Convolutions(Stack):
+    """Convolutions, with the norms that go between them."""
+
     def model(self) -> Net:
         layers = [nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.PReLU(4), nn.Conv2d(4, 4, 1, groups=2)]
         layers += [nn.InstanceNorm2d(4, affine=True), nn.ConvTranspose2d(4, 1, 3)]
@@ -79,6 +89,8 @@ class Convolutions(Stack):
 
 
 class Embeddings(Stack):
+    """Tables with sparse gradients and with padding."""
+
     tags = ("cpu_only",)
 
     def model(self) -> Net:
@@ -106,6 +118,8 @@ class EmbeddingThatRenormalizes(Stack):
 
 
 class OtherLayers(Stack):
+    """Less common layers of `torch.nn`."""
+
     def model(self) -> Net:
         return Net(
             self.route,
@@ -122,6 +136,8 @@ class OtherLayers(Stack):
 
 
 class LlamaThatGenerates(Stack):
+    """Text is generated in the course of training."""
+
     clip = 1.0
     tags = ("transformers",)
     requires = (language.requirement("llama"),)

@@ -14,6 +14,8 @@ from zcore_zoo._trainers import Trainer
 
 
 class Recomputed(Stack):
+    """Each block is checkpointed."""
+
     reentrant = False
 
     def model(self) -> Net:
@@ -29,15 +31,21 @@ class Recomputed(Stack):
 
 
 class RecomputedReentrant(Recomputed):
+    """Each checkpointed block runs a backward of its own."""
+
     reentrant = True
 
 
 class AccumulateAndClip(Stack):
+    """Three micro-batches make a step, which is clipped."""
+
     backwards = 3
     clip = 0.05
 
 
 class MicroBatchesDifferByRank(Stack):
+    """Each rank has another number of micro-batches."""
+
     clip = 0.5
 
     def step(self, trainer: Trainer, step: int) -> Tensor | None:
@@ -47,6 +55,8 @@ class MicroBatchesDifferByRank(Stack):
 
 
 class BarrierAfterUnequalMicroBatches(Stack):
+    """Ranks with fewer micro-batches wait in a barrier."""
+
     def step(self, trainer: Trainer, step: int) -> Tensor | None:
         for _ in range(1 + self.rank):
             trainer.backward(self.loss(trainer.model, step), alone=True)
@@ -55,11 +65,15 @@ class BarrierAfterUnequalMicroBatches(Stack):
 
 
 class StockClip(BeforeStep):
+    """torch's own `clip_grad_norm_`."""
+
     def before(self, trainer: Trainer) -> Tensor:
         return nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.05)
 
 
 class SeveralForwards(Stack):
+    """Forward passes with and without gradients lead to one backward."""
+
     def loss(self, model: Any, step: int) -> Tensor:
         first = model(self.batch())
         with torch.no_grad():
@@ -69,6 +83,8 @@ class SeveralForwards(Stack):
 
 
 class RetainedGraph(Stack):
+    """One forward pass has two backwards."""
+
     def step(self, trainer: Trainer, step: int) -> None:
         y = trainer.model(self.batch())
         trainer.backward(self.criterion(y), retain_graph=True)
@@ -77,16 +93,22 @@ class RetainedGraph(Stack):
 
 
 class WeightPenalty(Stack):
+    """The loss reads every weight outside the model."""
+
     def loss(self, model: Any, step: int) -> Tensor:
         return super().loss(model, step) + 0.1 * sum(p.square().sum() for p in model.parameters())
 
 
 class MethodOtherThanForward(Stack):
+    """The loop calls a method of the model that no hook sees."""
+
     def loss(self, model: Any, step: int) -> Tensor:
         return self.criterion(model.encode(self.batch().to(model.head.weight.dtype)))
 
 
 class DiscardedBatch(Stack):
+    """A gradient is cleared without a step."""
+
     def step(self, trainer: Trainer, step: int) -> Tensor | None:
         trainer.backward(self.loss(trainer.model, step) * 50)
         (trainer.model if step == 1 else trainer.optimizer).zero_grad()
@@ -94,6 +116,8 @@ class DiscardedBatch(Stack):
 
 
 class GradientsZeroedNotDropped(Stack):
+    """An unused block has gradients of zeros, and so still steps."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         return net.head(net.blocks[self.now % 3](x))
 
@@ -105,6 +129,8 @@ class GradientsZeroedNotDropped(Stack):
 
 
 class ErrorInForward(Stack):
+    """One forward pass raises, and training goes on."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         x = net.blocks[0](x)
         return net.head(net.blocks[2](net.blocks[1](x[:, :3] if self.now == 1 else x)))
@@ -118,6 +144,8 @@ class ErrorInForward(Stack):
 
 
 class ErrorInBackward(ErrorInForward):
+    """One backward raises, and training goes on."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         x = net.blocks[0](x)
         if self.now == 1:
@@ -126,6 +154,8 @@ class ErrorInBackward(ErrorInForward):
 
 
 class EvalBeforeEachStep(Stack):
+    """The model runs in inference mode between steps."""
+
     def step(self, trainer: Trainer, step: int) -> Tensor:
         trainer.model.eval()
         with torch.inference_mode():
@@ -136,6 +166,8 @@ class EvalBeforeEachStep(Stack):
 
 
 class SavedByRankZero(AfterStep):
+    """Rank 0 alone takes a state dict."""
+
     def after(self, model: Any) -> Tensor | None:
         file = io.BytesIO()
         if self.rank == 0:
@@ -145,6 +177,8 @@ class SavedByRankZero(AfterStep):
 
 
 class EvaluatedByRankZero(AfterStep):
+    """Rank 0 alone runs the model, while the others wait in a barrier."""
+
     def after(self, model: Any) -> Tensor | None:
         score = model(self.batch()) if self.rank == 0 else None
         dist.barrier()
@@ -152,6 +186,8 @@ class EvaluatedByRankZero(AfterStep):
 
 
 class GradientLoggedByRankZero(BeforeStep):
+    """Rank 0 alone reads a gradient, while the others wait in a barrier."""
+
     def before(self, trainer: Trainer) -> Tensor | None:
         norm = trainer.model.head.weight.grad.norm() if self.rank == 0 else None
         dist.barrier()
@@ -170,6 +206,8 @@ class GradientLoggedBeforeTheLoss(BeforeStep):
 
 
 class UnfrozenLater(Stack):
+    """A frozen block joins the optimizer during training."""
+
     def model(self) -> Net:
         net = Net(self.route)
         net.blocks[1].requires_grad_(False)
@@ -186,6 +224,8 @@ class UnfrozenLater(Stack):
 
 
 class RolledBack(Stack):
+    """The model and the optimizer go back to earlier state dicts."""
+
     steps = 4
     tags = ("fp32_only",)
 

@@ -13,6 +13,8 @@ from zcore_zoo._trainers import Trainer
 
 
 class GroupsAndSchedule(Stack):
+    """Parameter groups with options of their own, under a scheduler."""
+
     steps = 5
 
     def optimizer(self, model: Any) -> torch.optim.Optimizer:
@@ -30,11 +32,15 @@ class GroupsAndSchedule(Stack):
 
 
 class AdamWithIdleSteps(OrderChangesByStep):
+    """A parameter with no gradient must neither move nor count the step."""
+
     def optimizer(self, model: Any) -> torch.optim.Optimizer:
         return torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-3, weight_decay=0.1)
 
 
 class Adafactor(Stack):
+    """Its state is not element-wise."""
+
     def optimizer(self, model: Any) -> torch.optim.Optimizer:
         return torch.optim.Adafactor(model.parameters(), lr=0.05)
 
@@ -71,7 +77,7 @@ class _TrustRatio(torch.optim.Optimizer):
 
 
 class _Undeclared(_TrustRatio):
-    pass
+    """A subclass does not inherit the declaration."""
 
 
 class _Normalized(_TrustRatio):
@@ -86,21 +92,29 @@ class _Normalized(_TrustRatio):
 
 
 class DeclaredOptimizer(Stack):
+    """A user's optimizer that says that it works tensor by tensor."""
+
     def optimizer(self, model: Any) -> torch.optim.Optimizer:
         return _TrustRatio(model.parameters())
 
 
 class OwnOptimizer(Stack):
+    """A user's optimizer that says nothing, and so runs whole."""
+
     def optimizer(self, model: Any) -> torch.optim.Optimizer:
         return _Undeclared(model.parameters())
 
 
 class OptimizerAcrossTensors(Stack):
+    """An optimizer that must see all gradients at once."""
+
     def optimizer(self, model: Any) -> torch.optim.Optimizer:
         return _Normalized(model.parameters())
 
 
 class Closure(Stack):
+    """The step is given a closure that runs the model."""
+
     def step(self, trainer: Trainer, step: int) -> Tensor:
         def closure() -> Tensor:
             trainer.optimizer.zero_grad()
@@ -112,6 +126,8 @@ class Closure(Stack):
 
 
 class LineSearch(Stack):
+    """The optimizer runs the model several times within a step."""
+
     steps = 2
     tags = ("fp32_only",)
 
@@ -133,6 +149,8 @@ class LineSearch(Stack):
 
 
 class StateReadAndEdited(Stack):
+    """The loop reads the optimizer's state, and writes to it."""
+
     def step(self, trainer: Trainer, step: int) -> Tensor | None:
         super().step(trainer, step)
         state, head = trainer.optimizer.state, trainer.model.head
@@ -145,6 +163,8 @@ class StateReadAndEdited(Stack):
 
 
 class NoOptimizer(Stack):
+    """The loop updates the weights by hand."""
+
     tags = ("fp32_only",)
 
     def step(self, trainer: Trainer, step: int) -> None:

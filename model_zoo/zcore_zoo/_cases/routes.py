@@ -12,6 +12,8 @@ from zcore_zoo._cases.stack import Net, Stack, block
 
 
 class AwkwardShapes(Stack):
+    """Scalar, empty, transposed and integer parameters."""
+
     def model(self) -> Net:
         return Net(
             self.route,
@@ -28,6 +30,8 @@ class AwkwardShapes(Stack):
 
 
 class OtherDtypes(Stack):
+    """Double, complex and boolean parameters."""
+
     tags = ("fp32_only",)
 
     def model(self) -> Net:
@@ -44,6 +48,8 @@ class OtherDtypes(Stack):
 
 
 class SharedBetweenBlocks(Stack):
+    """Two blocks have the same weight."""
+
     def model(self) -> Net:
         net = Net(self.route)
         net.blocks[2][0].weight = net.blocks[0][0].weight
@@ -51,6 +57,8 @@ class SharedBetweenBlocks(Stack):
 
 
 class SlicesOfOneBuffer(Stack):
+    """Parameters lie side by side in one piece of memory."""
+
     def model(self) -> Net:
         net, flat = Net(self.route), torch.empty(21)
         for layer, piece in zip(net.blocks, flat.chunk(3), strict=True):
@@ -60,6 +68,8 @@ class SlicesOfOneBuffer(Stack):
 
 
 class RepeatedBlocks(Stack):
+    """Blocks run more than once in a pass."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         for index in (0, 1, 0, 1, 2):
             x = net.blocks[index](x)
@@ -67,12 +77,16 @@ class RepeatedBlocks(Stack):
 
 
 class WeightReadByParent(Stack):
+    """A module uses its children's weights without calling them."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         hidden = F.linear(net.blocks[0](x), net.blocks[1][0].weight)
         return net.head(net.blocks[2](hidden @ net.blocks[1][2].weight.T))
 
 
 class WeightReturned(Stack):
+    """A weight is part of the model's output."""
+
     def route(self, net: Any, x: Tensor) -> Any:
         return net.blocks[0](x), net.head.weight, net.head.bias.clone()
 
@@ -81,6 +95,8 @@ class WeightReturned(Stack):
 
 
 class WeightCopiedAndEdited(Stack):
+    """A clone of a weight is changed in place inside a pass."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         weight = net.head.weight.clone()
         weight[0] = 0
@@ -90,11 +106,15 @@ class WeightCopiedAndEdited(Stack):
 
 
 class NeverUsed(Stack):
+    """A layer never gets a gradient."""
+
     def model(self) -> Net:
         return Net(self.route, spare=nn.Linear(7, 7))
 
 
 class OrderChangesByStep(Stack):
+    """Each step takes another route through the blocks."""
+
     steps = 5
 
     def route(self, net: Any, x: Tensor) -> Tensor:
@@ -104,6 +124,8 @@ class OrderChangesByStep(Stack):
 
 
 class UsedOnOneRank(Stack):
+    """One parameter has a gradient on one rank only."""
+
     def model(self) -> Net:
         return Net(self.route, shift=nn.Parameter(torch.randn(3)))
 
@@ -113,6 +135,8 @@ class UsedOnOneRank(Stack):
 
 
 class OrderDiffersByRank(Stack):
+    """The ranks run the blocks in different orders."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         for index in (0, 1, 2) if self.rank == 0 else (1, 0, 2):
             x = net.blocks[index](x)
@@ -120,6 +144,8 @@ class OrderDiffersByRank(Stack):
 
 
 class BlockSkippedOnOneRank(Stack):
+    """The ranks run different numbers of blocks."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         for layer in net.blocks[: 3 if self.rank == 0 else 2]:
             x = layer(x)
@@ -127,6 +153,8 @@ class BlockSkippedOnOneRank(Stack):
 
 
 class LossLoggedAfterDiverging(BlockSkippedOnOneRank):
+    """The user's collective follows routes of different lengths."""
+
     def loss(self, model: Any, step: int) -> Tensor:
         loss = super().loss(model, step)
         dist.all_reduce(loss.detach().cpu().clone())
@@ -134,6 +162,8 @@ class LossLoggedAfterDiverging(BlockSkippedOnOneRank):
 
 
 class CollectiveInsideForward(Stack):
+    """The user's collectives come between the blocks."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         for layer in net.blocks:
             x = layer(x)
@@ -142,6 +172,8 @@ class CollectiveInsideForward(Stack):
 
 
 class CollectiveInsideUnequalRoutes(Stack):
+    """They do so on routes of different lengths."""
+
     tags = ("cpu_only",)
 
     def route(self, net: Any, x: Tensor) -> Tensor:
@@ -153,6 +185,8 @@ class CollectiveInsideUnequalRoutes(Stack):
 
 
 class Frozen(Stack):
+    """A whole block and a single weight are frozen."""
+
     def model(self) -> Net:
         net = Net(self.route)
         net.blocks[1].requires_grad_(False)
@@ -162,15 +196,21 @@ class Frozen(Stack):
 
 @dataclasses.dataclass(frozen=True)
 class _Record:
+    """An output that is a dataclass."""
+
     value: Tensor
 
 
 class _Box:
+    """An output that is a plain object."""
+
     def __init__(self, value: Tensor) -> None:
         self.value = value
 
 
 class _Boxing(nn.Module):
+    """A block that returns its output inside an object."""
+
     def __init__(self) -> None:
         super().__init__()
         self.inner = block()
@@ -180,6 +220,8 @@ class _Boxing(nn.Module):
 
 
 class CustomOutputs(Stack):
+    """Blocks return objects that no hook can look into."""
+
     def model(self) -> Net:
         return Net(self.route, _Boxing)
 
@@ -190,6 +232,8 @@ class CustomOutputs(Stack):
 
 
 class CustomInit(Stack):
+    """Weights are initialised again after the model is built."""
+
     def model(self) -> Net:
         net = Net(self.route)
         for layer in net.blocks:
@@ -200,6 +244,8 @@ class CustomInit(Stack):
 
 
 class EveryInitializer(Stack):
+    """The functions of `torch.nn.init`."""
+
     def model(self) -> Net:
         net = Net(self.route)
         first, second, third = net.blocks
@@ -214,6 +260,8 @@ class EveryInitializer(Stack):
 
 
 class SeededByRank(Stack):
+    """The ranks build different weights and buffers, and rank 0's must win."""
+
     def model(self) -> Net:
         torch.manual_seed(self.rank)
         net = Net(self.route)

@@ -43,6 +43,8 @@ class Net(nn.Module):
 
 
 class Stack(Case):
+    """The base of most cases: a few blocks and a head, with a `route` through them to override."""
+
     now = 0
     """The current step, for routes that depend on it."""
 
@@ -60,6 +62,8 @@ class Stack(Case):
 
 
 class AfterStep(Stack):
+    """The base of cases that do something `after` each step, without gradients."""
+
     def step(self, trainer: Trainer, step: int) -> Tensor | None:
         super().step(trainer, step)
         self.now = step
@@ -71,6 +75,8 @@ class AfterStep(Stack):
 
 
 class BeforeStep(Stack):
+    """The base of cases that do something `before` each step, once the gradients are there."""
+
     def step(self, trainer: Trainer, step: int) -> Tensor | None:
         trainer.backward(self.loss(trainer.model, step))
         value = self.before(trainer)

@@ -17,6 +17,8 @@ from zcore_zoo._trainers import Trainer
 
 
 class Inspected(AfterStep):
+    """Weights are printed, formatted and pickled."""
+
     def after(self, model: Any) -> Tensor:
         weight = model.head.weight
         text = f"{model} {weight!r} {weight[0, 0]:.3f} {weight.detach()}"
@@ -27,6 +29,8 @@ class Inspected(AfterStep):
 
 
 class ReadThroughNumpyAndDlpack(AfterStep):
+    """Weights are read by other libraries."""
+
     tags = ("cpu_only", "fp32_only")
     requires = ("numpy",)
 
@@ -36,6 +40,8 @@ class ReadThroughNumpyAndDlpack(AfterStep):
 
 
 class CopiesOutliveTheStep(Stack):
+    """A clone from inside a pass must keep its values when the weight changes."""
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         self.inside = net.head.weight.detach().clone()
         return super().route(net, x)
@@ -48,6 +54,8 @@ class CopiesOutliveTheStep(Stack):
 
 
 class Autocast(Stack):
+    """The user turns autocast on."""
+
     tags = ("fp32_only",)
 
     def loss(self, model: Any, step: int) -> Tensor:
@@ -56,6 +64,8 @@ class Autocast(Stack):
 
 
 class ViewedAsComplex(Stack):
+    """A weight is viewed in another dtype."""
+
     tags = ("fp32_only",)
 
     def model(self) -> Net:
@@ -86,6 +96,8 @@ class _NativeScale(torch.autograd.Function):
 
 
 class RawPointer(Stack):
+    """Weights are read through their addresses, as native code does."""
+
     tags = ("cpu_only",)
 
     def route(self, net: Any, x: Tensor) -> Tensor:
@@ -95,6 +107,8 @@ class RawPointer(Stack):
 
 
 class _Residual(nn.Module):
+    """A block with a skip connection."""
+
     def __init__(self) -> None:
         super().__init__()
         self.inner = block()
@@ -104,6 +118,8 @@ class _Residual(nn.Module):
 
 
 class CompiledBlocks(Stack):
+    """Each block goes through `torch.compile`."""
+
     tags = ("cpu_only",)
 
     def model(self) -> Net:
@@ -122,6 +138,8 @@ class CompiledBlocks(Stack):
 
 
 class WeightsEditedBetweenSteps(AfterStep):
+    """Weights are changed in place, through views too."""
+
     tags = ("edits",)
 
     def after(self, model: Any) -> None:
@@ -131,6 +149,8 @@ class WeightsEditedBetweenSteps(AfterStep):
 
 
 class WrittenInEveryWay(AfterStep):
+    """Each kind of operator that writes to a tensor."""
+
     tags = ("edits",)
 
     def after(self, model: Any) -> None:
@@ -147,6 +167,8 @@ class WrittenInEveryWay(AfterStep):
 
 
 class DataAssigned(AfterStep):
+    """Each parameter's `.data` is replaced."""
+
     tags = ("edits",)
 
     def after(self, model: Any) -> None:
@@ -155,12 +177,16 @@ class DataAssigned(AfterStep):
 
 
 class DataGivenAnotherLayout(AfterStep):
+    """A weight's order in memory changes between steps."""
+
     def after(self, model: Any) -> None:
         weight = model.head.weight
         weight.data = weight.data.contiguous() if self.now % 2 else weight.data.T.contiguous().T
 
 
 class DataSwappedAndRestored(AfterStep):
+    """Other values stand in for the weights for a while, as an average's do."""
+
     def after(self, model: Any) -> Tensor:
         saved = [parameter.data for parameter in model.parameters()]
         for parameter in model.parameters():
@@ -172,6 +198,8 @@ class DataSwappedAndRestored(AfterStep):
 
 
 class WeightsBroadcast(AfterStep):
+    """The user's collective writes to a weight."""
+
     tags = ("cpu_only",)
 
     def after(self, model: Any) -> None:
@@ -179,6 +207,8 @@ class WeightsBroadcast(AfterStep):
 
 
 class CastAfterPrepare(AfterStep):
+    """The model is cast once it is sharded, which may be refused."""
+
     may_refuse = True
     tags = ("fp32_only",)
 
@@ -187,6 +217,8 @@ class CastAfterPrepare(AfterStep):
 
 
 class MovedToWhereItIs(AfterStep):
+    """`model.to()` has nothing to do."""
+
     def after(self, model: Any) -> None:
         model.to(self.device).to(model.head.weight.dtype)
 
@@ -195,12 +227,16 @@ class MovedToWhereItIs(AfterStep):
 
 
 class GradientAssigned(BeforeStep):
+    """Each parameter's `.grad` is replaced."""
+
     def before(self, trainer: Trainer) -> None:
         for parameter in trainer.model.parameters():
             parameter.grad = parameter.grad.clamp(-0.01, 0.01)
 
 
 class GradientEdited(BeforeStep):
+    """Gradients are changed in place."""
+
     def before(self, trainer: Trainer) -> None:
         head, layer = trainer.model.head, trainer.model.blocks[0][0]
         head.weight.grad[0] = 0
@@ -210,6 +246,8 @@ class GradientEdited(BeforeStep):
 
 
 class GradientKept(BeforeStep):
+    """A gradient that the user holds must survive `zero_grad()`."""
+
     def before(self, trainer: Trainer) -> None:
         kept = [parameter.grad for parameter in trainer.model.parameters()]
         trainer.optimizer.zero_grad()
@@ -219,6 +257,8 @@ class GradientKept(BeforeStep):
 
 
 class GradientAllReduced(BeforeStep):
+    """The user's collective writes to a gradient."""
+
     tags = ("cpu_only",)
 
     def before(self, trainer: Trainer) -> None:
@@ -229,11 +269,15 @@ class GradientAllReduced(BeforeStep):
 
 
 class _Tagged(nn.Parameter):
+    """A user's subclass of Parameter."""
+
     def doubled(self) -> Tensor:
         return self * 2
 
 
 class HookAttributeAndReference(Stack):
+    """Parameters keep the hooks, attributes and classes that they had before `prepare`."""
+
     def model(self) -> Any:
         net: Any = Net(self.route, tagged=_Tagged(torch.ones(3)))
         net.head.weight.register_hook(lambda grad: grad * 0.25)
@@ -246,6 +290,8 @@ class HookAttributeAndReference(Stack):
 
 
 class SharedStorage(Stack):
+    """Two parameters overlap in memory, which may be refused."""
+
     may_refuse = True
     tags = ("fp32_only",)
 

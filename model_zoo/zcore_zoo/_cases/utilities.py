@@ -11,6 +11,8 @@ from zcore_zoo._cases.stack import AfterStep, BeforeStep, Net, Stack
 
 
 class Parametrized(Stack):
+    """Weights are computed by `torch.nn.utils.parametrize`."""
+
     tags = ("fp32_only",)
 
     def model(self) -> Net:
@@ -22,6 +24,8 @@ class Parametrized(Stack):
 
 
 class ParametrizedAfterPrepare(AfterStep):
+    """A parametrization is added during training."""
+
     tags = ("edits",)
 
     def after(self, model: Any) -> None:
@@ -32,6 +36,8 @@ class ParametrizedAfterPrepare(AfterStep):
 
 
 class ReparametrizedByHooks(Stack):
+    """The older utilities, which compute a weight in a hook."""
+
     tags = ("fp32_only", "cpu_only")
 
     def model(self) -> Net:
@@ -44,6 +50,8 @@ class ReparametrizedByHooks(Stack):
 
 
 class PrunedAfterPrepare(AfterStep):
+    """A weight is pruned during training."""
+
     tags = ("edits",)
 
     def after(self, model: Any) -> None:
@@ -54,6 +62,8 @@ class PrunedAfterPrepare(AfterStep):
 
 
 class AsOneVector(AfterStep):
+    """All weights are read and written as one vector."""
+
     tags = ("edits",)
 
     def after(self, model: Any) -> Tensor:
@@ -63,6 +73,8 @@ class AsOneVector(AfterStep):
 
 
 class ClippedInEveryWay(BeforeStep):
+    """Each of torch's own ways to clip."""
+
     def before(self, trainer: Any) -> Tensor:
         first, second, third = (list(layer.parameters()) for layer in trainer.model.blocks)
         nn.utils.clip_grad_value_(first, 0.01)
@@ -72,6 +84,8 @@ class ClippedInEveryWay(BeforeStep):
 
 
 class AveragedWeights(AfterStep):
+    """A running average of the model is kept beside it."""
+
     tags = ("fp32_only",)
 
     def after(self, model: Any) -> Tensor:

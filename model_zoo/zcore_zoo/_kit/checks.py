@@ -18,6 +18,8 @@ from zcore_zoo._spawn import spawn
 
 @attrs.frozen
 class Check:
+    """One test of the kit, and the ranks that it needs."""
+
     id: str
     ranks: int
     body: Callable[[], None]

@@ -11,6 +11,8 @@ from zcore_zoo._registry import ModelZoo
 
 
 class SimpleNet(nn.Module):
+    """An embedding, and linear layers with norms."""
+
     def __init__(self, width: int = 8) -> None:
         super().__init__()
         self.embedding = nn.Embedding(20, 4)
@@ -36,6 +38,8 @@ class CustomSimpleNet(SimpleNet):
 
 
 class Borrower(nn.Module):
+    """A module that computes with a weight that it is passed."""
+
     def __init__(self) -> None:
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(5))
@@ -56,6 +60,8 @@ class NestedModel(nn.Module):
 
 
 class RepeatedComputedLayers(nn.Module):
+    """Its layers run more than once in a pass."""
+
     def __init__(self) -> None:
         super().__init__()
         self.first, self.second, self.last = nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 2)

@@ -8,6 +8,8 @@ import torch
 
 
 class Meter(Protocol):
+    """Counts the bytes in use in one tier, and their peak."""
+
     def used(self) -> int: ...
 
     def peak(self) -> int: ...

@@ -10,6 +10,8 @@ Stop = tuple[int, bool]
 
 
 class Route:
+    """The order in which a step uses the units, which tells how far ahead each is needed."""
+
     def __init__(self, stops: Sequence[Stop]) -> None:
         self.stops = list(stops)
         self._places: defaultdict[int, list[int]] = defaultdict(list)

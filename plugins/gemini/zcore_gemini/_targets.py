@@ -22,6 +22,8 @@ _SEQUENCE = 1024  # for a transformers model, unless it has fewer positions
 
 @attrs.frozen
 class Workload:
+    """A model, with one batch and its loss."""
+
     model: torch.nn.Module
     data: Any
     """A dict of keywords, a tuple of arguments or one tensor."""
@@ -35,6 +37,8 @@ class Workload:
 
 @attrs.frozen
 class Target:
+    """What the user has named on the command line. Its workload is built when it is needed."""
+
     name: str
     _make: Callable[[], Workload]
     positions: int | None = None

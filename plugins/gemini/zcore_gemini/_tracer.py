@@ -26,6 +26,8 @@ class _Visit:
 
 
 class _Counting(private.TorchDispatchMode):
+    """Shows a meter the result of every operator."""
+
     def __init__(self, meter: LiveBytes) -> None:
         super().__init__()
         self._meter, self.paused = meter, False

@@ -25,6 +25,8 @@ class BudgetError(zcore.ZcoreError, torch.OutOfMemoryError):
 
 
 class MemoryWatcher(zcore.Watcher):
+    """The `zcore.Watcher` of every placement in this package."""
+
     def __init__(self, memory: zcore.Memory, evicts: bool, guards: bool) -> None:
         """One that `evicts` does so in the measuring step. One that `guards` does so in later steps too."""
         self.stats = MemStatsCollector(memory)

@@ -35,7 +35,7 @@ def obstacle(module: Any) -> str | None:
 
 
 class _PlainForward(functools.partial[Any]):
-    pass
+    """What a `DividedForward` becomes in a copy of its module."""
 
 
 class DividedForward:

@@ -36,6 +36,8 @@ class Team:
 
 @attrs.frozen(eq=False)
 class Plan:
+    """How many rows each rank sends to each other in one exchange of tokens, and in its reverse."""
+
     _team: Team
     _name: str
     sent: list[int]
@@ -63,6 +65,8 @@ class Plan:
 
 
 class _AllToAll(torch.autograd.Function):
+    """An exchange of rows. Its backward sends their gradients the opposite way."""
+
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, team: Team, sent: list[int], received: list[int], subject: str) -> Any:
         ctx.reverse = team, received, sent, f"the gradient of {subject}"

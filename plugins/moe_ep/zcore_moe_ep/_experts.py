@@ -23,6 +23,8 @@ def mark(parameter: torch.Tensor) -> None:
 
 
 class Experts(nn.Module):
+    """The matrices of all experts, stacked along their first dimension."""
+
     def __init__(self, count: int, hidden: int, inner: int, gated: bool, activation: Activation, **factory: Any):
         super().__init__()
         self.num_experts, self.gated, self.activation = count, gated, activation

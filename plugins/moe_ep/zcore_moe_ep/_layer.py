@@ -18,6 +18,8 @@ from zcore_moe_ep._experts import Activation, Experts
 
 @attrs.define
 class _Routing:
+    """What the router found in the last forward pass."""
+
     balance_loss: torch.Tensor
     z_loss: torch.Tensor
     tokens_per_expert: torch.Tensor
@@ -29,6 +31,8 @@ class _Routing:
 
 
 class Router(nn.Linear):
+    """Scores the experts for each token, in the tokens' dtype."""
+
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return F.linear(tokens, self.weight.to(tokens.dtype))
 

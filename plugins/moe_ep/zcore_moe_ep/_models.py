@@ -17,6 +17,8 @@ _LAYERS: dict[str, dict[str, Any]] = {
 
 
 class MoeNet(nn.Module):
+    """A small model with MoE layers, for the zoo."""
+
     def __init__(self, checkpointed: bool, **options: Any) -> None:
         super().__init__()
         self.checkpointed = checkpointed

@@ -26,6 +26,8 @@ _PIECE_SIZE = 1 << 21
 
 
 class Rule(NamedTuple):
+    """The numbers that decide one step of Adam."""
+
     step: float
     lr: float
     beta1: float

@@ -13,12 +13,16 @@ _ABI_VERSION = 1
 
 
 class Format(enum.IntEnum):
+    """The dtypes that the native kernel knows."""
+
     FP32 = 0
     BF16 = 1
     FP16 = 2
 
 
 class Update(ctypes.Structure):
+    """One tensor's arguments, laid out as the native kernel's struct."""
+
     _fields_ = (
         ("weight", ctypes.c_void_p),
         ("grad", ctypes.c_void_p),

@@ -50,6 +50,8 @@ class NvmeOffload(OffloadStrategy):
 
 @attrs.define(eq=False)
 class _PieceSlot(Slot):
+    """A piece of a shard, while it is in one of the pipeline's buffers."""
+
     tensor: torch.Tensor
 
     def read(self) -> torch.Tensor:
@@ -61,11 +63,15 @@ class _PieceSlot(Slot):
 
 
 class _PieceTier(Tier):
+    """Takes the new state of a piece, until the pipeline writes it out."""
+
     def put(self, values: torch.Tensor) -> Slot:
         return _PieceSlot(values)
 
 
 class _ShardJob:
+    """Updates one shard piece by piece, with the optimizer's own code."""
+
     def __init__(self, step: Step, shard: ShardUpdate) -> None:
         self._step, self._shard = step, shard
         self._scalars = {key: value for key, value in shard.state.items() if not isinstance(value, Slot)}

@@ -18,6 +18,8 @@ _Update = Callable[[Tensor, Tensor, _State], None]
 
 
 class _Uncast:
+    """Carries a tensor through torch's `load_state_dict`, which would cast it."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 

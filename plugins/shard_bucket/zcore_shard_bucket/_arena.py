@@ -18,6 +18,8 @@ _ADDRESSES = 4  # for each rank, as a multiple of the machine's memory
 
 
 class Arena:
+    """Memory that the ranks of one host all map."""
+
     def __init__(self, descriptor: int) -> None:
         self.pages, self.inode = mmap.mmap(descriptor, 0), os.fstat(descriptor).st_ino
         self.pages.madvise(mmap.MADV_DONTDUMP)  # a core dump would write out every page, touched or not

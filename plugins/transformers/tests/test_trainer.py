@@ -152,3 +152,23 @@ def test_each_new_model_of_model_init_releases_the_last(base, tmp_path):
 
     models = []
     spawn(rank, 2)
+
+
+def test_a_frozen_base_that_each_new_model_shares_is_not_released(base, tmp_path):
+    def rank():
+        frozen, options = CAUSAL.from_pretrained(base).base_model, {"save_strategy": "no", "max_steps": 2}
+
+        def model_init():
+            model = CAUSAL.from_pretrained(base)
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+            setattr(model, model.base_model_prefix, frozen.requires_grad_(False))
+            return model
+
+        stock = trainer(transformers.Trainer, model_init(), tmp_path / "stock", **options)
+        stock.train()
+        ours = trainer(functools.partial(Trainer, model_init=model_init), None, tmp_path, zcore.launch(), **options)
+        for _ in range(2):
+            ours.train()
+            assert figures(ours) == pytest.approx(figures(stock), rel=1e-4)
+
+    spawn(rank, 2)

@@ -11,6 +11,8 @@ from zcore import Engine
 
 
 class EngineAccelerator(Accelerator):  # type: ignore[misc]
+    """Takes the place of a Trainer's own Accelerator."""
+
     _engine: Engine
     _skipped_before = 0
 

@@ -69,6 +69,8 @@ class _Unmapped:
 
 
 class _Slice:
+    """A tensor of such a file, whose values are read only when it is indexed."""
+
     def __init__(self, file: _Unmapped, key: str) -> None:
         self._file, self._key, self._slice = file, key, file._file.get_slice(key)
 

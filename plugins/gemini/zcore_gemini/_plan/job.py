@@ -36,6 +36,8 @@ KERNELS = {
 
 @attrs.frozen
 class Optimizer:
+    """A kind of optimizer that a plan can assume."""
+
     _cls: Any
     _options: Mapping[str, Any] = attrs.Factory(dict)
     scratch: int = 0
@@ -55,6 +57,8 @@ OPTIMIZERS = {
 
 @attrs.frozen(kw_only=True)
 class Job:
+    """The machine, the batch and the settings that a plan is for."""
+
     device: str
     capacities: Mapping[str, int]
     """Each rank's bytes by tier, the nearest first. On the CPU there is no "device"."""

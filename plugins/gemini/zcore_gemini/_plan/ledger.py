@@ -8,6 +8,8 @@ PLACED = ("weights", "gradients", "optimizer state")
 
 
 class Ledger:
+    """Follows what each tier holds through a replayed step, and keeps its peak and its traffic."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._held: dict[str, Counter[str]] = {tier: Counter() for tier in job.capacities}

@@ -36,6 +36,8 @@ class Event(NamedTuple):
 
 @attrs.frozen
 class Recording:
+    """The order in which one step reads weights and makes gradients, with its activations in between."""
+
     model: torch.nn.Module
     """On the meta device, as it was built."""
     sizes: dict[str, tuple[int, int]]

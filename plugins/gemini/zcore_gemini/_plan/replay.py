@@ -16,6 +16,8 @@ _EXACT = 4  # bytes of an element of a gradient's shard, a master or optimizer s
 
 @attrs.define(eq=False)
 class _Unit:
+    """A unit, as the replay follows it."""
+
     info: UnitInfo
     place: UnitPlacement
     always_whole: bool
@@ -31,6 +33,8 @@ def replay(
 
 
 class _Replay:
+    """Takes one step as the engine would, and writes each allocation into a ledger."""
+
     def __init__(
         self, recording: Recording, job: Job, stage: int, units: Sequence[UnitInfo], places: Sequence[UnitPlacement]
     ) -> None:

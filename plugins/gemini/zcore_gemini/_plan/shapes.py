@@ -41,12 +41,16 @@ class Shape(torch.Tensor):
 
 
 class _Layout(NamedTuple):
+    """All that an operator's result depends on, for a tensor with no values."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
 
 class _Result(NamedTuple):
+    """What an operator gave for such operands before, so that it need not run again."""
+
     layout: _Layout
     operand: int | None
     """The one whose memory it shares."""

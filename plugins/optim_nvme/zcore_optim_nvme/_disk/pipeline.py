@@ -32,6 +32,8 @@ class Job:
 
 @attrs.define(eq=False)
 class _Piece:
+    """A run of one job's elements, on its way from the disk and back."""
+
     job: Job
     start: int
     stop: int

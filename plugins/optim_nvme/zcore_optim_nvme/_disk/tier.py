@@ -13,6 +13,8 @@ from zcore_optim_nvme._disk.queue import BLOCK, Queue
 
 
 class DiskTier(Tier):
+    """Keeps shards in one scratch file."""
+
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.file = ScratchFile(folder)
         self.queue = Queue(self.file)
