@@ -76,10 +76,10 @@ def compile_libraries(source: Path, site: Path) -> None:
                 print(f"Skipping {name}: the C compiler {command[0]} is missing, or failed.", flush=True)
 
 
-def main() -> int:
-    sys.dont_write_bytecode = True
+def install(root: Path, site: Path) -> str:
+    """Lay a checkout's packages out in a folder. Returns the PYTHONPATH that finds them first."""
     projects, missing = {}, dict[str, None]()
-    for source in [ROOT, *sorted(ROOT.glob("plugins/*")), ROOT / "model_zoo"]:
+    for source in [root, *sorted(root.glob("plugins/*")), root / "model_zoo"]:
         project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
         faults = [fault for each in project["dependencies"] if not each.startswith("zcore") and (fault := unmet(each))]
         if faults and project["name"] in OPTIONAL:
@@ -92,13 +92,17 @@ def main() -> int:
             f"zcore cannot run with {sys.executable}: {'; '.join(missing)}. Install what is missing there, or put "
             "its wheel on PYTHONPATH if it is pure Python."
         )
+    for source, project in projects.items():
+        lay_out(source, project, site)
+        if (source / "setup.py").exists():
+            compile_libraries(source, site)
+    return os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+
+
+def main() -> int:
+    sys.dont_write_bytecode = True
     with tempfile.TemporaryDirectory(prefix="zcore-site-") as site:
-        for source, project in projects.items():
-            lay_out(source, project, Path(site))
-            if (source / "setup.py").exists():
-                compile_libraries(source, Path(site))
-        path = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+        environment = os.environ | {"PYTHONPATH": install(ROOT, Path(site)), "PYTHONDONTWRITEBYTECODE": "1"}
         return subprocess.run([sys.executable, *sys.argv[1:]], env=environment).returncode
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import attrs
+import from_source
 import torch
 import torch.distributed as dist
 from process import disk_traffic, peak_resident, proportional_share
@@ -24,7 +25,7 @@ class Job:
     """A model and its settings, and the trainers that are compared on it."""
 
     trainers: str = "DDP FSDP2 DeepSpeed zcore"
-    """The last is the one that the others are compared with."""
+    """The last is the one that the others are compared with. "zcore@FOLDER" is that of another checkout."""
     shape: str = "gpt2"
     stage: int = 3
     ranks: int = 2
@@ -78,9 +79,12 @@ class Ranks(contextlib.ExitStack):
         self._log, (reading, writing) = Path(folder, "log"), os.pipe()
         self._answers, log = self.enter_context(os.fdopen(reading)), self.enter_context(self._log.open("w"))
         self.callback(os.close, writing)
-        command = [sys.executable, __file__, self._trainer, json.dumps(attrs.asdict(job)), folder, str(writing)]
+        trainer, _, checkout = self._trainer.partition("@")
+        command = [sys.executable, __file__, trainer, json.dumps(attrs.asdict(job)), folder, str(writing)]
         common = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(job.ranks))
         common |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": folder}
+        if checkout:
+            common["PYTHONPATH"] = from_source.install(Path(checkout), Path(tempfile.mkdtemp(dir=folder)))
         options: Any = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "text": True, "pass_fds": [writing]}
         for rank in map(str, range(job.ranks)):
             environment = os.environ | common | {"RANK": rank, "LOCAL_RANK": rank}

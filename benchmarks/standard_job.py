@@ -117,7 +117,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[name for name in JOBS if name != "disk"])
-    parser.add_argument("--trainers", nargs="+", help="default: each job's own")
+    parser.add_argument("--trainers", nargs="+", help="default: each job's own. zcore@FOLDER runs another checkout.")
     parser.add_argument("--rounds", type=int, help="default: each job's own")
     parser.add_argument("--plot", type=Path, help="draw the standard job")
     options = parser.parse_args()

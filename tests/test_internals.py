@@ -79,7 +79,8 @@ def test_a_thread_is_found_in_its_collective_with_the_group_and_the_users_line(c
         group = dist.new_group() if own_group else None
         if rank == 1:
             dist.distributed_c10d._get_default_store().wait(["seen"])
-            return CALLS[call](group)
+            CALLS[call](group)
+            return
         seen = once_blocked(lambda thread: (place := frames.place_of(thread)).call == call and place)
         CALLS[call](group)
         assert seen == [(f"{__file__}:{CALLS[call].__code__.co_firstlineno}", call, group or dist.group.WORLD)]

@@ -56,7 +56,7 @@ def test_a_transform_can_keep_a_layer_in_fp32():
 
 def test_a_wrong_or_unequal_list_is_refused():
     def rank(rank):
-        with pytest.raises(zcore.ZcoreError, match='transforms "tied_embedding" is not installed.*"tied_embeddings"'):
+        with pytest.raises(zcore.ZcoreError, match=r'transforms "tied_embedding" is not installed.*"tied_embeddings"'):
             zcore.launch(transforms=["tied_embedding"])
         with pytest.raises(zcore.ZcoreError, match=r"which is not a zcore\.Transform"):
             zcore.launch(transforms=[nn.Tanh()])
