@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -150,6 +151,22 @@ def test_a_step_that_differs_between_ranks_is_refused(mistake, message):
         with pytest.raises(ZcoreError, match=message):
             optimizer.step()
         assert_close(model.state_dict(), stack().state_dict())
+
+    spawn(rank, 2)
+
+
+def test_rates_are_compared_by_value_whatever_their_types():
+    def rank(rank):
+        plain, (_, model, optimizer) = stack(), prepared()
+        reference = sgd(plain)
+        for rates in [(0, 0.0), (np.float64(0.1), 0.1), (torch.tensor(0.5), np.float32(0.5))]:
+            optimizer.param_groups[0]["lr"], reference.param_groups[0]["lr"] = rates[rank], float(rates[0])
+            train(model, optimizer)
+            train(plain, reference)
+        assert_close(model.state_dict(), plain.state_dict())
+        optimizer.param_groups[0]["lr"] = np.float32(0.5 + rank)
+        with pytest.raises(ZcoreError, match="on lr of group 0"):
+            train(model, optimizer)
 
     spawn(rank, 2)
 

@@ -227,7 +227,7 @@ class Coordinator:
             self._decide()
 
     def _judge(self, arrival: _Arrival, places: dict[int, RankStatus]) -> bool:
-        """Decide one wait. Returns whether threads should stand in for the absent."""
+        """Decide one wait. Returns whether deputy threads should act for the absent."""
         request, now = arrival.request, time.monotonic()
         stuck = [rank for rank, place in places.items() if place.waits_for(request.collectives, request.queued)]
         arrival.stuck_since = (arrival.stuck_since or now) if stuck else None

@@ -106,7 +106,7 @@ def operation(doing: str) -> Callable[[_F], _F]:
     return _guard(doing, Phase.OPERATION, within=Phase.FREE)
 
 
-def change(doing: str) -> Callable[[_F], _F]:
+def mutation(doing: str) -> Callable[[_F], _F]:
     """For what changes weights or gradients, or starts a pass."""
     return _guard(doing, Phase.BUSY, within=Phase.OPERATION)
 

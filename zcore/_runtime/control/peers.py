@@ -29,16 +29,19 @@ Facts = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 
 
 class Participant(Protocol):
-    """The part of a rank that has models. `Peers` holds it weakly, so that a dropped engine is collected."""
+    """The part of a rank that has models. `Peers` holds it weakly, so that a dropped engine is collected.
+
+    It is `Responder`.
+    """
 
     def describe(self, request: Request) -> None:
         """Fill in what every request says about this rank's state."""
 
     def attend(self, answer: Answer, passive: bool) -> None:
-        """Do this rank's part of a meeting, other than what it asked for itself. See `Request.passive`."""
+        """Do the work that an answer calls for: complete the gradients, or help with a pass. See `Request.passive`."""
 
-    def stand_in(self, overdue: list[int] | None) -> None:
-        """On behalf of a blocked main thread: issue what another rank finds overdue, or else settle gradients."""
+    def deputize(self, overdue: list[int] | None) -> None:
+        """For a blocked main thread, in a deputy: issue what another rank finds overdue, or else settle gradients."""
 
     def overdue(self) -> list[int] | None:
         """If this rank has long been waiting inside a pass: which pass, and how far it has come."""
@@ -59,7 +62,7 @@ class Peers:
         self.on_close: list[Callable[[], None]] = []
         """Called, the last first, once no rank needs this one."""
         self.lock = threading.RLock()
-        """Held for a meeting and the work that it starts, also by a thread that stands in for the training one."""
+        """Held for a meeting and the work that it starts, also by a deputy of the training thread."""
         self.number = 0
         """Of the last meeting of all ranks."""
         self.activity = 0
@@ -122,7 +125,7 @@ class Peers:
     def wait_for_queued(self) -> None:
         """Wait until all ranks have started the user's collectives that this one has queued: see the note on those.
 
-        Call it before taking the lock, so that a thread can stand in for this rank meanwhile.
+        Call it before taking the lock, so that a deputy thread can act for this rank meanwhile.
         """
         counts = self.collectives.queued()
         if counts == self.collectives.joined or self.size == 1 or self.health.failure or self.health.closed:
@@ -252,14 +255,14 @@ class Peers:
         return {"failure": self._coordinator.wait_for_queued(sender, tuple(request["counts"]))}, ()
 
     def _on_summon(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
-        def stand_in() -> None:
+        def deputize() -> None:
             if self.lock.acquire(blocking=False):
                 try:
                     with contextlib.suppress(ZcoreError):  # a fatal one is raised by the main thread's next call
-                        self._tell_participant(lambda participant: participant.stand_in(request.get("overdue")))
+                        self._tell_participant(lambda participant: participant.deputize(request.get("overdue")))
                 finally:
                     self.lock.release()
 
         if "collectives" not in request or self._status().waits_for(request["collectives"], ()):
-            engine_thread(self.device, stand_in).start()
+            engine_thread(self.device, deputize).start()
         return {}, ()

@@ -47,7 +47,7 @@ class SubgroupMeetings:
                 raise peers.health.give_up(f"timeout={peers.timeout:g} s has passed, and {story}. {advice}", subject)
             for place in places.values():  # one on another route may be waiting for this rank's part of a gather
                 if place.progress and (participant := peers.participant()) is not None:
-                    participant.stand_in(list(place.progress))
+                    participant.deputize(list(place.progress))
         subjects = {rank: note[0] for rank, note in zip(ranks, notes, strict=True)}
         if len(set(subjects.values())) > 1:
             raise peers.health.give_up(

@@ -39,7 +39,7 @@ from zcore._runtime.model.sharder import Sharder
 from zcore._runtime.model.state_dict import StateDicts
 from zcore._runtime.optimizer.agreement import Overflow, StepAgreement
 from zcore._runtime.optimizer.binding import Binding
-from zcore._runtime.optimizer.divided import ShardSteps
+from zcore._runtime.optimizer.divided import JointUpdate
 from zcore._runtime.optimizer.elementwise import ElementwiseUpdater
 from zcore._runtime.optimizer.kinds import Update
 from zcore._runtime.optimizer.members import Members
@@ -99,7 +99,12 @@ def build_engine(
     travel_dtype, divisor = DTYPES[settings.reduce_dtype], lambda: peers.size * loss_scale.value
     reduction = Reduction(inventory, stores, residency, served, sharding, pool, device, travel_dtype, divisor)
     transferring = functools.partial(health.joint_work, transient=True)
-    transport = Transport(gathers.start, reduction.start_reduce, reduction.deliver, transferring)
+    transport = Transport(
+        start_gather=gathers.start,
+        start_reduce=reduction.start_reduce,
+        deliver=reduction.deliver,
+        joint_work=transferring,
+    )
     history = History(inventory, stage)
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)
     sync = Sync(peers, passes, residency, publication)
@@ -135,14 +140,14 @@ def build_engine(
     # Optimizers
     overflow = Overflow(sync, loss_scale)
     agreement = StepAgreement(sync, passes, history, residency, editor, stores, gradients, handed_out, placer, overflow)
-    steps = ShardSteps(gate, sync, agreement, publication, editor, may_fail_alone=bool(tiers.added))
+    joint = JointUpdate(gate, sync, agreement, publication, editor, may_fail_alone=bool(tiers.added))
 
     def elementwise(members: Members) -> Updater:
-        return ElementwiseUpdater(members, steps, plugins.offload, inventory, tiers, stores, meshes, residency)
+        return ElementwiseUpdater(members, joint, plugins.offload, inventory, tiers, stores, meshes, residency)
 
     def per_tensor(members: Members) -> Updater:
         owners = Owners(members.name, served, plugins.checkpoints.codec(members.optimizer))
-        return PerTensorUpdater(members, steps, owners, tiers, may_evict=watched)
+        return PerTensorUpdater(members, joint, owners, tiers, may_evict=watched)
 
     def whole(members: Members) -> Updater:
         return WholeUpdater(members, gate, sync, agreement, passes, stores, meshes, gradients)

@@ -12,7 +12,7 @@ import torch
 
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.limits import LIMITS
-from zcore._runtime.control.gate import Gate, access, change
+from zcore._runtime.control.gate import Gate, access, mutation
 from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.units import Inventory, Unit, unit_of
 from zcore._torch.autograd import current_node, next_node_number, node_number
@@ -116,7 +116,7 @@ class Residency:
                 self._evict(residence)
         return len(self._window) < before
 
-    @change("engine.gathered")
+    @mutation("engine.gathered")
     def pin(self, units: Sequence[Unit]) -> None:
         for unit in units:
             unit.pins += 1

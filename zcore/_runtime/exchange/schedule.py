@@ -52,7 +52,7 @@ def entries_from(lists: Iterable[Sequence[int]]) -> list[Entry]:
 
 
 class Transport(NamedTuple):
-    """What a pass does its work with."""
+    """What a pass does its work with: methods of `Gathers` and of `Reduction`."""
 
     start_gather: Callable[[Sequence[UnitStore]], Gathered]
     start_reduce: Callable[[Sequence[Weight]], Wait]
@@ -62,7 +62,10 @@ class Transport(NamedTuple):
 
 
 def _in_order_of_issue(schedule: Sequence[Entry], units: Sequence[Unit]) -> list[Entry]:
-    """Move each gather up to where the one before it is used, which is all there is to prefetching."""
+    """Move each gather up to where the one before it is used, which is all there is to prefetching.
+
+    With G for a gather and R for a reduction, `G1 R1 G2 R2` becomes `G1 G2 R1 R2`.
+    """
     prefetched: deque[list[Entry]] = deque(
         [entry] if units[entry.unit].placement.prefetch else [] for entry in schedule if isinstance(entry, Gather)
     )

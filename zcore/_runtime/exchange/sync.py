@@ -1,4 +1,4 @@
-"""The meetings that need every rank. The layers above hold theirs through this, and never through `Peers`.
+"""The meetings that need every rank. Later layers hold theirs through this, and never through `Peers`.
 
 A rank that went to such a meeting with a pass still open would leave the others waiting in that pass's collectives. So
 each method here ends the open pass first, and no other code has to remember to.
@@ -67,10 +67,11 @@ class Sync:
             self._publication.publish(self._peers.number)
 
     def meet_about_gradients(self, is_needed: Callable[[], bool]) -> None:
+        """The answer runs `Responder.attend`, which completes the gradients with `Gradients.collect`."""
         self._passes.end()
         self._peers.wait_for_queued()
         with self._peers.lock:
-            if is_needed():  # a thread may just have stood in for this one
+            if is_needed():  # a deputy thread may just have done it
                 self._peers.meet(Request(kind=Kind.GRADIENTS, subject="the gradients"))
 
     def abandon(self, subject: str, error: BaseException) -> NoReturn:

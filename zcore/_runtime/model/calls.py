@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from zcore._kernel.settings import AUTOCAST, Settings
-from zcore._runtime.control.gate import Gate, access, change
+from zcore._runtime.control.gate import Gate, access, mutation
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.model.graph_hooks import GraphHooks
 from zcore._runtime.model.mixed_dtypes import explain_mixed_dtypes
@@ -55,7 +55,7 @@ class ForwardPass:
         passes = self.passes
         return passes.in_forward and passes.leads() and self.outermost is not call and is_running(passes.caller)
 
-    @change("a forward pass")
+    @mutation("a forward pass")
     def begin(self, call: "ModuleCalls", caller: FrameType) -> bool:
         """Returns False if this thread is a bystander."""
         leads = self.passes.take_the_lead(wanted=torch.is_grad_enabled())

@@ -67,7 +67,7 @@ class _ForwardGraph:
         return _weight(parameter).unit.allocator(self._pool)(parameter.numel(), dtype, parameter.device)
 
     def add_rows(self, parameter: torch.Tensor, rows: torch.Tensor) -> None:
-        self._gradients.arrive_as_rows(_weight(parameter), rows)
+        self._gradients.add_rows(_weight(parameter), rows)
 
 
 def _weight(parameter: torch.Tensor) -> Weight:

@@ -48,8 +48,10 @@ class Preparer:
             groups = self._survey(model)
         members = [member for group in groups for member in group]
         buffers = {} if model in self._models else dict(model.named_buffers())
-        # A watcher may move one rank's shards alone, and a budget would be charged for the other ranks' pages.
-        counting = sync.agree("prepare", _facts(groups, buffers), SAME_MODEL, value=self._placer.counts_memory or None)
+        budgets = sync.agree("prepare", _facts(groups, buffers), SAME_MODEL, value=self._placer.counts_memory or None)
+        # CPU ranks on one machine may keep their shards in memory that they share. But not if any of them counts its
+        # memory: a watcher may move one rank's shards alone, and a budget would be charged for the others' pages.
+        may_share = not budgets
         with sync.change("prepare"):
             for group in groups:
                 sharder.connect(group[0].mesh)  # communicators take memory, which the placement must not count as free
@@ -58,7 +60,7 @@ class Preparer:
         placements = self._placer.place(infos, incoming=sum(_host_bytes(member.parameter) for member in members))
         for group, info, placement in zip(groups, infos, placements, strict=True):
             with sync.change("prepare"):
-                sharder.add_unit(group, info, placement, states, may_share=not counting)
+                sharder.add_unit(group, info, placement, states, may_share=may_share)
         with sync.change("prepare"):
             unfilled = sharder.move_buffers(model, list(buffers.values()))
 

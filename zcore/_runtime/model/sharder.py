@@ -100,7 +100,7 @@ class Sharder:
             self._stores.ensure_master(weight, shard)
         store.mark(Contents.UNFILLED if parameter.is_meta else Contents.VALUES)
         if not isinstance(parameter, PagedTensor):
-            ShardedParam(parameter).release()
+            ShardedParam(parameter).release()  # frees the whole tensor's memory
         page(parameter, store.exact if member.shows_master else store, self.backing)
         vars(parameter)["_zcore_weight"] = weight
         if parameter.is_floating_point() or parameter.is_complex():

@@ -1,6 +1,7 @@
 """What the ranks settle before any optimizer's update: the gradients, the placement, and whether to skip the step."""
 
 import contextlib
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -102,17 +103,19 @@ class StepAgreement:
 
 def _option_facts(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {
-        f"{key} of group {index}": repr(numbers)
+        f"{key} of group {index}": repr(comparable)
         for index, group in enumerate(optimizer.param_groups)
         for key, value in group.items()
-        if key != "params" and (numbers := _numbers(value)) is not None
+        if key != "params" and (comparable := _comparable(value)) is not None
     }
 
 
-def _numbers(option: object) -> object:
-    """An option as numbers that ranks can compare, if that takes no wait for the device."""
+def _comparable(option: object) -> object:
+    """An option as numbers that print alike when they are equal. None if it has none, or they are on the device."""
     if isinstance(option, torch.Tensor):
-        return option.item() if option.is_cpu and option.numel() == 1 else None
+        return _comparable(option.item()) if option.is_cpu and option.numel() == 1 else None
     if isinstance(option, tuple | list):
-        return list(map(_numbers, option))
-    return option if isinstance(option, int | float) else None
+        return list(map(_comparable, option))
+    if not isinstance(option, numbers.Real):
+        return None
+    return int(float(option)) if float(option).is_integer() else float(option)

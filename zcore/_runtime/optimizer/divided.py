@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from zcore._kernel.checkpoints import StoredTensor
-from zcore._runtime.control.gate import Gate, change, operation
+from zcore._runtime.control.gate import Gate, mutation, operation
 from zcore._runtime.exchange.edits import Edit, ShardEditor
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.sync import Sync
@@ -27,7 +27,7 @@ Apply = Callable[[Edit], None]
 
 
 @attrs.define(eq=False)
-class ShardSteps:
+class JointUpdate:
     """Runs an update between the meeting before it and the gathers after it."""
 
     _gate: Gate
@@ -39,7 +39,7 @@ class ShardSteps:
     """Whether there is a tier, such as a disk, that may fail on one rank only."""
 
     @operation("optimizer.step()")
-    @change("optimizer.step()")
+    @mutation("optimizer.step()")
     def run(self, members: Members, plan: Callable[[Sequence[Member]], Apply]) -> None:
         with scaler_report(members.optimizer) as report, self._agreement.meeting(members, report) as stepping:
             apply = plan(stepping) if stepping else None
@@ -61,9 +61,9 @@ class _Unread:
 class DividedUpdater(Updater):
     """The optimizer's own code runs on stand-ins. The public methods below `load` are `zcore.DividedOptimizer`'s."""
 
-    def __init__(self, members: Members, steps: ShardSteps) -> None:
+    def __init__(self, members: Members, joint: JointUpdate) -> None:
         super().__init__(members)
-        self._steps = steps
+        self._joint = joint
 
     @abc.abstractmethod
     def _plan(self, partial: PartialSteps, stepping: Sequence[Member]) -> Apply:
@@ -81,7 +81,7 @@ class DividedUpdater(Updater):
         with torch.enable_grad():
             loss = None if call.closure is None else call.closure()
         args = (None, *call.args) if call.closure and call.args else call.args
-        self._steps.run(
+        self._joint.run(
             self._members, lambda stepping: self._plan(PartialSteps(self._optimizer, args, call.kwargs), stepping)
         )
         return loss

@@ -14,7 +14,7 @@ from zcore._kernel.offload import OffloadStrategy, ShardUpdate
 from zcore._kernel.tiers import Slot, Tier
 from zcore._runtime.exchange.edits import Edit
 from zcore._runtime.exchange.residency import Residency
-from zcore._runtime.optimizer.divided import Apply, DividedUpdater, ShardSteps
+from zcore._runtime.optimizer.divided import Apply, DividedUpdater, JointUpdate
 from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.shard_step import ShardStep
 from zcore._runtime.optimizer.snapshots import snapshot
@@ -36,7 +36,7 @@ class ElementwiseUpdater(DividedUpdater):
     def __init__(
         self,
         members: Members,
-        steps: ShardSteps,
+        joint: JointUpdate,
         offload: OffloadStrategy,
         inventory: Inventory,
         tiers: Tiers,
@@ -44,7 +44,7 @@ class ElementwiseUpdater(DividedUpdater):
         meshes: Meshes,
         residency: Residency,
     ) -> None:
-        super().__init__(members, steps)
+        super().__init__(members, joint)
         self._offload, self._inventory, self._tiers = offload, inventory, tiers
         self._stores, self._meshes, self._residency = stores, meshes, residency
 

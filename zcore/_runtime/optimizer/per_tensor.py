@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from zcore._kernel.checkpoints import StoredTensor
 from zcore._runtime.exchange.edits import Edit
-from zcore._runtime.optimizer.divided import Apply, DividedUpdater, ShardSteps
+from zcore._runtime.optimizer.divided import Apply, DividedUpdater, JointUpdate
 from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.owners import Owners
 from zcore._runtime.optimizer.stand_ins import PartialSteps, stand_in
@@ -26,8 +26,8 @@ from zcore._torch.layout import Layout
 class PerTensorUpdater(DividedUpdater):
     """State that belongs in an added tier, or may be evicted, is *parked* there between its uses."""
 
-    def __init__(self, members: Members, steps: ShardSteps, owners: Owners, tiers: Tiers, may_evict: bool) -> None:
-        super().__init__(members, steps)
+    def __init__(self, members: Members, joint: JointUpdate, owners: Owners, tiers: Tiers, may_evict: bool) -> None:
+        super().__init__(members, joint)
         self._owners, self._tiers, self._may_evict = owners, tiers, may_evict
 
     def divide(self, members: Sequence[Member]) -> None:

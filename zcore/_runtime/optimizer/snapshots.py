@@ -25,9 +25,12 @@ def snapshot(state: Any, optimizer: torch.optim.Optimizer, copy_tensor: Callable
             return rebuilt_on_host(value, copy_tensor)
         if isinstance(value, torch.Tensor):
             return copy_tensor(value)
+        known = len(memo)
         try:
             return copy.deepcopy(value, memo)
-        except (TypeError, RuntimeError):  # such as a lock, which is no state
+        except Exception:  # such as a lock. Plain PyTorch copies no object, so it would not have failed.
+            while len(memo) > known:
+                memo.popitem()  # copies that are half made
             return value
 
     return tree_map_only(object, copied, state)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zcore._kernel.errors import ZcoreError
-from zcore._runtime.control.gate import Gate, access, change, operation
+from zcore._runtime.control.gate import Gate, access, mutation, operation
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import is_interrupt
@@ -96,7 +96,7 @@ class WholeUpdater(Updater):
         return [weight for weight in weights if weight.parameter.dtype != weight.exact_dtype]
 
     @operation("optimizer.step()")
-    @change("optimizer.step()")
+    @mutation("optimizer.step()")
     def _begin(self) -> list[Member] | None:
         with self._agreement.meeting(self._members) as stepping:
             for member in self._members.all() if stepping is not None else ():

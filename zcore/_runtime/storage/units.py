@@ -74,6 +74,7 @@ class WeightStore(UnitStore):
 
     @property
     def part(self) -> UnitStore:
+        """What this rank gathers. That is the store itself, unless a topology gives the rank a slice, as of experts."""
         return self._part or self
 
     @property
@@ -111,7 +112,7 @@ class MasterStore(Store):
 
 
 class Weight:
-    """A prepared parameter.
+    """A prepared parameter. Unlike a tensor's, its `data` and `grad` are stores.
 
     Its gradient passes through three fields. It is `unreduced` while it is whole and this rank's alone. It is `pending`
     once some of it has been reduced. It is `grad` once the ranks have met and know that no more is on its way.

@@ -15,7 +15,7 @@ Keywords = dict[str, Any]
 
 
 class Backing(Protocol):
-    """Every paged tensor holds its engine's, which keeps that engine working."""
+    """Every paged tensor holds its engine's, which keeps that engine working. It is `EngineBacking`."""
 
     @property
     def is_lossy(self) -> bool:
@@ -30,7 +30,7 @@ class Backing(Protocol):
     def read(self, source: Source, /) -> torch.Tensor:
         """Page a source in. The result is its resident memory, flat, and is only to be read."""
 
-    def expose(self, source: Source, /) -> None:
+    def expose_address(self, source: Source, /) -> None:
         """Likewise, for code that will read the memory without going through an operator."""
 
     def exact_copy(self, store: Store, device: torch.device | None = None, /) -> torch.Tensor:
@@ -44,7 +44,7 @@ class Backing(Protocol):
     def assign_data(self, tensor: Any, value: torch.Tensor, /) -> None:
         """`tensor.data = value`."""
 
-    def gradient(self, weight: Weight, /) -> torch.Tensor | None:
+    def read_gradient(self, weight: Weight, /) -> torch.Tensor | None:
         """`parameter.grad`."""
 
     def assign_gradient(self, weight: Weight, value: torch.Tensor | None, /) -> None:

@@ -53,7 +53,7 @@ class PagedTensor(PlainToUsers):
         weight = self._zcore_weight
         if weight is None:
             return _get_grad(self)
-        return self._zcore_backing.gradient(weight)
+        return self._zcore_backing.read_gradient(weight)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -76,7 +76,7 @@ class PagedTensor(PlainToUsers):
         return Unpage.apply(self)
 
     def data_ptr(self) -> int:
-        self._zcore_backing.expose(self._zcore_source)
+        self._zcore_backing.expose_address(self._zcore_source)
         return super().data_ptr()
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -4,7 +4,7 @@ import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._runtime.control.gate import Gate, change
+from zcore._runtime.control.gate import Gate, mutation
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.sync import SAME_WRITES, Sync
 from zcore._runtime.storage.factory import StoreFactory, with_low_bits
@@ -51,7 +51,7 @@ class Assignments:
         else:
             raise ZcoreError("Only a parameter's .data can be replaced, not that of a view of it. Use copy_().")
 
-    @change("an assignment to a gradient")
+    @mutation("an assignment to a gradient")
     def assign_gradient(self, weight: Weight, value: torch.Tensor | None) -> None:
         self._assign_gradient(weight, value)
 
@@ -80,7 +80,7 @@ class Assignments:
             weight.grad = self._stores.enrol(self._stores.pending_gradient(weight, self._meshes.cut(flat, data.mesh)))
             weight.grad_tensor, weight.spoiled = None, False
 
-    @change("an assignment to .data")
+    @mutation("an assignment to .data")
     def _assign_weight(self, weight: Weight, value: torch.Tensor, shows_master: bool) -> None:
         old, given, subject = weight.data, whole_store(value), f"an assignment to {weight.name}.data"
         old.shard.open()

@@ -31,13 +31,13 @@ class EngineBacking:
         self.is_lossy = pager.is_lossy
         self.in_pass = passes.running
         self.read = pager.read
-        self.expose = pager.expose_address
+        self.expose_address = pager.expose_address
         self.exact_copy = pager.exact_copy
         self.write = writer.write
         self.assign_data = assignments.assign_data
-        self.gradient = gradients.look
+        self.read_gradient = gradients.read_gradient
         self.assign_gradient = assignments.assign_gradient
-        self.add_gradient = gradients.arrive
+        self.add_gradient = gradients.add_gradient
         self.warn_once = warnings.once
 
     @property

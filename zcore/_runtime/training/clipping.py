@@ -7,7 +7,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from zcore._runtime.control.gate import Gate, change
+from zcore._runtime.control.gate import Gate, mutation
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.meshes import Meshes
@@ -27,7 +27,7 @@ class Clipper:
     _meshes: Meshes
     _device: torch.device
 
-    @change("clip_grad_norm_")
+    @mutation("clip_grad_norm_")
     def clip(self, weights: Sequence[Weight], max_norm: float, norm_type: float) -> torch.Tensor:
         self._gradients.settle()
         require_unspoiled(weights)

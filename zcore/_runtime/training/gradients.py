@@ -4,6 +4,8 @@ Note: settling
 Backward leaves a gradient in pieces: some of it reduced, some of it still whole on the ranks that computed it. The
 ranks may also have run different numbers of backwards. So the first use of any gradient *settles* them all: it holds a
 meeting, which waits until every rank has finished its backwards, and then completes the sums in the shards.
+`settle` asks for the meeting, and its answer runs `collect`. They are apart because a rank may have to collect when
+only another rank has asked.
 """
 
 import zlib
@@ -14,7 +16,7 @@ import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._runtime.control.gate import Gate, access, change
+from zcore._runtime.control.gate import Gate, access, mutation
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.reduction import Reduction
@@ -67,8 +69,8 @@ class Gradients:
     _seen_missing: set[Weight] | None = attrs.field(default=None, init=False)
     """Those that were read as None or zeros since this rank last asked the others."""
 
-    @change("a backward pass")
-    def arrive(self, weight: Weight, gradient: torch.Tensor) -> None:
+    @mutation("a backward pass")
+    def add_gradient(self, weight: Weight, gradient: torch.Tensor) -> None:
         peers = self._peers
         peers.health.check()
         self._loss_scale.require_scaled_backward()
@@ -89,8 +91,8 @@ class Gradients:
             with peers.lock, peers.health.joint_work("the gradients", transient=True):
                 self._reduction.take_deliveries()
 
-    @change("a backward pass")
-    def arrive_as_rows(self, weight: Weight, rows: torch.Tensor) -> None:
+    @mutation("a backward pass")
+    def add_rows(self, weight: Weight, rows: torch.Tensor) -> None:
         """A sparse term, ahead of the dense one."""
         self._loss_scale.require_scaled_backward()
         self._reduction.hold_rows(weight, rows.to(weight.exact_dtype))
@@ -113,7 +115,10 @@ class Gradients:
             self._sync.meet_about_gradients(lambda: self._reduction.unsettled)
 
     def collect(self, touched: str, anyone_holds: bool, only_copying: bool) -> None:
-        """Do this rank's part of settling. A thread that stands in is `only_copying`: see the note on that."""
+        """Do this rank's part of settling. `Responder.attend` calls it, with the answer of the meeting.
+
+        A deputy thread is `only_copying`: a kernel's launch could wait for the collective that blocks its rank.
+        """
         weights = self._reduction.collect(touched, anyone_holds)
         self._any_since_step |= bool(weights)
         for weight in weights if self._loss_scale.enabled else ():
@@ -126,7 +131,7 @@ class Gradients:
             weight.grad_tensor = paged_beside(weight, weight.grad)
         return weight.grad_tensor
 
-    def look(self, weight: Weight) -> torch.Tensor | None:
+    def read_gradient(self, weight: Weight) -> torch.Tensor | None:
         """`parameter.grad`.
 
         A rank with no batch has no gradient of its own to settle, so it must ask whether the others have any. It asks

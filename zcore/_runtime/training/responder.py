@@ -1,4 +1,4 @@
-"""This rank's part in meetings that it did not ask for, or that a thread attends in its place."""
+"""What this rank does with the answer of a meeting, whether it asked for that meeting or another rank did."""
 
 import contextlib
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ class Responder:
         elif answer.verdict == Verdict.HELP:
             self._passes.help_with(answer.value)
 
-    def stand_in(self, overdue: list[int] | None) -> None:
+    def deputize(self, overdue: list[int] | None) -> None:
         """It does not pass the gate, which the blocked thread may hold."""
         if overdue is not None:
             self._passes.catch_up(*overdue)

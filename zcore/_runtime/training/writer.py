@@ -14,7 +14,7 @@ import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._runtime.control.gate import Gate, change
+from zcore._runtime.control.gate import Gate, mutation
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.residency import Residency
@@ -55,7 +55,7 @@ class Writer:
     _drafted: Store | None = attrs.field(default=None, init=False)
     """There, the one store whose draft is open."""
 
-    @change("a write to a sharded tensor")
+    @mutation("a write to a sharded tensor")
     def write(
         self, targets: list[torch.Tensor], op: Operator, run: Callable[..., Any], args: Arguments, kwargs: Keywords
     ) -> Any:
