@@ -178,7 +178,7 @@ def test_the_guides_transform():
     def rank():
         model = model_zoo["simple_net"].model_fn()
         zcore.launch(transforms=[guide()["FreezeEmbeddings"]()]).prepare(model)
-        model(model_zoo["simple_net"].data_fn()).sum().backward()
+        model(**model_zoo["simple_net"].data_fn()).sum().backward()
         return [name for name, parameter in model.named_parameters() if parameter.grad is None]
 
     assert spawn(rank, 2) == [["embedding.weight"]] * 2

@@ -211,6 +211,11 @@ def test_an_interrupted_step_is_whole_or_not_taken_or_stops_the_engine(kind):
 
 @pytest.mark.parametrize("stage", [3, 1])
 def test_two_ranks_both_go_on_rightly_or_both_say_that_they_have_stopped(stage):
+    def step_anew(model, optimizer):
+        optimizer.zero_grad()
+        backward(model, 2)
+        optimizer.step()
+
     def trial(rank, line):
         engine, model, optimizer = prepared(optimizer=adam, stage=stage, unit_size=0, timeout=20)
         backward(model, 0)
@@ -221,9 +226,12 @@ def test_two_ranks_both_go_on_rightly_or_both_say_that_they_have_stopped(stage):
             return int(total)
         try:
             where = interrupted(line if rank == line % 2 else None, lambda: backward(model, 1))
-            optimizer.zero_grad()
-            backward(model, 2)
-            optimizer.step()
+            try:
+                step_anew(model, optimizer)
+            except ZcoreError as error:  # one rank made no backward, so the other cleared gradients alone
+                if "which gradients there are" not in str(error):
+                    raise
+                step_anew(model, optimizer)
             state = model.state_dict()
         except ZcoreError as error:
             assert re.search("KeyboardInterrupt|has died", str(error))  # the other may have closed already
