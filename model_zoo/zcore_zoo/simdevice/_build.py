@@ -65,8 +65,8 @@ def _sources(pattern: str) -> list[Path]:
 
 def _flags() -> list[str]:
     abi = int(torch.compiled_with_cxx11_abi())
-    # The time goes into torch's own kernels, so optimising would only slow the build.
-    return ["-std=c++20", "-O0", "-shared", "-fPIC", "-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"]
+    # Unoptimised, a small operator takes six times as long. The build's time goes into parsing torch's headers.
+    return ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"]
 
 
 def _fingerprint() -> str:
