@@ -9,20 +9,20 @@ NATIVE := $(wildcard plugins/*/setup.py plugins/*/csrc/*)
 # One rank for each accelerator, or else two on the CPU.
 DEMO_RANKS := import torch; print(torch.accelerator.device_count() if torch.accelerator.is_available() else 2)
 
-.PHONY: demo test test-install test-examples test-all lint gpu-check bench bench-disk wheels
+.PHONY: demo test test-slow test-install test-all lint gpu-check bench bench-disk wheels
 
 demo: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node "$$($(BIN)/python -c "$(DEMO_RANKS)")" \
 		examples/finetune.py
 
 test: .venv/ready
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "not install and not example"
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not install"
 
 test-install: .venv/ready
 	$(PYTEST) -m install
 
-test-examples: .venv/ready
-	$(PYTEST) -m example
+test-slow: .venv/ready
+	$(PYTEST) -m slow
 
 test-all: .venv/ready
 	$(PYTEST) --zcore-all

@@ -1,7 +1,9 @@
-"""Seeds every test, and lets a plugin's tests run where no other plugin is installed."""
+"""Seeds every test, thins the long ones, and lets a plugin's tests run where no other plugin is installed."""
 
+import collections
 import functools
 import importlib.metadata
+import random
 import runpy
 import sys
 from pathlib import Path
@@ -43,6 +45,24 @@ def plugins_found_once():
 def seeded():
     """torch starts from a random seed, and a failure must be one that can be repeated."""
     torch.default_generator.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
+def pytest_collection_modifyitems(config, items):
+    """Apply `sample` and the `keep` of `slow`. Both count a test's cases in one seeded order, from its first."""
+    by_test, dropped = collections.defaultdict(list), set()
+    for item in items:
+        by_test[item.nodeid.partition("[")[0]].append(item)
+    wants_all = config.getoption("--zcore-all", False) or config.getoption("keyword")
+    for first, *others in by_test.values():
+        cases = [first, *random.Random(0).sample(others, len(others))]
+        if (sample := first.get_closest_marker("sample")) and not wants_all:
+            dropped.update(cases[sample.args[0] :])
+        if slow := first.get_closest_marker("slow"):
+            for case in cases[: slow.kwargs.get("keep", 0)]:
+                case.own_markers = [marker for marker in case.own_markers if marker.name != "slow"]
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

@@ -106,6 +106,7 @@ STOPS = {
 }
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("stop", STOPS)
 def test_one_rank_may_read_gradients_wherever_the_other_stops_for_its_collective(stop, stage):
@@ -141,6 +142,7 @@ def test_one_rank_may_evaluate_while_the_other_runs_on_past_a_collective(loner):
     spawn_on_strict_sim(rank, 2, timeout=60)
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_starts_a_collective_is_named():
     def rank(rank):
         _, model, _ = prepared(timeout=2)
@@ -154,6 +156,7 @@ def test_a_rank_that_never_starts_a_collective_is_named():
     spawn_on_strict_sim(rank, 2, timeout=60)
 
 
+@pytest.mark.slow
 def test_a_collective_that_one_rank_queues_before_a_step_is_an_error_and_not_a_deadlock():
     def rank(rank):
         engine, model, _ = prepared()
@@ -240,6 +243,8 @@ raise ValueError("bad batch")
 """
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("unfinished", ["the engine's", "its own"])
 def test_a_rank_that_fails_exits_though_its_collectives_are_unfinished(unfinished, tmp_path):
     """The other rank is busy for ten minutes, and torchrun ends it only once this one has gone."""
@@ -344,6 +349,7 @@ def test_a_counter_on_the_device_advances_while_the_state_is_on_the_host():
     assert spawn_on_strict_sim(rank, 2) == [3, 3]
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     "settings",
     [{"offload": "host"}, {"offload": "nvme"}, {"placement": {"name": "static", "optimizer": 0.5}, "unit_size": 0}],

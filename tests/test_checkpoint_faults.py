@@ -172,6 +172,7 @@ def test_a_disk_that_fills_on_one_rank_leaves_the_last_checkpoint_and_the_engine
     assert len(os.listdir(tmp_path)) == 2
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("first", [True, False], ids=["the first save", "a later one"])
 def test_a_kill_before_any_change_to_the_files_leaves_the_old_checkpoint_or_the_new(first, tmp_path):
     path, outcomes = tmp_path / "run", []

@@ -26,6 +26,7 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     ("optimizer", "settings"),
     [
@@ -52,6 +53,7 @@ def test_a_resumed_run_goes_on_bit_for_bit(optimizer, settings, tmp_path):
     (spawn_on_sim if "device" in settings else spawn)(rank, 3)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "whole"])
 def test_it_trains_on_with_any_ranks_and_settings(optimizer, tmp_path):
     def leg(number, settings):

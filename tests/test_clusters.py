@@ -52,15 +52,18 @@ def under_srun(rank, size=2):
     return job | {"SLURM_PROCID": rank, "SLURM_LOCALID": 0, "SLURM_STEP_NODELIST": "127.0.0.[1-2,7],other"}
 
 
+@pytest.mark.slow
 def test_the_tasks_of_srun_train_together():
     assert outputs_of([under_srun(0), under_srun(1)]) == TOGETHER
 
 
+@pytest.mark.slow
 def test_the_tasks_of_a_pmi_launcher_train_together_if_they_are_told_where_to_meet():
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PMI_SIZE": 2}
     assert outputs_of([meeting | {"PMI_RANK": rank} for rank in range(2)]) == TOGETHER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["mpirun.openmpi", "mpirun.mpich"])
 def test_the_tasks_of_a_real_mpirun_train_together(launcher):
     if not shutil.which(launcher):
@@ -74,6 +77,7 @@ def test_the_tasks_of_a_real_mpirun_train_together(launcher):
     assert sorted(done.stdout.splitlines()) == TOGETHER
 
 
+@pytest.mark.slow
 def test_one_process_inside_an_allocation_is_one_process():
     batch_script = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_JOB_NODELIST": "127.0.0.[1-2]"}
     told_to_be_alone = under_srun(3, size=4) | {"RANK": 0, "WORLD_SIZE": 1}
@@ -81,6 +85,7 @@ def test_one_process_inside_an_allocation_is_one_process():
     assert outputs_of([batch_script, under_srun(0, size=1), told_to_be_alone, under_mpiruns_daemon]) == ALONE * 4
 
 
+@pytest.mark.slow
 def test_what_an_interactive_shell_starts_is_one_process_unless_it_is_another_srun():
     ours, terminal = pty.openpty()
     with open(ours), open(terminal) as typed, subprocess.Popen(["sleep", "120"], stdin=typed) as shell:

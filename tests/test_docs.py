@@ -31,12 +31,13 @@ def guide():
     return names
 
 
+@pytest.mark.slow
 def test_the_readmes_loop_runs(tmp_path):
     (tmp_path / "train.py").write_text(python_blocks("README.md")[0])
     assert "loss" in run(torchrun("train.py"), cwd=tmp_path).stdout
 
 
-@pytest.mark.example
+@pytest.mark.slow
 def test_the_tutorials_three_runs_print_the_same_falling_losses(tmp_path):
     def losses(command):
         return [float(loss) for loss in re.findall(r"loss (\S+)", run(command, cwd=tmp_path).stdout)]
@@ -78,6 +79,7 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     spawn(rank, 1)
 
 
+@pytest.mark.slow
 def test_the_checkpoint_pages_code_and_command_run(tmp_path):
     run([sys.executable, "-c", python_blocks("docs/checkpoints.md")[0]], cwd=tmp_path)
     command = re.search(r"(?m)^zcore export .*", (ROOT / "docs/checkpoints.md").read_text())[0]
@@ -85,6 +87,7 @@ def test_the_checkpoint_pages_code_and_command_run(tmp_path):
     assert load_file(tmp_path / "out/model.safetensors")["weight"].dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_the_guides_package_gives_its_strategy_a_name(tmp_path):
     page, blocks = (ROOT / "docs/writing-a-plugin.md").read_text(), python_blocks("docs/writing-a-plugin.md")
     entries = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])["project"]["entry-points"]["zcore"]
@@ -139,6 +142,7 @@ def test_the_guides_sharding():
     spawn(lambda: compare("awkward_shapes", sharding=guide()["AllReduce"]()), 3)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_the_guides_placement(stage):
     def rank():
@@ -156,11 +160,14 @@ def test_the_guides_placement_keeps_its_share_off_the_device():
     assert spawn_on_sim(rank, 2) == [0.75 / 2] * 2
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["custom_simple_net", "rolled_back", "state_read_and_edited"])
 def test_the_guides_offload(name):
     spawn(lambda: compare(name, offload=guide()["FileOffload"]()), 2)
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("stage", [1, 3])
 def test_placement_may_put_everything_in_an_offloads_tier(stage):
     class AllInFiles(zcore.PlacementStrategy):

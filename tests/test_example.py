@@ -54,7 +54,7 @@ def fine_tuning(folder, settings, length):
     return [*options, "--steps", 20, "--batch", 2, "--length", length, "--no-dropout"]
 
 
-@pytest.mark.example
+@pytest.mark.slow
 def test_distilgpt2_on_two_ranks_follows_one_plain_process(text, tmp_path):
     (expected,) = spawn(lambda: list(plain_losses(text, steps=20, batch=2, length=32)), 1, timeout=600)
     done = run(torchrun(EXAMPLE, *fine_tuning(tmp_path, ROOT / "examples" / "zcore.toml", length=32)))
@@ -74,7 +74,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
-@pytest.mark.example
+@pytest.mark.slow
 def test_distilgpt2_in_bf16_on_devices_too_small_for_it_follows_plain_mixed_precision(text, tmp_path):
     """A rank's state is 82M parameters x 18 bytes / 2 ranks, or 737 MB. The devices themselves end at the budget."""
     budget, settings = 600 * 10**6, tmp_path / "zcore.toml"
@@ -89,7 +89,7 @@ def test_distilgpt2_in_bf16_on_devices_too_small_for_it_follows_plain_mixed_prec
     assert losses == pytest.approx(expected, rel=2**-6)  # four roundings of bf16
 
 
-@pytest.mark.example
+@pytest.mark.slow
 def test_the_default_job_writes_words_of_its_text():
     sample = run(torchrun(EXAMPLE)).stdout.partition("A sample:")[2]
     words = re.findall(r"[A-Za-z]+", sample)[8:]  # after the prompt
@@ -98,7 +98,7 @@ def test_the_default_job_writes_words_of_its_text():
     assert len(recognised) > max(0.8 * len(words), 30) and len(set(recognised)) > 10, sample
 
 
-@pytest.mark.example
+@pytest.mark.slow
 def test_with_no_settings_adam_is_native_and_a_models_weights_are_sharded_as_they_are_read(text):
     def rank():
         example = runpy.run_path(str(EXAMPLE))
@@ -109,6 +109,8 @@ def test_with_no_settings_adam_is_native_and_a_models_weights_are_sharded_as_the
     assert spawn(rank, 2) == [("HostOffload", pytest.approx(1 / 2, abs=0.01))] * 2
 
 
+@pytest.mark.slow
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("devices", "ranks"), [(0, 2), (1, 1), (3, 3)])
 def test_the_demo_takes_one_rank_for_each_accelerator_or_two_on_the_cpu(devices, ranks, tmp_path):
     simdevice.build()

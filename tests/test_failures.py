@@ -92,6 +92,7 @@ def fail():
     raise ValueError("bad batch")
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("culprit", [0, 2])
 @pytest.mark.parametrize("when", [between_steps, in_forward, in_backward])
 def test_a_killed_rank_is_named_long_before_the_timeout(when, culprit, tmp_path):
@@ -99,6 +100,7 @@ def test_a_killed_rank_is_named_long_before_the_timeout(when, culprit, tmp_path)
         assert re.search(rf"waited for .+, but rank {culprit} has died", error), error
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("culprit", [0, 1])
 @pytest.mark.parametrize("when", [between_steps, in_forward, in_backward])
 def test_a_rank_that_raises_is_named_long_before_the_timeout(when, culprit, tmp_path):
@@ -106,6 +108,8 @@ def test_a_rank_that_raises_is_named_long_before_the_timeout(when, culprit, tmp_
         assert f"rank {culprit} has exited" in error and "waits for the step" in error, error
 
 
+@pytest.mark.slow
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("culprit", "misbehave"),
     [(1, between_steps(dawdle)), (0, in_forward(dawdle)), (2, between_steps(freeze)), (0, between_steps(freeze))],
@@ -172,6 +176,7 @@ def test_a_rank_that_never_launches_is_named(absent):
     spawn(rank, 2)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("others", ["barrier", "sleep", "close", "drop", "exit"])
 @pytest.mark.parametrize("loner", [0, 1])
 def test_one_rank_may_go_on_reading_whatever_the_others_do(loner, others):
@@ -225,6 +230,7 @@ def test_one_rank_may_read_a_gradient_while_the_other_waits_for_an_asynchronous_
     spawn(rank, 2)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("zeroed", [False, True])
 @pytest.mark.parametrize("clip", ["engine", "torch"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -307,18 +313,22 @@ def bare_ranks(script, mode):
             process.communicate()
 
 
+@pytest.mark.slow
 def test_under_torchrun_rank_0_may_work_on_while_the_other_exits(script):
     done = run(torchrun(script, "alone"), env={"PYTHONPATH": str(ROOT / "tests")})
     assert "evaluated 8 8" in done.stdout and "saved later 8" in done.stdout
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_an_uncaught_exception_reaches_the_other_rank(script):
     with bare_ranks(script, "raise") as ranks:
         assert "rank 1 raised ValueError('bad batch')" in ranks[0].communicate(timeout=60)[1]
         assert [process.wait(60) for process in ranks] == [1, 1]
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("interrupted", [(0, 1), (1,)])
 def test_ctrl_c_ends_every_rank(script, interrupted):
     with bare_ranks(script, "for ever") as ranks:

@@ -39,6 +39,7 @@ def contents(folder):
     return sorted(Path(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files)
 
 
+@pytest.mark.install
 def test_the_packages_run_from_source_and_leave_the_environment_as_it_was(tmp_path):
     python = environment_with(tmp_path / "node", REQUIRED)
     before = contents(tmp_path / "node")
@@ -88,6 +89,7 @@ def test_one_gpu_gets_a_rank_through_nccl_and_two_over_gloo(gpu_check):
     assert [(list(each.devices), each.backend) for each in arrangements] == [([0], "nccl"), ([0, 0], "gloo")]
 
 
+@pytest.mark.slow
 def test_the_budgets_check_sees_an_overrun_from_before_the_peak_was_last_reset(gpu_check, capsys):
     def with_an_overrun(settings):
         def greedy(*arguments):

@@ -44,6 +44,8 @@ def test_no_other_layer_uses_a_private_name_of_torchs():
     assert {path.name: found for path in others if (found := private_names(path) & listed)} == {}
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["torch._C._is_cow_tensor", "torch.distributed.distributed_c10d._abort_process_group"])
 def test_a_torch_that_lacks_one_gives_a_clear_error_at_launch(name):
     code = f"import torch, zcore\ndel {name}\ntry: zcore.launch()\nexcept zcore.ZcoreError as error: print(error)"

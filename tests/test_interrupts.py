@@ -66,6 +66,8 @@ def lines_of(work):
     return wire.lines
 
 
+@pytest.mark.slow
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("settings", SETTINGS, ids=label)
 def test_a_lone_rank_goes_on_after_an_interrupt_in_a_pass(settings):
     def rank():
@@ -88,6 +90,7 @@ def test_a_lone_rank_goes_on_after_an_interrupt_in_a_pass(settings):
     (spawn_on_sim if "device" in settings else spawn)(rank, 1, timeout=180 * MANY)
 
 
+@pytest.mark.slow
 def test_a_lone_rank_goes_on_after_real_signals():
     def rank():
         plain, (_, model, _) = Reference(), prepared(unit_size=0)
@@ -133,6 +136,8 @@ def test_an_interrupt_in_a_finalizer_is_not_lost():
     spawn(rank, 1)
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("earlier", ["read", "unread", "zeroed"])
 def test_gradients_of_earlier_batches_are_kept_or_refused_after_an_interrupted_read(earlier):
     def rank():
@@ -167,6 +172,8 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_an_interrupted_step_is_whole_or_not_taken_or_stops_the_engine(kind):
     make, settings = OPTIMIZERS[kind]
@@ -209,6 +216,8 @@ def test_an_interrupted_step_is_whole_or_not_taken_or_stops_the_engine(kind):
     assert spawn(rank, 1, timeout=180 * MANY)[0].keys() == {"stopped", "went on"}
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("stage", [3, 1])
 def test_two_ranks_both_go_on_rightly_or_both_say_that_they_have_stopped(stage):
     def step_anew(model, optimizer):
@@ -248,6 +257,7 @@ def test_two_ranks_both_go_on_rightly_or_both_say_that_they_have_stopped(stage):
     assert first == second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["save", "load"])
 def test_an_interrupted_save_or_load_leaves_the_checkpoint_whole(tmp_path, call):
     def job(steps):

@@ -40,6 +40,7 @@ def warnings_of(work):
     return [str(each.message) for each in caught]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("how", ["mixed dtypes", "keep_fp32", "a wildcard", "declared"])
 @pytest.mark.parametrize("stage", [3, 1])
 def test_a_router_stays_in_fp32_and_trains_as_in_plain_pytorch(how, stage):
@@ -223,6 +224,7 @@ AVERAGES = {
 }
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("update", AVERAGES)
 @pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
 def test_an_average_that_is_cloned_after_prepare_moves_or_is_warned_of(update, precision):
@@ -242,6 +244,7 @@ def test_an_average_that_is_cloned_after_prepare_moves_or_is_warned_of(update, p
     spawn(rank, 2)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "bf16-mixed"])
 def test_stepping_low_precision_weights_with_no_master_is_warned_of_once(dtype, precision):

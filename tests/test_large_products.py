@@ -28,6 +28,8 @@ def batch(index=0):
     return torch.linspace(-1, 1 + index, 3 * ROWS).view(3, ROWS).requires_grad_()
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("stage", "settings", "pooled"), [(1, {}, 4), (2, {}, 4), (2, {"host_memory": "20GB"}, 0)])
 def test_micro_batches_give_plain_pytorchs_gradients(stage, settings, pooled, monkeypatch):
     def rank():
@@ -43,6 +45,7 @@ def test_micro_batches_give_plain_pytorchs_gradients(stage, settings, pooled, mo
     spawn(rank, 2)
 
 
+@pytest.mark.slow
 def test_the_gradients_that_a_user_keeps_stay_theirs_and_other_modes_see_the_same_operators():
     def rank():
         expected, (model, _) = Wide(), zcore.launch(device="cpu").prepare(Wide())

@@ -82,6 +82,7 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         zcore.launch(tmp_path / "zcore.toml")
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("odd", [0, 2])
 @pytest.mark.parametrize(
     ("settings", "message"),
@@ -118,6 +119,7 @@ def test_ranks_that_build_different_models_are_told_where(other, message, init):
     spawn(rank, 2)
 
 
+@pytest.mark.slow
 def test_plain_python_is_one_rank_and_may_launch_again():
     code = """
 import torch, zcore

@@ -23,6 +23,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("settings", [{"stage": 3}, {"stage": 1, "precision": "bf16"}], ids=str)
 def test_a_write_is_an_error_at_the_next_use_and_changes_nothing(write, settings, tmp_path):

@@ -19,6 +19,8 @@ from support import ROOT, run, torchrun
 from zcore._cli import main
 from zcore_zoo import compare, spawn
 
+pytestmark = pytest.mark.slow
+
 JOB = [ROOT / "examples" / "finetune.py", "--steps=12", "--batch=2", "--length=16", "--save-every=2"]
 
 
@@ -94,6 +96,7 @@ torch.distributed.barrier()
 """
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("variables", "network"),
     [({}, 0), ({"NCCL_SOCKET_IFNAME": "fast"}, 1), ({"NCCL_SOCKET_IFNAME": "^fast", "GLOO_SOCKET_IFNAME": "fast0"}, 1)],
@@ -126,6 +129,7 @@ def test_a_killed_rank_is_restarted_and_ends_with_the_undisturbed_weights(undist
     assert_close(weights(tmp_path / "run"), undisturbed, rtol=0, atol=0)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_hybrid_sharding_trains_as_plain_pytorch(stage):
     def rank():

@@ -33,6 +33,8 @@ def backward(model):
     model(torch.ones(1, WIDTH, device="sim")).float().sum().backward()
 
 
+@pytest.mark.slow(keep=1)
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(("world", "sharding"), [(2, "bucket"), (3, "tensor")])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -130,6 +132,8 @@ def test_host_buffers_stay_within_a_window_when_no_two_sizes_are_alike():
     spawn(rank, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("settings", [{"stage": 3, "precision": "bf16", "offload": "host"}, {"stage": 1}], ids=str)
 def test_memory_is_flat_over_200_steps(settings):
     def rank():
@@ -187,6 +191,7 @@ def test_a_state_dict_beyond_host_memory_is_refused():
     spawn(rank, 3)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("twist", ["two forwards", "an unused parameter in every unit"])
 def test_gradients_do_not_pile_up_whole(twist, stage):

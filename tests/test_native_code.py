@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from support import ROOT, prepared, run, sgd, train
 from zcore_zoo import Case, compare, live_bytes, spawn
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def extension(tmp_path_factory):

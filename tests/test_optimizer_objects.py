@@ -63,6 +63,7 @@ def train(model, optimizer, numbers):
         optimizer.zero_grad()
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_trains_as_in_plain_pytorch_and_resumes_bit_for_bit(name, tmp_path):
     def rank():
@@ -105,6 +106,7 @@ def test_quantized_state_in_a_wrapper_subclass_resumes_bit_for_bit(update, tmp_p
     spawn(rank, 2)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", ["Lookahead", "OrthoGrad", "TRAC"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_wrapper_of_another_optimizer_resumes_bit_for_bit(name, precision, tmp_path):
@@ -125,6 +127,7 @@ def test_a_wrapper_of_another_optimizer_resumes_bit_for_bit(name, precision, tmp
     spawn(rank, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["GaLore", "GaLore, per tensor", "Shampoo"])
 def test_a_state_dict_with_objects_does_not_change_with_training_before_or_after_its_load(name):
     def rank():

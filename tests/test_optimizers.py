@@ -44,6 +44,7 @@ def test_the_table_has_every_optimizer_of_torch():
     assert classes - {"Optimizer"} == OPTIONS.keys()
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", [name for name, options in OPTIONS.items() if options])
 def test_it_gives_the_plain_result(name):
     def rank():
@@ -53,6 +54,7 @@ def test_it_gives_the_plain_result(name):
     spawn(rank, 3)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", [name for name, options in OPTIONS.items() if options])
 def test_its_state_goes_to_plain_pytorch_and_back(name):
     def build(model):
@@ -143,7 +145,7 @@ def test_state_is_divided_unless_the_optimizer_looks_across_tensors(build, share
     def rank():
         reference, model = (nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8))) for _ in range(2))
         model.load_state_dict(reference.state_dict())
-        train(reference, build(reference), width=64)
+        train(reference, build(reference), width=64, ranks=[0])
         _, model, optimizer = prepared(model, build)
         model(torch.linspace(-1, 1, 128).view(2, 64)).square().mean().backward()
         assert model[0].weight.grad is not None

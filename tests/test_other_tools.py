@@ -44,6 +44,7 @@ def test_ddp_around_a_prepared_model_is_right_and_warned_of_once(stage):
     spawn(rank, 2)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
 @pytest.mark.parametrize("tool", RECORDERS)
 @pytest.mark.parametrize("stage", [3, 1])
@@ -88,6 +89,7 @@ class BiasedAttention(nn.Module):
         return flex_attention(x, x, x, score_mod=lambda score, b, head, q, k: score + bias[head, q - k + 4])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("stage", [3, 1])
 def test_flex_attention_reads_a_weight_that_its_score_mod_captures(stage):

@@ -77,6 +77,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("name", "strict_settings"), list(strict_combinations(exhaustive)))
 
 
+@pytest.mark.slow(keep=50)
 def test_trains_as_plain_pytorch(name, job):
     def rank():
         for settings in job:
@@ -87,12 +88,15 @@ def test_trains_as_plain_pytorch(name, job):
     (spawn_on_sim if job[0].get("device") == "sim" else spawn)(rank, job[0]["ranks"])
 
 
+@pytest.mark.slow(keep=10)
+@pytest.mark.sample(40)
 def test_trains_as_plain_pytorch_on_a_strict_device(name, strict_settings):
     """With a late default stream, a device index for each rank, and collectives that hold up only their stream."""
     model_zoo[name].preload()
     spawn_on_strict_sim(lambda: compare(name, device="sim", timeout=60, **strict_settings), 2)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("unit_size", [0, 600, "1MB"])
 @pytest.mark.parametrize("name", ["gpt2_checkpointed", "order_differs_by_rank"])
 def test_any_unit_size_gives_the_same_result(name, unit_size):

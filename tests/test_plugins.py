@@ -97,6 +97,7 @@ def zcore_commands():
     assert (main(["greet", "world", "--json"]), capsys.readouterr().out) == (3, "world True\n")
 
 
+@pytest.mark.slow
 def test_a_plugin_adds_a_model_to_the_zoo(install, tmp_path):
     source = """
 import zcore

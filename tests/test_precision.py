@@ -90,6 +90,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all_and_says_so(stage, caplog
     spawn(rank, 2)
 
 
+@pytest.mark.slow
 def test_the_scale_doubles_after_2000_clean_steps():
     def rank():
         engine, model, optimizer = prepared(one_weight(), plain_sgd(0.0), precision="fp16", stage=1)

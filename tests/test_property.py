@@ -114,6 +114,8 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(400 if metafunc.config.getoption("--zcore-all") else 24))
 
 
+@pytest.mark.slow(keep=5)
+@pytest.mark.sample(12)
 @pytest.mark.filterwarnings("ignore")
 def test_a_random_job_trains_as_plain_pytorch(seed):
     r = random.Random(-seed - 1)

@@ -80,6 +80,7 @@ class Decoder(nn.Module):
         return aten._cudnn_rnn(x, weights, 4, None, state, None, *options)[:2]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "settings", [{"stage": 3, "unit_size": "40KB"}, {"stage": 3, "unit_size": 1}, {"stage": 2}], ids=str
 )

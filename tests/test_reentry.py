@@ -47,6 +47,8 @@ def saved_state(path, make):
         return copy.deepcopy(state_of(model, optimizer))
 
 
+@pytest.mark.slow
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("call", "make"),
     [("save", adam), ("save", whole), ("state_dict", adam), ("forward", adam)],
@@ -75,6 +77,7 @@ def test_a_handler_sees_the_state_before_or_after_a_step_or_is_refused(tmp_path,
         optimizer.register_step_pre_hook(lambda *_: starts.append(wire.lines))
         starts = []
         for number in range(2):
+            view(model, optimizer)  # a state dict adds lines to the next step
             with Tripwire() as wire:
                 iteration(engine, model, optimizer, number)
             plain.step(number)
@@ -98,6 +101,7 @@ def test_a_handler_sees_the_state_before_or_after_a_step_or_is_refused(tmp_path,
     assert spawn(rank, 1, timeout=180 * MANY)[0].keys() == {"right", "refused"}
 
 
+@pytest.mark.slow
 def test_a_save_from_a_handler_on_two_ranks_never_hangs_or_tears_the_checkpoint(tmp_path):
     """A scheduler signals all ranks at about the same time, so each is at a line of its own."""
 
@@ -141,6 +145,7 @@ def test_a_save_from_a_hook_on_every_rank_is_right(tmp_path, hook):
     spawn(rank, 2)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("call", ["save", "load", "release", "close", "step", "prepare"])
 def test_an_operation_inside_a_save_is_refused_and_the_save_goes_on(tmp_path, call):
     def rank():

@@ -52,6 +52,7 @@ AFTER_PREPARE = {
 }
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", AFTER_PREPARE)
 def test_after_prepare(name):

@@ -29,6 +29,7 @@ def trial(engine, optimizer=OPTIMIZERS["adamw"], width=64):
     return model, optimizer
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_the_device_gets_all_its_memory_back_while_the_user_still_holds_the_model(settings, optimizer):
@@ -44,6 +45,8 @@ def test_the_device_gets_all_its_memory_back_while_the_user_still_holds_the_mode
     spawn_on_sim(rank, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("settings", [{}, {"sharding": "tensor"}, {"stage": 1}], ids=str)
 def test_the_hosts_memory_does_not_grow_with_the_trials(settings):
     def resident():

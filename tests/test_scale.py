@@ -3,8 +3,12 @@
 import functools
 import runpy
 
+import pytest
+
 from support import ROOT
 from zcore_zoo import spawn
+
+pytestmark = pytest.mark.slow
 
 LAYER = 1024 * 1025 * 4  # bytes
 

@@ -41,6 +41,7 @@ def test_a_step_has_a_constant_number_of_exchanges(layers, stage, meetings, monk
     assert spawn(rank, 2)[1] == {"meet": meetings}
 
 
+@pytest.mark.sample(12)
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", model_zoo.get_sub_registry("model"))
 def test_a_steady_step_needs_no_served_transfer(name, stage, monkeypatch):

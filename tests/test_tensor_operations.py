@@ -46,6 +46,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("stage", [2, 3])
 def test_each_gives_the_plain_result(stage, mode):

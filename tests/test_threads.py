@@ -19,6 +19,8 @@ def in_a_thread(work):
         return pool.submit(work).result()
 
 
+@pytest.mark.slow
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "settings",
     [{"stage": 3}, {"stage": 3, "sharding": "tensor"}, {"stage": 1}, {"placement": "auto"}, {"device": "sim"}],

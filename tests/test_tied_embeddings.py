@@ -90,6 +90,8 @@ CASES = {  # the model's options, its passes, and how many lookups' rows are add
 }
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("stage", [1, 3])
 def test_the_gradients_are_plain_pytorchs(stage, monkeypatch):
     def rank():

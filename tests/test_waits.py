@@ -16,6 +16,8 @@ from support import prepared, stack, train
 from zcore_zoo import spawn
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("leave", ["close", "exit"])
 def test_a_rank_leaves_although_rank_zero_is_frozen(leave, tmp_path):
     """`spawn` would not do, since it waits for every rank."""

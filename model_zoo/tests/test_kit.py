@@ -11,8 +11,8 @@ from zcore_shard_tensor import TensorShardStrategy
 from zcore_zoo import conformance
 from zcore_zoo._kit.checks import checks
 
-test_the_default_placement = conformance("placement", models="simple_net")
-test_the_default_topology = conformance("topology", "data", models="simple_net", ranks=[3])
+test_the_default_placement = pytest.mark.sample(3)(conformance("placement", models="simple_net"))
+test_the_default_topology = pytest.mark.sample(2)(conformance("topology", "data", models="simple_net", ranks=[3]))
 
 
 class NoAveraging(TensorShardStrategy):
@@ -100,6 +100,7 @@ def install(monkeypatch):
     return install
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize(
     ("kind", "strategy", "name", "message"), BROKEN, ids=[f"{b[1].__name__}-{b[2]}" for b in BROKEN]
 )

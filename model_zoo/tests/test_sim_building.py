@@ -101,6 +101,7 @@ def test_backward_works_when_the_parent_ran_one_before_the_fork() -> None:
     spawn(rank, 1)
 
 
+@pytest.mark.slow
 def test_a_script_can_install_before_its_process_group_and_exit_with_work_queued() -> None:
     simdevice.build()
     script = """

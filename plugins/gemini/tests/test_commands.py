@@ -80,6 +80,8 @@ def test_a_name_outside_the_zoo_says_that_it_needs_transformers(command, monkeyp
     assert "transformers is not installed" in command("plan simple_nte", status=2)
 
 
+@pytest.mark.needs("zcore-optim-nvme")
+@pytest.mark.slow
 def test_a_plans_settings_put_the_state_on_disk_that_it_says(command):
     pytest.importorskip("zcore_optim_nvme")
     line = "plan models.py:large --device cpu --host-memory 740MB --json"

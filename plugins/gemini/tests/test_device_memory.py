@@ -38,6 +38,7 @@ def train_as_plain_pytorch(model, optimizer, rank, ranks, steps=3):
     assert_close(model.state_dict(), reference.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("topology", "groups"), [("data", 1), ({"name": "hybrid", "size": 2}, 3)], ids=["data", "hybrid"]
 )

@@ -17,10 +17,10 @@ LAYERS, WIDTH = 16, 64
 LAYER = (WIDTH + 1) * WIDTH * 4
 MODEL = LAYERS * LAYER
 
-test_auto_conforms = conformance("placement", "auto", models="custom_simple_net", device="sim")
-test_host_conforms = conformance("placement", "host", models="nested_model", device="sim")
-test_static_conforms = conformance(
-    "placement", {"name": "static", "weights": 0.5, "gathered": 0.5}, models="simple_net"
+test_auto_conforms = pytest.mark.sample(2)(conformance("placement", "auto", models="custom_simple_net", device="sim"))
+test_host_conforms = pytest.mark.sample(2)(conformance("placement", "host", models="nested_model", device="sim"))
+test_static_conforms = pytest.mark.sample(2)(
+    conformance("placement", {"name": "static", "weights": 0.5, "gathered": 0.5}, models="simple_net")
 )
 
 
@@ -52,6 +52,7 @@ def steady_traffic(**settings):
         return traffic(lambda: train(model, optimizer, width=WIDTH))
 
 
+@pytest.mark.slow
 def test_gpt2_whose_state_is_ten_times_the_device_trains_to_the_plain_result():
     import transformers
 
@@ -83,6 +84,8 @@ def test_gpt2_whose_state_is_ten_times_the_device_trains_to_the_plain_result():
     spawn_on_sim(rank, 1)
 
 
+@pytest.mark.slow(keep=1)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("stage", "precision"), [(3, "fp32"), (3, "bf16"), (2, "fp32"), (1, "bf16")])
 def test_auto_moves_nothing_with_ample_memory_and_less_than_host_with_half(stage, precision):
     def rank():
@@ -103,6 +106,7 @@ def test_auto_moves_nothing_with_ample_memory_and_less_than_host_with_half(stage
     spawn_on_sim(rank, 2)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("placement", "share"),
     [
@@ -148,6 +152,7 @@ def test_transfers_run_ahead_on_their_own_stream_from_pinned_buffers_of_exact_si
     spawn_on_sim(rank, 2)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("told", [True, False], ids=["a budget", "a device that runs out"])
 def test_a_larger_batch_on_one_rank_makes_room_and_changes_nothing(told):
     def rank():
@@ -239,6 +244,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("entry", everything if metafunc.config.getoption("--zcore-all") else some)
 
 
+@pytest.mark.slow
+@pytest.mark.sample(2)
 def test_whatever_fits_under_host_fits_under_auto(entry):
     def highest():
         """Collectors reset the device's peak, so it is read before they do."""
@@ -272,6 +279,7 @@ def test_a_budget_below_one_unit_is_refused_at_prepare_and_the_model_is_left_who
     spawn_on_sim(rank, 2)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("device", "placement"), [("sim", "auto"), ("sim", "host"), ("cpu", "auto")])
 def test_activations_beyond_the_budget_are_refused_and_a_smaller_batch_then_trains(device, placement):
     def rank():
@@ -285,6 +293,7 @@ def test_activations_beyond_the_budget_are_refused_and_a_smaller_batch_then_trai
     (spawn_on_sim if device == "sim" else spawn)(rank, 2)
 
 
+@pytest.mark.slow
 def test_on_the_cpu_weights_stay_gathered_as_far_as_the_budget_goes():
     def held(budget, rows=(2, 2, 2)):
         before, (engine, model, optimizer) = live_bytes(), job(device_memory=budget)

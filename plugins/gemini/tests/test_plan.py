@@ -31,6 +31,7 @@ def plan(make=layers, **changes):
     return {(option.stage, option.placement): option for option in options(record(Target("model", make), job), job)}
 
 
+@pytest.mark.slow
 def test_the_peak_and_traffic_are_within_a_tenth_of_the_engines(request):
     pytest.importorskip("transformers")
     benchmark = runpy.run_path(str(ROOT / "benchmarks" / "planner.py"))
@@ -78,6 +79,7 @@ def test_on_the_cpu_there_is_one_tier():
     assert found[3, "device"].holds["host"].items() >= (expected | {"idle buffers": 2 * 4 * WIDTH * WIDTH}).items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "placement", "on_disk"), [(14, "device", 0.5), (10, "device", 1), (3, "auto", 1)])
 def test_the_disk_takes_the_share_that_fits_and_moves_least(room, placement, on_disk):
     """`room` is in bytes for each weight, of the 16 that it needs."""

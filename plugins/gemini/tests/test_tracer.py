@@ -71,6 +71,8 @@ def assert_as_plain(model_fn, data, loss_fn, device, dtype=None):
     assert len(tracer.non_model_data_list()) == len(tracer.periods) > 0
 
 
+@pytest.mark.slow
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 @pytest.mark.parametrize("dtype", [None, torch.half])
 def test_every_zoo_model_gets_the_plain_loss_and_gradients(device, dtype, request):

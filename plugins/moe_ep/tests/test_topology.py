@@ -20,7 +20,7 @@ from zcore_zoo import Case, compare, conformance, live_bytes, model_zoo, spawn
 
 PAIRS = {"name": "expert", "size": 2}
 
-test_conforms = conformance("topology", PAIRS, ranks=(4, 2))
+test_conforms = pytest.mark.sample(8)(pytest.mark.slow(keep=3)(conformance("topology", PAIRS, ranks=(4, 2))))
 
 
 class Net(nn.Module):
@@ -127,6 +127,9 @@ class Compiled(Ordinary):
         return model
 
 
+@pytest.mark.needs("zcore-shard-tensor")
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("size", "adjacent"), [(2, True), (2, False), (1, True), (4, True)])
 def test_every_size_layout_and_stage(size, adjacent):
     def rank():
@@ -140,6 +143,8 @@ def test_every_size_layout_and_stage(size, adjacent):
     assert spawn(rank, 4) == groups[size, adjacent]
 
 
+@pytest.mark.slow
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "case",
     [
@@ -161,10 +166,13 @@ def test_on_a_device_a_rank_that_waits_for_its_group_issues_the_gathers_that_tho
     spawn_on_sim(lambda: compare(DenseRoutesDiffer, topology=PAIRS, unit_size=0, device="sim", timeout=60), 2)
 
 
+@pytest.mark.slow
 def test_a_compiled_layer():
     spawn(lambda: compare(Compiled, topology=PAIRS), 2)
 
 
+@pytest.mark.needs("zcore-gemini", "zcore-optim-nvme")
+@pytest.mark.slow
 def test_it_composes_with_precision_placement_and_the_disk():
     pytest.importorskip("zcore_gemini"), pytest.importorskip("zcore_optim_nvme")
 
@@ -192,6 +200,7 @@ def test_experts_with_biases_and_transposed_weights():
     spawn(lambda: compare(GptOss, topology=PAIRS), 2)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("stage", "size", "share"), [(1, 2, 1 / 2), (2, 4, 1 / 4), (3, 2, 1 / 4)])
 def test_a_rank_holds_its_share_of_the_experts(stage, size, share):
     def rank():
@@ -210,6 +219,7 @@ def test_a_rank_holds_its_share_of_the_experts(stage, size, share):
     assert spawn(rank, 4) == [pytest.approx(share, abs=0.01)] * 4
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("stray", "message"),
     [
@@ -271,7 +281,7 @@ def test_bad_input_is_refused_with_the_arithmetic_and_the_model_is_left_working(
     def rank():
         with pytest.raises(ZcoreError, match=r"4 ranks do not divide into groups of size=3. Use size 1, 2 or 4\."):
             zcore.launch(topology={"name": "expert", "size": 3})
-        for options in ({"size": 0}, {"size": "2"}, {"adjacent": "yes"}):
+        for options in ({"size": 0}, {"size": "two"}, {"adjacent": "perhaps"}):
             with pytest.raises(ZcoreError, match=f"{next(iter(options))}=.* is not valid"):
                 zcore.launch(topology={"name": "expert", **options})
         engine = zcore.launch(topology="expert")
@@ -290,6 +300,7 @@ def test_bad_input_is_refused_with_the_arithmetic_and_the_model_is_left_working(
     spawn(rank, 4)
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_shows_the_load():
     printed = run(torchrun(ROOT / "examples" / "moe.py", "--steps", "15")).stdout
     first, last = map(float, re.findall(r"loss ([\d.]+)", printed))

@@ -16,6 +16,8 @@ from torch.testing import assert_close
 from zcore_optim_nvme import _library
 from zcore_optim_nvme._adam import adam_update
 
+pytestmark = pytest.mark.install
+
 PROJECT = Path(__file__).parents[1]
 LIBRARY = "zcore_optim_nvme/libadam.so"
 COMPILER = os.environ.get("CC", sysconfig.get_config_var("CC") or "cc").split()[0]

@@ -61,6 +61,7 @@ def awkward():
     return [torch.randn(shape) for shape in shapes] + others
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True}], ids=str)
 def test_awkward_tensors_and_ones_of_several_blocks(options):
     def rank():

@@ -27,8 +27,10 @@ from zcore_zoo import Case, compare, conformance, live_bytes, model_zoo, spawn
 WIDTH = 1024  # so that a rank's shards of the weight and the bias are whole pages
 LAYER = (WIDTH + 1) * WIDTH * 4
 
-test_conforms = conformance("offload", {"name": "nvme", "fraction": 0.5}, models="custom_simple_net")
-test_conforms_on_a_device = conformance("offload", "nvme", models="nested_model", device="sim")
+test_conforms = pytest.mark.sample(2)(
+    conformance("offload", {"name": "nvme", "fraction": 0.5}, models="custom_simple_net")
+)
+test_conforms_on_a_device = pytest.mark.sample(1)(conformance("offload", "nvme", models="nested_model", device="sim"))
 
 
 def adam(model):
@@ -46,6 +48,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("entry", "stage"), [(name, 3 - index % 3) for index, name in enumerate(entries)])
 
 
+@pytest.mark.sample(2)
 def test_a_loop_trains_as_plain_pytorch_with_everything_on_disk(entry, stage):
     class AllOnDisk(zcore.PlacementStrategy):
         def place(self, units, budget):
@@ -55,6 +58,7 @@ def test_a_loop_trains_as_plain_pytorch_with_everything_on_disk(entry, stage):
     spawn(lambda: compare(entry, offload="nvme", placement=AllOnDisk(), stage=stage), 2)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("optimizer", "precision"),
     [
@@ -120,6 +124,8 @@ def test_a_per_tensor_optimizers_state_is_on_disk_too():
     spawn(rank, 2)
 
 
+@pytest.mark.needs("zcore-gemini")
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_auto_spills_weights_and_gradients_to_stay_within_the_host(device):
     def rank():

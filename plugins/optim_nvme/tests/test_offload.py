@@ -8,8 +8,10 @@ import zcore
 from zcore_optim_nvme import CPUAdam, HybridAdam
 from zcore_zoo import compare, conformance, simdevice, spawn
 
-test_conforms = conformance("offload", "host", models="small")
-test_conforms_on_a_device = conformance("offload", "host", models="custom_simple_net", device="sim")
+test_conforms = pytest.mark.sample(5)(conformance("offload", "host", models="small"))
+test_conforms_on_a_device = pytest.mark.sample(2)(
+    conformance("offload", "host", models="custom_simple_net", device="sim")
+)
 
 ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
 OPTIMIZERS = [
@@ -23,12 +25,14 @@ OPTIMIZERS = [
 ]
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(("cls", "options"), OPTIMIZERS, ids=lambda value: getattr(value, "__name__", str(value)))
 def test_every_option_gives_the_plain_result(cls, options):
     optimizer = functools.partial(cls, **ADAM | options)
     spawn(lambda: compare("custom_simple_net", optimizer=optimizer, offload="host"), 2)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_low_precision_weights_follow_their_masters(precision, device):
@@ -79,6 +83,7 @@ SCALED = {
 }
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("clips", [False, True], ids=["", "clipped"])
 @pytest.mark.parametrize("name", SCALED)
 @pytest.mark.parametrize("offload", ["host", "nvme"])

@@ -310,6 +310,7 @@ for home, away in (("cpu", sim), (sim, "cpu"), (sim, sim)):
 """
 
 
+@pytest.mark.slow
 def test_parameters_on_two_devices_follow_torch():
     pytest.importorskip("zcore_zoo.simdevice")
     # A device cannot be unregistered, so it gets a process of its own.

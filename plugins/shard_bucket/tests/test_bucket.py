@@ -6,8 +6,10 @@ from zcore import ShardedTensor
 from zcore_shard_bucket import BucketTensorShardStrategy
 from zcore_zoo import conformance, spawn
 
-test_conforms = conformance("sharding", "bucket", models="model")
-test_conforms_on_a_device = conformance("sharding", "bucket", models="custom_simple_net", device="sim")
+test_conforms = pytest.mark.sample(16)(conformance("sharding", "bucket", models="model"))
+test_conforms_on_a_device = pytest.mark.sample(5)(
+    conformance("sharding", "bucket", models="custom_simple_net", device="sim")
+)
 
 
 class Counting(dist.ProcessGroup):

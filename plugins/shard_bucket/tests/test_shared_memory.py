@@ -40,6 +40,7 @@ def arenas():
     return [link for link in Path("/proc/self/fd").iterdir() if "memfd:zcore" in os.path.realpath(link)]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("stage", "reduce_dtype", "ranks"), [(3, "fp32", 2), (3, "bf16", 3), (2, "fp32", 3), (1, "fp32", 2)]
 )
@@ -114,6 +115,7 @@ os.kill(os.getpid(), 9)
 """
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_dev_shm_is_shared_and_a_kill_leaves_nothing(tmp_path):
     mount = 'mount -t tmpfs -o size=64m none /dev/shm && "$@"'
     small = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"]

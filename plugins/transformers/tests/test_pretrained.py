@@ -34,6 +34,7 @@ def inside_init(engine, cls, name):
         return cls.from_pretrained(name)
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("load", [from_pretrained, inside_init])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "mixtral"])
 def test_a_local_model_in_several_files(name, load, tmp_path):
@@ -48,6 +49,7 @@ def test_a_model_from_the_hub(name, request):
     require_the_ordinary_logits(class_for(name), name, from_pretrained, dtype=torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_no_rank_holds_the_model_or_maps_its_file(name, tmp_path):
     config = model_zoo[name].model_fn().config
