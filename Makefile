@@ -58,6 +58,7 @@ bench: .venv/peers
 	$(PEERS) benchmarks/experts.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/report_cost.py
 
 # DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
 bench-disk: .venv/peers

@@ -14,7 +14,7 @@ import torch
 import zcore
 from zcore._kernel.registry import Registry
 
-if "bucket" not in zcore.installed("sharding"):
+if not zcore.installed("sharding"):
     _source = Path(__file__).parent / "plugins/shard_tensor/zcore_shard_tensor/_strategy.py"
     _strategy, _launch = runpy.run_path(str(_source))["TensorShardStrategy"], zcore.launch
 

@@ -187,6 +187,8 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
                 prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=100, do_sample=True, top_k=5
             )
         print(tokenizer.decode(sample[0].tolist()).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+        if len(losses) > done:
+            print(f"\n{engine.report()}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Helpers that the kernel's tests share."""
 
+import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,3 +86,15 @@ def run(command, *, check=True, env=None, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env, timeout=900, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@functools.cache
+def guide():
+    names = {}
+    for block in python_blocks("docs/writing-a-plugin.md"):
+        exec(block, names)
+    return names

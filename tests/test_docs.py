@@ -1,6 +1,5 @@
 """The code in the docs runs, and its strategies train as plain PyTorch does."""
 
-import functools
 import importlib
 import inspect
 import re
@@ -13,22 +12,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import zcore
-from support import ROOT, prepared, run, spawn_on_sim, stack, torchrun, train
+from support import ROOT, guide, prepared, python_blocks, run, spawn_on_sim, stack, torchrun, train
 from zcore_zoo import compare, model_zoo, simdevice, spawn
 
 PLUGINS = [f"zcore_{path.name}" for path in sorted(ROOT.glob("plugins/*"))]
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-@functools.cache
-def guide():
-    names = {}
-    for block in python_blocks("docs/writing-a-plugin.md"):
-        exec(block, names)
-    return names
 
 
 @pytest.mark.slow
@@ -189,6 +176,16 @@ def test_the_guides_transform():
         return [name for name, parameter in model.named_parameters() if parameter.grad is None]
 
     assert spawn(rank, 2) == [["embedding.weight"]] * 2
+
+
+def test_the_guides_observer():
+    def rank():
+        traffic = guide()["Traffic"]()
+        model = prepared(stack(2), observers=[traffic], unit_size=0)[1]
+        model(torch.ones(8))
+        return traffic.gathered
+
+    assert spawn(rank, 2) == [{"0.0": 72 * 4 // 2, "1.0": 72 * 4 // 2}] * 2
 
 
 def test_the_guides_checkpoint_format(tmp_path):

@@ -1,6 +1,7 @@
 """Real installs, outside the checkout. Each environment borrows torch and the like, but nothing of zcore's."""
 
 import json
+import re
 import shutil
 import sys
 import sysconfig
@@ -26,12 +27,12 @@ import torch, zcore
 model = torch.nn.Linear(1, 1, bias=False)
 torch.nn.init.ones_(model.weight)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
-zcore.launch(sharding="tensor", device="cpu").prepare(model, optimizer)
+zcore.launch(device="cpu").prepare(model, optimizer)
 model(torch.ones(1)).backward()
 optimizer.step()
 print(model.weight.item())
 try:
-    zcore.launch()
+    zcore.launch(sharding="bucket")
 except zcore.ZcoreError as error:
     print(error)
 """
@@ -140,5 +141,5 @@ def test_the_example_plugin_is_selected_by_name_and_passes_the_kit(environment, 
     shutil.copy(repository / "examples/plugin/tests/test_int8.py", environment.folder)
     report = environment.run("-m", "pytest", "-v", "test_int8.py").stdout
     assert "test_int8[sharding-int8-gather_restores_current_values-3ranks] PASSED" in report
-    assert "sharding-int8-llama-" in report and "skipped" not in report
+    assert re.search(r"sharding-int8-llama-stage\S* PASSED", report) and "sharding-int8-mixtral] SKIPPED" in report
     assert list((environment.folder).glob("lib/*/site-packages/zcore_zoo/simdevice/*.cpp"))

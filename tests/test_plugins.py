@@ -1,6 +1,7 @@
 """The registry and `zcore plugins`, with real entry points on the path."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -9,7 +10,8 @@ import zcore
 from support import prepared, run, train
 from zcore import ZcoreError
 from zcore._cli import main
-from zcore_zoo import spawn
+from zcore._kernel.registry import Registry
+from zcore_zoo import compare, spawn
 
 GOOD = """
 import zcore
@@ -44,6 +46,46 @@ def test_an_installed_plugin_is_listed_and_can_be_named(install, capsys):
     status, plugin = report(capsys, "third-party")
     assert (status, plugin["provides"], plugin["errors"]) == (0, {"sharding": ["mine"]}, [])
     spawn(lambda: train(*prepared(sharding="mine")[1:]), 1)
+
+
+@pytest.mark.parametrize(
+    ("names", "ranks", "outcome"),
+    [
+        (["tensor", "bucket"], 2, "BucketTensorShardStrategy"),
+        (["tensor"], 2, "TensorShardStrategy"),
+        ([], 1, "Alone"),
+        (["tensor", "mine"], 1, "Alone"),
+        ([], 2, "2 ranks need a sharding plugin: .* It is in zcore-shard-bucket"),
+        (["tensor", "mine"], 2, 'Several shardings are installed: mine, tensor. Name one, as sharding="mine"'),
+    ],
+)
+def test_the_default_sharding(install, monkeypatch, names, ranks, outcome):
+    install("third-party", GOOD)
+    plugins = [p for p in Registry().plugins if p.provides.get("sharding", {}).keys() <= set(names)]
+    monkeypatch.setattr(Registry, "__init__", lambda registry: setattr(registry, "plugins", plugins))
+
+    def rank():
+        try:
+            engine = zcore.launch()
+        except ZcoreError as error:
+            return str(error)
+        compare("accumulate_and_clip", precision="bf16")
+        return type(engine.sharding).__name__
+
+    assert all(re.match(outcome, result) for result in spawn(rank, ranks))
+
+
+def test_an_observer_is_found_by_name_and_named_when_it_raises(install):
+    source = """
+import zcore
+
+@zcore.hookimpl
+def zcore_observers():
+    return {"faulty": lambda: type("Any", (zcore.Observer,), {"prepared": lambda *_: 1 / 0})()}
+"""
+    install("third-party", source)
+    with pytest.raises(ZcoreError, match=r'The observer "faulty" failed in prepared\(\)'):
+        spawn(lambda: prepared(observers=["faulty"]), 1)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         StoredTensor,
         TrainingState,
     )
+    from zcore._kernel.observer import Activity, Events, Observer, Run
     from zcore._kernel.offload import OffloadStrategy, ShardUpdate, Step
     from zcore._kernel.placement import (
         Budget,
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     )
     from zcore._kernel.sharded import ShardedParam, ShardedTensor
     from zcore._kernel.sharding import Allocator, ShardingStrategy, Wait
-    from zcore._kernel.tiers import Slot, Tier
+    from zcore._kernel.tiers import MakeSlot, Slot, SlotInfo, Tier
     from zcore._kernel.topology import Mesh, TopologyStrategy, World
     from zcore._kernel.transform import Graph, Transform
     from zcore._runtime.engine.handle import Engine
@@ -48,25 +49,31 @@ if TYPE_CHECKING:
 __all__ = [
     "LIMITS",
     "PLUGIN_API",
+    "Activity",
     "Allocator",
     "Budget",
     "CheckpointFormat",
     "Command",
     "DividedOptimizer",
     "Engine",
+    "Events",
     "Graph",
     "Holdings",
     "LocalShard",
+    "MakeSlot",
     "Memory",
     "Mesh",
+    "Observer",
     "OffloadStrategy",
     "Period",
     "PlacementStrategy",
+    "Run",
     "ShardUpdate",
     "ShardedParam",
     "ShardedTensor",
     "ShardingStrategy",
     "Slot",
+    "SlotInfo",
     "StateCodec",
     "Step",
     "StoredTensor",
@@ -94,6 +101,7 @@ __all__ = [
 # These import torch, which listing plugins must not. The light ones come first.
 _LAZY_MODULES = (
     "_kernel.checkpoints",
+    "_kernel.observer",
     "_kernel.offload",
     "_kernel.placement",
     "_kernel.sharded",

@@ -48,12 +48,22 @@ class Trainer(abc.ABC):
         if zero_grad:
             optimizer.zero_grad()
         self._observe("weight", self.weights)
+        self._observe("working", self._stale_elements)
         return result
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Every model's weights and buffers. Trained weights are in fp32."""
         states = [self._state(model) for model in self._models]
         return states[0] | {f"{k} of model {n}": v for n, state in enumerate(states) if n for k, v in state.items()}
+
+    def _stale_elements(self) -> dict[str, torch.Tensor]:
+        """Where each low-precision weight is not what its master rounds to."""
+        masters, errors = self._state(self.model), {}
+        for name, parameter in self.model.named_parameters():
+            if parameter.dtype == self.dtype != torch.float32 and name in masters:
+                working, master = parameter.detach().cpu().float(), masters[name].detach().cpu().to(self.dtype).float()
+                errors[f"weight {name}"] = working != master
+        return errors
 
     def _close(self) -> None:  # noqa: B027
         pass

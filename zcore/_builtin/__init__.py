@@ -33,6 +33,15 @@ def zcore_transforms() -> dict[str, str]:
 
 
 @zcore.hookimpl
+def zcore_observers() -> dict[str, str]:
+    return {
+        "report": "zcore._builtin.observers.reporter:Reporter",
+        "profiler": "zcore._builtin.observers.profiler:ProfilerRanges",
+        "log": "zcore._builtin.observers.log:DecisionLog",
+    }
+
+
+@zcore.hookimpl
 def zcore_checkpoints() -> dict[str, str]:
     return {"safetensors": "zcore._builtin.checkpoints.format:SafetensorsFormat"}
 

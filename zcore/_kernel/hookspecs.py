@@ -53,6 +53,10 @@ class Hooks(Protocol):
         """Factories of `zcore.Transform`, for the setting `transforms`."""
 
     @_hookspec
+    def zcore_observers(self) -> Mapping[str, Factory]:
+        """Factories of `zcore.Observer`, for the setting `observers`."""
+
+    @_hookspec
     def zcore_checkpoints(self) -> Mapping[str, Factory]:
         """Factories of `zcore.CheckpointFormat`, for the setting `checkpoints`."""
 

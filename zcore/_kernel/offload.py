@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import attrs
 import torch
 
-from zcore._kernel.tiers import Slot, Tier
+from zcore._kernel.observer import Events
+from zcore._kernel.tiers import MakeSlot, Slot, SlotInfo, Tier
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -30,6 +31,15 @@ class ShardUpdate:
     """The optimizer's state under its own keys. A value with one element per weight is a Slot."""
     tier: Tier
     """Where new state goes."""
+    parameter: str = ""
+    """Its name in the model."""
+    unit: str = ""
+    """The name of its unit."""
+
+    def new_state(self, key: str, dtype: torch.dtype, values: torch.Tensor | None = None) -> Slot:
+        """A slot in `tier` that knows what it holds, for `state[key]`. With no values, it holds zeros."""
+        info = SlotInfo(kind="states", parameter=self.parameter, key=key, numel=self.numel, dtype=dtype)
+        return self.tier.new_slot(info, values)
 
 
 class Step(Protocol):
@@ -42,8 +52,11 @@ class Step(Protocol):
     def shards(self) -> Sequence[ShardUpdate]:
         """The parameters that have a gradient."""
 
+    @property
+    def events(self) -> Events: ...
+
     def run(self, shards: Sequence[ShardUpdate]) -> None:
-        """Update these shards, or pieces of them, with the optimizer's own code."""
+        """Update these shards with the optimizer's own code. They may be changed copies, or pieces in their order."""
 
 
 class OffloadStrategy(abc.ABC):
@@ -52,9 +65,16 @@ class OffloadStrategy(abc.ABC):
     state_tier: str | Mapping[str, float] | None = None
     """The tier for optimizer state and master weights, or the share of each tier. It overrides the placement."""
 
+    tolerance: float = 0.0
+    """For a lossy strategy: the error of its updates, relative to their size. The conformance kit allows for it."""
+
     def tiers(self) -> Mapping[str, Tier]:
         """Further tiers by name, which placement may then use as well. Called once, at launch."""
         return {}
+
+    def wrap_slot(self, info: SlotInfo, make: MakeSlot) -> Slot | None:
+        """As `Transform.wrap_slot`, and after all of those. So the strategy gets its own slots after a load too."""
+        return None
 
     @abc.abstractmethod
     def update(self, step: Step) -> None:

@@ -14,7 +14,7 @@ import pluggy
 from zcore._kernel.errors import ZcoreError, suggestion
 from zcore._kernel.hookspecs import PLUGIN_API, Factory, Hooks
 
-KINDS = ("sharding", "placement", "offload", "topology", "transforms", "checkpoints", "commands", "models")
+KINDS = ("sharding", "placement", "offload", "topology", "transforms", "observers", "checkpoints", "commands", "models")
 _HOOKS = [name for name in vars(Hooks) if name.startswith("zcore_")]
 
 _HOMES = {
@@ -95,6 +95,19 @@ class Registry:
             raise
         except Exception as error:
             raise ZcoreError(f'{kind} "{name}" could not be made from the options {options}: {error!r}') from error
+
+    def default_sharding(self, ranks: int) -> str | None:
+        """The name to use if the user gives none. None means that no plugin is needed."""
+        names = self.names("sharding")
+        if "bucket" in names or len(names) == 1:
+            return "bucket" if "bucket" in names else names[0]
+        if ranks == 1:
+            return None
+        if names:
+            raise ZcoreError(
+                f'Several shardings are installed: {", ".join(names)}. Name one, as sharding="{names[0]}".'
+            )
+        raise ZcoreError(f"{ranks} ranks need a sharding plugin: {self._not_installed('sharding', 'bucket')}")
 
     def _claimants(self, kind: str, name: str) -> list[Plugin]:
         claimants = [plugin for plugin in self.plugins if name in plugin.provides.get(kind, ())]

@@ -140,11 +140,12 @@ class Settings:
     host_memory: int | Share | None = _checked(None, _budget)
     unit_size: int | None = _checked(None, parse_size)
     timeout: float = _checked(600, _seconds)
-    sharding: object = _checked("bucket", _strategy)
+    sharding: object = _checked(None, _strategy)
     placement: object = _checked("device", _strategy)
     offload: object = _checked("none", _strategy)
     topology: object = _checked("data", _strategy)
     transforms: tuple[object, ...] = _checked((), _strategies)
+    observers: tuple[object, ...] = _checked((), _strategies)
     checkpoints: object = _checked("safetensors", _strategy)
 
     @property

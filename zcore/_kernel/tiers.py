@@ -1,14 +1,38 @@
 """Tiers: the places where shards wait between uses."""
 
 import abc
+from collections.abc import Callable
 
+import attrs
 import torch
 
 HOST = torch.device("cpu")
 
 
+@attrs.frozen(kw_only=True)
+class SlotInfo:
+    """What a slot holds."""
+
+    kind: str
+    """One of "weights", "masters", "gradients" and "states"."""
+    parameter: str
+    """The name in the model of the one that it belongs to."""
+    key: str | None = None
+    """For optimizer state: its key, such as "exp_avg". None while that is not known."""
+    numel: int
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """As a plain tensor."""
+        return self.numel * self.dtype.itemsize
+
+
 class Slot(abc.ABC):
     """One flat tensor in a tier. Its room is given back when the slot is dropped."""
+
+    nbytes: int
+    """The bytes that it takes. Set it only if that is not the size of its values, or of the slots that it wraps."""
 
     @abc.abstractmethod
     def read(self) -> torch.Tensor:
@@ -24,6 +48,10 @@ class Slot(abc.ABC):
     def resolve(self) -> "Slot":
         """The slot that its tier made. The engine's stand for those, so that they stay valid when a shard moves."""
         return self
+
+
+MakeSlot = Callable[[SlotInfo], Slot]
+"""Gives a slot of zeros, in the tier where the one that is being wrapped belongs."""
 
 
 class Tier(abc.ABC):
@@ -47,6 +75,10 @@ class Tier(abc.ABC):
 
     def zeros(self, numel: int, dtype: torch.dtype) -> Slot:
         return self.put(torch.zeros(numel, dtype=dtype, device=self.device))
+
+    def new_slot(self, info: SlotInfo, values: torch.Tensor | None) -> Slot:
+        """The engine makes every slot through this. With no values, it holds zeros."""
+        return self.zeros(info.numel, info.dtype) if values is None else self.put(values)
 
     def reserve(self, size: int, tensors: int) -> None:  # noqa: B027
         """Make sure of room for this many bytes in all, or raise a ZcoreError. Called before each placement."""

@@ -9,6 +9,8 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from zcore._kernel.observer import Events
+
 
 def _rows(rows: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(row) for row in rows)
@@ -41,6 +43,9 @@ class World(Protocol):
     @property
     def hosts(self) -> Sequence[int]:
         """For each rank, the number of the host that it is on. They count from 0, in the order of the ranks."""
+
+    @property
+    def events(self) -> Events: ...
 
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """A private process group. Its ranks first ask for it together, and the engine destroys it."""

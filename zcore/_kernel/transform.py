@@ -1,9 +1,11 @@
-"""The transform hook: changes to a model before it is sharded, and to its autograd graph after a forward pass."""
+"""The transform hook: changes to a model before it is sharded, to its autograd graph, and to how state is stored."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
+
+from zcore._kernel.tiers import MakeSlot, Slot, SlotInfo
 
 
 class Graph(Protocol):
@@ -53,6 +55,14 @@ class Transform:
 
     def after_forward(self, graph: Graph) -> None:
         """A forward pass with gradients has ended. This is called at every step, so it should be quick."""
+
+    def wrap_slot(self, info: SlotInfo, make: MakeSlot) -> Slot | None:
+        """A slot of its own for a master weight or for optimizer state, or None to leave that as it is.
+
+        Keep the bytes in slots from `make`; the engine then writes the values. It asks whenever such a shard is made,
+        loaded or moved to another tier, and beforehand with slots on the meta device, to learn the size.
+        """
+        return None
 
     def close(self) -> None:
         """Give back whatever the transform holds. Called when the engine closes."""

@@ -24,6 +24,14 @@ class Warnings:
             warnings.warn(message, stacklevel=2)
 
 
+def plugin_raised(plugin: str, method: str, error: Exception, outcome: str = "") -> ZcoreError:
+    """`plugin` is its kind and its name."""
+    text = str(error) if isinstance(error, ZcoreError) else f"{error!r}."
+    named = ZcoreError(f"The {plugin} failed in {method}(): {text} {outcome}".rstrip())
+    named.__cause__ = error
+    return named
+
+
 def is_interrupt(error: BaseException) -> bool:
     """KeyboardInterrupt, SystemExit and the like, which no line of the engine's raises."""
     return not isinstance(error, Exception)

@@ -21,7 +21,7 @@ NAMES = {
         _len_torch_dispatch_stack _set_throw_on_mutable_data_ptr _storage_Use_Count _swap_tensor_impl
         _will_engine_execute_node DispatchKey.CompositeImplicitAutograd Future.wait
         _dynamo.eval_frame.set_code_exec_strategy
-        _autograd._get_sequence_nr _autograd._top_saved_tensors_default_hooks
+        _autograd._get_sequence_nr _autograd._profiler_enabled _autograd._top_saved_tensors_default_hooks
     """,
     "torch._C._functions": """
         AccumulateGrad._sequence_nr TBackward0 MmBackward0._raw_saved_self AddmmBackward0._raw_saved_mat1

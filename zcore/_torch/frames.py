@@ -1,7 +1,7 @@
 """Reads Python's frames. This is the only code in zcore that does, for two things that nothing else can tell.
 
-One is where another thread is, and on which group it blocks. The other is whether a call is over, when Ctrl-C has
-skipped the hook that would have said so. Neither makes a result depend on who is calling.
+One is which of the user's lines a thread is at, and on which group it blocks. The other is whether a call is over, when
+Ctrl-C has skipped the hook that would have said so. Neither makes a result depend on who is calling.
 
 tests/test_internals.py fails if a new Python or torch changes what is found here.
 """

@@ -1,4 +1,4 @@
-"""The list of checks for a strategy: strategies x models x checks."""
+"""The list of checks for a strategy: those of its kind, which are always made, and then the zoo's entries."""
 
 import functools
 import itertools
@@ -9,41 +9,58 @@ import attrs
 import torch
 
 import zcore
-from zcore_zoo import simdevice
+from zcore_zoo._case import Case
 from zcore_zoo._compare import compare
-from zcore_zoo._kit import KINDS, contract, memory
+from zcore_zoo._kit import KINDS, budgets, contract, memory, updates
+from zcore_zoo._kit.check import Body, Check, unless_it_refuses
+from zcore_zoo._kit.units import ManyUnits, ManyUnitsTwice
 from zcore_zoo._registry import Entry, model_zoo
-from zcore_zoo._spawn import spawn
 
-
-@attrs.frozen
-class Check:
-    """One test of the kit, and the ranks that it needs."""
-
-    id: str
-    ranks: int
-    body: Callable[[], None]
-    device: str = "cpu"
-    entry: Entry | None = None
-
-    def run(self) -> None:
-        """Raises an AssertionError that points at the fault, or whatever the strategy raised."""
-        if self.entry is not None:
-            self.entry.preload()
-        if self.device == "sim":
-            simdevice.build()
-        spawn(functools.partial(_on_device, self.device, self.body), self.ranks)
-
-
-def _on_device(device: str, body: Callable[[], None]) -> None:
-    if device == "sim":
-        simdevice.install()
-    body()
+_CONTRACT_SECONDS = 60  # a collective that some ranks do not join never ends
 
 
 def adam(parameters: Any) -> torch.optim.Optimizer:
     # With the default eps, a gradient that is zero but for rounding would move its weight by a whole step.
     return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3, weight_decay=0.1)
+
+
+@attrs.frozen
+class _Subject:
+    """The strategy that is under test."""
+
+    kind: str
+    table: Mapping[str, Any]
+    make: Callable[[], Any]
+    instance: Any
+    device: str
+    ranks: Sequence[int]
+    sharding: str | None
+    """The one to run beside another kind. None if there is none, so that only one rank can run."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"sharding": self.sharding, self.kind: self.table, "device": self.device}
+
+    @property
+    def tag(self) -> str | None:
+        return getattr(self.instance, "zoo_tag", None)
+
+    @property
+    def sample(self) -> Entry | None:
+        """For a strategy that suits only some models: one of those."""
+        return None if self.tag is None else next(iter(model_zoo.get_sub_registry(self.tag).values()))
+
+    def check(self, name: str, ranks: int, body: Body, **options: Any) -> Check:
+        if ranks > 1 and self.sharding is None:
+            options["skipped"] = "several ranks need a sharding plugin. Install one, such as zcore-shard-bucket."
+        title = self.table["name"]
+        return Check(f"{self.kind}-{title}-{name}", f'{self.kind} "{title}"', ranks, body, self.device, **options)
+
+    def training(self, entry: str | type[Case], **extra: Any) -> Body:
+        return functools.partial(compare, entry, under_test=self.kind, **self.settings | extra)
+
+    def optionally(self, body: Body) -> Body:
+        return functools.partial(unless_it_refuses, body, type(self.instance).__module__)
 
 
 def checks(
@@ -57,48 +74,94 @@ def checks(
 ) -> list[Check]:
     """Unless `exhaustive`, each entry runs once, and the stages and numbers of ranks take turns."""
     table = {"name": strategy} if isinstance(strategy, str) else dict(strategy)
-    options = {key: value for key, value in table.items() if key != "name"}
     if kind not in KINDS:
         raise zcore.ZcoreError(f'"{kind}" is no kind of strategy. The kinds: {", ".join(KINDS)}.')
     if table["name"] not in (known := zcore.installed(kind)):
         raise zcore.ZcoreError(f'{kind} "{table["name"]}" is not installed (installed: {", ".join(known) or "none"}).')
-    make = functools.partial(known[table["name"]], **options)
-    settings: dict[str, Any] = {**_some_sharding(), kind: table, "device": device}
-    prefix, found = f"{kind}-{table['name']}", []
-    if kind == "sharding":
-        for rule, size in itertools.product(contract.RULES, sorted({1, 2, 3, *ranks})):
-            found.append(
-                Check(f"{prefix}-{rule.__name__}-{size}ranks", size, functools.partial(rule, make, device), device)
-            )
-    strategy_itself, leaks = make(), memory.memory_is_flat_and_given_back
-    tag = getattr(strategy_itself, "zoo_tag", None)
-    sample = next(iter(model_zoo.get_sub_registry(tag or "simple_net").values()))
-    body = functools.partial(leaks, sample.name, settings)
-    found.append(Check(f"{prefix}-{leaks.__name__}", max(ranks), body, device, sample))
-    # Rounding errors in the weights can send a loop that takes a sign or an argmax anywhere.
-    lossy = bool(getattr(strategy_itself, "tolerance", 0))
-    entries = model_zoo.get_sub_registry(models or "model") if models or lossy else model_zoo
-    suited = [entry for entry in entries.values() if tag is None or tag in entry.tags]
-    runs = [run for entry in suited for run in _runs(entry, device, lossy)]
-    shapes = list(itertools.product(ranks, (3, 2, 1)))
-    for turn, (entry, label, extra) in enumerate(runs):
+    make = functools.partial(known[table["name"]], **{key: value for key, value in table.items() if key != "name"})
+    shardings = zcore.installed("sharding")
+    sharding = next((name for name in ("bucket", "tensor", *shardings) if name in shardings), None)
+    subject = _Subject(kind, table, make, make(), device, ranks if sharding else [1], sharding)
+    return [*_OF_A_KIND[kind](subject), *_of_every_kind(subject), *_of_the_zoo(subject, models, exhaustive)]
+
+
+def _of_a_sharding(subject: _Subject) -> Iterator[Check]:
+    for rule, size in itertools.product(contract.RULES, sorted({1, 2, 3, *subject.ranks})):
+        body = functools.partial(contract.on_all_ranks, rule, subject.make, subject.device)
+        yield subject.check(f"{rule.__name__}-{size}ranks", size, body, timeout=_CONTRACT_SECONDS)
+    body = functools.partial(contract.on_subgroups, subject.make, subject.device)
+    yield subject.check("contract_on_subgroups-4ranks", 4, body, timeout=_CONTRACT_SECONDS)
+    pairs = {"name": "hybrid", "size": 2}
+    yield subject.check("training_on_subgroups-4ranks", 4, subject.training(ManyUnits, topology=pairs, unit_size=0))
+
+
+def _of_an_offload(subject: _Subject) -> Iterator[Check]:
+    def body(make: Any, precision: str) -> Body:
+        return functools.partial(updates.updates_are_plain_pytorchs, make, subject.settings | {"precision": precision})
+
+    size = max(subject.ranks)
+    for (name, make), precision in itertools.product(updates.OPTIMIZERS.items(), ("fp32", "bf16")):
+        yield subject.check(f"updates-{name}-{precision}", size, body(make, precision))
+    yield subject.check("updates-adamw-fp16", size, subject.optionally(body(updates.OPTIMIZERS["adamw"], "fp16")))
+    for name, make in updates.RARER.items():
+        yield subject.check(f"updates-{name}-fp32", size, subject.optionally(body(make, "fp32")))
+
+
+def _of_a_placement(subject: _Subject) -> Iterator[Check]:
+    for rule in (budgets.totals_fit_the_budget, budgets.trains_within_a_budget):
+        yield subject.check(rule.__name__, max(subject.ranks), functools.partial(rule, subject.settings))
+
+
+def _of_a_topology(subject: _Subject) -> Iterator[Check]:
+    sample = subject.sample
+    for size in sorted({1, 3, 4} - {*subject.ranks}):
+        body = subject.optionally(subject.training(sample.name if sample else ManyUnits, unit_size=0))
+        yield subject.check(f"another_number_of_ranks-{size}ranks", size, body, entry=sample)
+
+
+_OF_A_KIND = dict(zip(KINDS, (_of_a_sharding, _of_a_placement, _of_an_offload, _of_a_topology), strict=True))
+
+
+def _of_every_kind(subject: _Subject) -> Iterator[Check]:
+    sample, size, leaks = subject.sample, max(subject.ranks), memory.memory_is_flat_and_given_back
+    body = functools.partial(leaks, sample.name if sample else "simple_net", subject.settings)
+    yield subject.check(leaks.__name__, size, body, entry=sample)
+    for case, stage in ((ManyUnitsTwice, 3), (ManyUnits, 2), (ManyUnits, 1)):
+        training = subject.training(sample.name if sample else case, stage=stage, unit_size=0)
+        yield subject.check(f"many_units-stage{stage}-{size}ranks", size, training, entry=sample)
+
+
+def _of_the_zoo(subject: _Subject, models: str | None, exhaustive: bool) -> Iterator[Check]:
+    entries = model_zoo.get_sub_registry(models) if models else model_zoo
+    suited = [entry for entry in entries.values() if subject.tag is None or subject.tag in entry.tags]
+    if left_out := len(entries) - len(suited):
+        reason = f'it suits only entries with the tag "{subject.tag}", which leaves out {left_out}'
+        yield subject.check("other_entries", 1, lambda: None, skipped=reason)
+    shapes, turn = list(itertools.product(subject.ranks, (3, 2, 1))), 0
+    for entry, (label, extra) in ((each, run) for each in suited for run in _runs(each)):
+        if reason := _reason_to_skip(subject, entry, label, is_chosen=bool(models)):
+            yield subject.check(f"{entry.name}-{label}".rstrip("-"), 1, lambda: None, skipped=reason)
+            continue
         for size, stage in shapes if exhaustive else [shapes[(turn + turn // len(shapes)) % len(shapes)]]:
-            body = functools.partial(compare, entry.name, **settings | extra, stage=stage)
-            found.append(Check(f"{prefix}-{entry.name}-{label}stage{stage}-{size}ranks", size, body, device, entry))
-    return found
+            training = subject.training(entry.name, **extra, stage=stage)
+            yield subject.check(f"{entry.name}-{label}stage{stage}-{size}ranks", size, training, entry=entry)
+        turn += 1
 
 
-def _runs(entry: Entry, device: str, lossy: bool) -> Iterator[tuple[Entry, str, dict[str, Any]]]:
-    if (device != "cpu" and "cpu_only" in entry.tags) or (lossy and "moe" in entry.tags):  # a router takes an argmax
-        return
-    yield entry, "", {}
-    if "model" in entry.tags and "checkpointed" not in entry.tags and not lossy:
-        yield entry, "adam-", {"optimizer": adam}
+def _runs(entry: Entry) -> Iterator[tuple[str, dict[str, Any]]]:
+    yield "", {}
+    if "model" in entry.tags and "checkpointed" not in entry.tags:
+        yield "adam-", {"optimizer": adam}
         if "fp32_only" not in entry.tags:
-            yield entry, "bf16-", {"precision": "bf16"}
+            yield "bf16-", {"precision": "bf16"}
 
 
-def _some_sharding() -> dict[str, str]:
-    """Another than the default, if that is not installed."""
-    known = zcore.installed("sharding")
-    return next(({"sharding": name} for name in ("tensor", *known) if name in known and "bucket" not in known), {})
+def _reason_to_skip(subject: _Subject, entry: Entry, label: str, is_chosen: bool) -> str:
+    if subject.device != "cpu" and "cpu_only" in entry.tags:
+        return "plain PyTorch can run it only on the CPU"
+    if subject.kind == "sharding" and subject.instance.tolerance:
+        if label:
+            return "the error of a lossy sharding's gathers has no bound under Adam, or after a further rounding"
+        if "moe" in entry.tags or not (is_chosen or "model" in entry.tags):
+            return "a router's argmax, or a sign in a loop of its own, can turn a lossy sharding's error into anything"
+    return ""

@@ -31,17 +31,24 @@ class Check:
         options = {"models": arguments.models, "ranks": arguments.ranks, "device": arguments.device}
         results: list[dict[str, Any]] = []
         for check in checks(arguments.kind, table, exhaustive=arguments.all, **options):
-            failure = None
+            failure = skipped = None
             try:
-                check.run()
-            except Exception as error:
-                failure = f"{type(error).__name__}: {error}"
-            results.append({"id": check.id, "passed": failure is None, "error": failure})
+                skipped = check.run()
+            except AssertionError as error:
+                failure = str(error)
+            results.append({"id": check.id, "passed": failure is None, "error": failure, "skipped": skipped})
             if not arguments.json:
-                print(f"ok    {check.id}" if failure is None else f"FAIL  {check.id}\n      {failure}", flush=True)
-        failed = sum(not result["passed"] for result in results)
+                print(_line(check.id, failure, skipped), flush=True)
+        failed, left_out = (sum(result[key] is not None for result in results) for key in ("error", "skipped"))
+        counts = {"passed": len(results) - failed - left_out, "failed": failed, "skipped": left_out}
         if arguments.json:
-            print(json.dumps({"passed": len(results) - failed, "failed": failed, "checks": results}, indent=2))
+            print(json.dumps(counts | {"checks": results}, indent=2))
         else:
-            print(f"{len(results) - failed} passed, {failed} failed")
+            print(", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count or outcome != "skipped"))
         return int(failed > 0)
+
+
+def _line(name: str, failure: str | None, skipped: str | None) -> str:
+    if failure:
+        return f"FAIL  {name}\n      {failure}"
+    return f"skip  {name}\n      It was skipped because {skipped}" if skipped else f"ok    {name}"

@@ -20,7 +20,10 @@ def conformance(
     """
 
     def test(zcore_check: Any) -> None:
-        zcore_check.run()
+        if (reason := zcore_check.run()) is not None:
+            import pytest
+
+            pytest.skip(reason)
 
     def collect(config: Any) -> list[Any]:
         from zcore_zoo._kit.checks import KINDS, checks

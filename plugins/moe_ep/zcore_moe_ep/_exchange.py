@@ -71,6 +71,8 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, rows: torch.Tensor, team: Team, sent: list[int], received: list[int], subject: str) -> Any:
         ctx.reverse = team, received, sent, f"the gradient of {subject}"
         rows, result = rows.contiguous(), rows.new_empty(sum(received), rows.shape[1])
+        leaving = sum(sent) - sent[team.ranks.index(team.world.rank)]
+        team.world.events.moved("exchange", leaving * rows.shape[1] * rows.itemsize, subject)
         with team.world.meet(team.ranks, f"{subject}, in {rows.dtype}"):
             dist.all_to_all_single(result, rows, received, sent, team.world.group(team.ranks))
         return result

@@ -41,7 +41,8 @@ class NvmeOffload(OffloadStrategy):
 
     def update(self, step: Step) -> None:
         assert self._disk is not None
-        pipeline.run(self._disk.queue, (_ShardJob(step, shard).job for shard in step.shards))
+        with step.events.during("disk", "optimizer state"):  # what is not the update of a piece is waiting
+            pipeline.run(self._disk.queue, (_ShardJob(step, shard).job for shard in step.shards))
 
     def close(self) -> None:
         if self._disk is not None:
@@ -82,6 +83,7 @@ class _ShardJob:
         )
         self._sources = {name: _source(slot) for name, slot in self._slots.items()}
         self._grad_scale = float(shard.grad_scale)
+        self._count("from disk", [s for name, s in self._on_disk().items() if name != "working" and not s.blank])
 
     @property
     def job(self) -> pipeline.Job:
@@ -113,7 +115,7 @@ class _ShardJob:
         return changed
 
     def _create(self, name: str, dtype: torch.dtype) -> DiskSlot | torch.Tensor:
-        self._slots[name] = self._shard.tier.zeros(self._shard.numel, dtype)
+        self._slots[name] = self._shard.new_state(self._keys[name], dtype)
         return _source(self._slots[name])
 
     def _finish(self) -> None:
@@ -122,6 +124,14 @@ class _ShardJob:
         for name, source in self._sources.items():
             if name != "grad" and isinstance(source, torch.Tensor):
                 self._slots[name].write(source)
+        self._count("to disk", [slot for name, slot in self._on_disk().items() if name != "grad"])
+
+    def _on_disk(self) -> dict[str, DiskSlot]:
+        return {name: source for name, source in self._sources.items() if isinstance(source, DiskSlot)}
+
+    def _count(self, path: str, slots: list[DiskSlot]) -> None:
+        """The pipeline goes past the engine's slots, so the engine cannot."""
+        self._step.events.moved(path, sum(slot.numel * slot.dtype.itemsize for slot in slots), self._shard.parameter)
 
 
 def _source(slot: Slot) -> DiskSlot | torch.Tensor:

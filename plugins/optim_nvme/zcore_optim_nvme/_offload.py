@@ -1,5 +1,6 @@
 """`offload="host"`: optimizer state lives in host memory, and Adam runs there on the native kernel."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ _ADAMS = (torch.optim.Adam, torch.optim.AdamW, CPUAdam, HybridAdam)
 _BEYOND_THE_KERNEL = ("amsgrad", "differentiable")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # adding a Python number takes three times as long
 
+_Rules = dict[tuple[int, int, float], Rule]  # by the group, the count of steps and the scale
+
 
 class HostOffload(OffloadStrategy):
     """Any other optimizer, and any option that the kernel lacks, runs on the host as it is."""
@@ -24,26 +27,34 @@ class HostOffload(OffloadStrategy):
 
 
 def update_in_memory(step: Step, shards: Sequence[ShardUpdate], threaded: bool = True) -> None:
-    is_adam = type(step.optimizer) in _ADAMS
-    rules: dict[tuple[int, int, float], Rule] = {}
+    rules: _Rules = {}
     others = []
-    for shard in shards:
-        weight = shard.weight.read() if is_adam else None
-        if weight is None or weight.dtype != torch.float32 or any(map(shard.options.get, _BEYOND_THE_KERNEL)):
-            others.append(shard)
-            continue
-        key = id(shard.options), _count_step(shard), float(shard.grad_scale)
-        if key not in rules:
-            rules[key] = _rule(step.optimizer, shard.options, *key[1:])
-        _adam(shard, weight, rules[key], threaded)
+    for unit, members in itertools.groupby(shards, lambda shard: shard.unit):
+        if type(step.optimizer) in _ADAMS:
+            with step.events.during("update", unit):
+                others += [shard for shard in members if not _update_natively(step.optimizer, shard, rules, threaded)]
+        else:
+            others += members
     step.run(others)
+
+
+def _update_natively(optimizer: torch.optim.Optimizer, shard: ShardUpdate, rules: _Rules, threaded: bool) -> bool:
+    """Returns whether the kernel could take it."""
+    weight = shard.weight.read()
+    if weight.dtype != torch.float32 or any(map(shard.options.get, _BEYOND_THE_KERNEL)):
+        return False
+    key = id(shard.options), _count_step(shard), float(shard.grad_scale)
+    if key not in rules:
+        rules[key] = _rule(optimizer, shard.options, *key[1:])
+    _adam(shard, weight, rules[key], threaded)
+    return True
 
 
 def _count_step(shard: ShardUpdate) -> int:
     state = shard.state
     if not state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        state["exp_avg"], state["exp_avg_sq"] = (shard.tier.zeros(shard.numel, torch.float32) for _ in range(2))
+        state.update({key: shard.new_state(key, torch.float32) for key in ("exp_avg", "exp_avg_sq")})
     state["step"] = state["step"] + _ONE
     return int(state["step"].item())
 

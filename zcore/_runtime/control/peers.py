@@ -1,6 +1,7 @@
 """One rank among the others: its meetings with them, and its leaving. See the note on meetings."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from zcore._runtime.control.discovery import discover
 from zcore._runtime.control.exit import leave_at_exit
 from zcore._runtime.control.health import Health
 from zcore._runtime.control.meetings import Answer, Kind, Request, Verdict, contrast
+from zcore._runtime.control.observers import Observers
 from zcore._runtime.control.rpc import Buffers, Message, Rpc, Unreachable
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator, RankStatus, TrainingThread
 from zcore._runtime.control.threads import engine_thread, using_device
@@ -23,6 +25,8 @@ from zcore._runtime.control.user_collectives import UserCollectives
 from zcore._runtime.messages import CLOSED, reentry
 
 _WATCH_SECONDS = 0.1
+
+_log = logging.getLogger("zcore")
 
 Facts = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 """What must be equal on all ranks. Give a function where helping another rank may change it."""
@@ -61,6 +65,8 @@ class Peers:
         self.participant: Callable[[], Participant | None] = lambda: None
         self.on_close: list[Callable[[], None]] = []
         """Called, the last first, once no rank needs this one."""
+        self.close_errors: list[ZcoreError] = []
+        """What those have raised on purpose. It happens in a thread of the engine's, so they wait here."""
         self.lock = threading.RLock()
         """Held for a meeting and the work that it starts, also by a deputy of the training thread."""
         self.number = 0
@@ -82,6 +88,7 @@ class Peers:
         self.training = TrainingThread(self.collectives)
         self.rpc = Rpc(self.rank, directory, device, timeout)
         self.rpc.handlers.update(meet=self._on_meet, summon=self._on_summon, queued=self._on_queued)
+        self.observers = Observers(self.rank, self.size, self.rpc, self.training)
         self.locator = Locator(self.rank, device, self.rpc, self._status)
         self._coordinator: Coordinator | None = None
         if self.rank == 0:
@@ -109,7 +116,8 @@ class Peers:
                 request.facts = facts() if callable(facts) else facts
                 request.collectives, request.queued = self.collectives.blocking(), self.collectives.queued()
                 self._tell_participant(lambda participant: participant.describe(request))
-                answer = self._ask(request)
+                with self.observers.during("ranks", request.subject):
+                    answer = self._ask(request)
                 if answer.error:
                     raise ZcoreError(self.health.stop(answer.error, request.subject) if answer.fatal else answer.error)
                 if (answer.kind, answer.verdict) == (Kind.TOGETHER, Verdict.GO):
@@ -131,11 +139,12 @@ class Peers:
         if counts == self.collectives.joined or self.size == 1 or self.health.failure or self.health.closed:
             return
         try:
-            if self._coordinator:
-                failure = self._coordinator.wait_for_queued(0, counts)
-            else:
-                limit = self.timeout + 2 * ANSWER_SECONDS
-                failure = self.rpc.call(0, "queued", {"counts": counts}, timeout=limit)[0]["failure"]
+            with self.observers.during("ranks", "a torch.distributed collective"):
+                if self._coordinator:
+                    failure = self._coordinator.wait_for_queued(0, counts)
+                else:
+                    limit = self.timeout + 2 * ANSWER_SECONDS
+                    failure = self.rpc.call(0, "queued", {"counts": counts}, timeout=limit)[0]["failure"]
         except Unreachable as error:
             failure = str(error)
         if failure:
@@ -203,7 +212,11 @@ class Peers:
         self.rpc.close()
         self.collectives.close()
         while self.on_close:
-            self.on_close.pop()()
+            try:
+                self.on_close.pop()()
+            except Exception as error:  # the rest must still be given back
+                _log.exception("Closing the engine on rank %d:", self.rank)
+                self.close_errors += [error] if isinstance(error, ZcoreError) else []
 
     def _tell_participant(self, action: Callable[[Participant], Any]) -> Any:
         return None if (participant := self.participant()) is None else action(participant)

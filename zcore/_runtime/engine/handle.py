@@ -119,6 +119,8 @@ class Engine:
         self._preparer.prepare(model, type(optimizer).__name__, check)
         if optimizer is not None:
             self._optimizers.bind(optimizer).divide()
+        self._peers.observers.tell("prepared", model, optimizer)
+        self._peers.observers.raise_failure()
         return model, optimizer
 
     def release(self, model: torch.nn.Module) -> None:
@@ -156,6 +158,14 @@ class Engine:
         with self._pager.pinned(list(dict.fromkeys(weight.unit for weight in weights))):
             yield
 
+    def report(self) -> dict[str, Any]:
+        """Where this rank's last step spent its time, and where its memory is. One rank alone may ask.
+
+        The result is a dict that prints as a table. Only now does it wait for the device.
+        """
+        self._peers.observers.raise_failure()
+        return self._gate.run("engine.report", Phase.BUSY, Phase.OPERATION, self._plugins.report)
+
     def save(self, path: str | os.PathLike[str], **objects: Any) -> None:
         """Write a sharded checkpoint to a folder that all ranks share, atomically. Every rank calls it.
 
@@ -169,6 +179,10 @@ class Engine:
 
     def close(self) -> None:
         """Wait until no other rank needs this one, then give back all memory, threads and files."""
+        self._close()
+        self._closer.raise_failures()
+
+    def _close(self) -> None:
         self._gate.run("engine.close", Phase.OPERATION, Phase.FREE, self._closer.close)
 
     def _operate(self, doing: str, work: Callable[..., Any], *args: Any) -> Any:
@@ -183,4 +197,6 @@ class Engine:
     ) -> None:
         if error is not None and not isinstance(error, SystemExit):
             self._peers.start_leaving(error)
-        self.close()
+        self._close()
+        if error is None:  # which says more than a plugin's
+            self._closer.raise_failures()

@@ -20,11 +20,12 @@ from zcore._runtime.control.launchers import adopt_launchers_variables, number_i
 from zcore._runtime.control.meetings import name_ranks
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.engine.handle import Engine
-from zcore._runtime.engine.plugins import compose, compose_transforms, label
+from zcore._runtime.engine.plugins import compose, compose_transforms, label, with_a_sharding
 from zcore._runtime.engine.wiring import build_engine
 from zcore._runtime.model.survey import describe_unit, survey
 from zcore._runtime.optimizer.kinds import states_per_weight
 from zcore._runtime.storage.capacities import Capacities, added_tiers
+from zcore._runtime.storage.wrapping import Wrappers
 
 _PER_RANK = ("group", "device", "device_memory", "host_memory")
 _GRACE = 10.0  # seconds for which a rank with bad settings waits to tell the others
@@ -39,6 +40,7 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
     try:
         registry, chosen = Registry(), read_settings(path, settings)
         device = _choose_device(chosen.device)
+        chosen = with_a_sharding(chosen, registry, _count_ranks(chosen))
         plugins = compose(chosen, registry)
     except ZcoreError as error:
         _tell_the_others(error, settings.get("group"))
@@ -49,10 +51,11 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
     try:
         with peers.all_or_none("launch"):
             added = added_tiers(plugins.offload)
-        groups = _make_groups(peers, chosen, _facts(chosen, device, registry))
+        facts = _facts(chosen, device, registry)
+        groups = _make_groups(peers, chosen, facts)
         capacities = Capacities(chosen, device, added, peers)
         with peers.all_or_none("launch"):
-            return build_engine(chosen, plugins, peers, groups, capacities)
+            return build_engine(chosen, plugins, peers, groups, capacities, facts)
     except BaseException as error:
         peers.start_leaving(None if isinstance(error, ZcoreError) else error)
         peers.finish_leaving()
@@ -81,7 +84,14 @@ def describe_units(
         lambda name, parameter: mesh,
     )
     states = states_per_weight(optimizer)
-    return [describe_unit(group, states) for group in groups]
+    return [describe_unit(group, states, Wrappers().size_of) for group in groups]
+
+
+def _count_ranks(settings: Settings) -> int:
+    """Before there need be a process group."""
+    return (
+        dist.get_world_size(settings.group) if dist.is_initialized() else number_in_environment("WORLD_SIZE", default=1)
+    )
 
 
 def _make_groups(peers: Peers, settings: Settings, facts: Mapping[str, str]) -> ProcessGroups:

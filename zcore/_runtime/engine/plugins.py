@@ -1,12 +1,13 @@
 """Turns the settings that name plugins into instances."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import attrs
 
 from zcore._kernel.checkpoints import CheckpointFormat
 from zcore._kernel.errors import ZcoreError
+from zcore._kernel.observer import Observer
 from zcore._kernel.offload import OffloadStrategy
 from zcore._kernel.placement import PlacementStrategy
 from zcore._kernel.registry import Registry
@@ -14,6 +15,9 @@ from zcore._kernel.settings import Named, Settings
 from zcore._kernel.sharding import ShardingStrategy
 from zcore._kernel.topology import TopologyStrategy
 from zcore._kernel.transform import Transform
+from zcore._runtime.engine.transforms import NamedTransform
+from zcore._runtime.exchange.alone import Alone
+from zcore._runtime.storage.wrapping import Wrappers
 
 _BASES: dict[str, type] = {
     "sharding": ShardingStrategy,
@@ -22,9 +26,19 @@ _BASES: dict[str, type] = {
     "topology": TopologyStrategy,
     "checkpoints": CheckpointFormat,
     "transforms": Transform,
+    "observers": Observer,
 }
-_ALWAYS = tuple(Named(name, {}) for name in ("model_libraries", "tied_embeddings", "large_products"))
-"""The transforms that ship with the kernel. They come before any that the user names."""
+_ALWAYS = {
+    "transforms": ("model_libraries", "tied_embeddings", "large_products"),
+    "observers": ("report", "profiler", "log"),
+}
+"""The kinds that stack, with those of each that ship with the kernel. They come before any that the user names."""
+
+
+class _Reporter(Protocol):
+    """The observer "report"."""
+
+    def report(self) -> dict[str, Any]: ...
 
 
 @attrs.frozen(kw_only=True)
@@ -36,21 +50,46 @@ class Plugins:
     offload: OffloadStrategy
     topology: TopologyStrategy
     checkpoints: CheckpointFormat
-    transforms: Sequence[Transform]
+    transforms: Sequence[NamedTransform]
+    observers: Sequence[tuple[str, Observer]]
+    """Each with its label."""
+
+    def report(self) -> dict[str, Any]:
+        _, first = self.observers[0]
+        return cast(_Reporter, first).report()
+
+    def wrappers(self) -> Wrappers:
+        """Of those plugins that have a `wrap_slot` of their own."""
+        wrapping = [each for each in self.transforms if type(each.transform).wrap_slot is not Transform.wrap_slot]
+        offloads = [self.offload] * (type(self.offload).wrap_slot is not OffloadStrategy.wrap_slot)
+        return Wrappers([each.wrap_slot for each in wrapping] + [each.wrap_slot for each in offloads])
 
     def closers(self) -> list[Callable[[], None]]:
         singles = self.sharding, self.placement, self.offload, self.topology, self.checkpoints
         return [each.close for each in singles] + [each.close for each in self.transforms]
 
 
+def with_a_sharding(settings: Settings, registry: Registry, ranks: int) -> Settings:
+    """The settings, with the default sharding if they name none."""
+    if settings.sharding is not None:
+        return settings
+    return attrs.evolve(settings, sharding=registry.default_sharding(ranks) or Alone())
+
+
 def compose(settings: Settings, registry: Registry) -> Plugins:
-    singles = {kind: _create(kind, getattr(settings, kind), registry) for kind in _BASES if kind != "transforms"}
-    return Plugins(**singles, transforms=compose_transforms(settings, registry))
+    singles = {kind: _create(kind, getattr(settings, kind), registry) for kind in _BASES if kind not in _ALWAYS}
+    observers = _stack("observers", settings, registry)
+    return Plugins(**singles, transforms=compose_transforms(settings, registry), observers=observers)
 
 
-def compose_transforms(settings: Settings, registry: Registry) -> list[Transform]:
-    named = [each for each in settings.transforms if each not in _ALWAYS]
-    return [_create("transforms", each, registry) for each in (*_ALWAYS, *named)]
+def compose_transforms(settings: Settings, registry: Registry) -> list[NamedTransform]:
+    return [NamedTransform(*labelled) for labelled in _stack("transforms", settings, registry)]
+
+
+def _stack(kind: str, settings: Settings, registry: Registry) -> list[tuple[str, Any]]:
+    always = [Named(name, {}) for name in _ALWAYS[kind]]
+    chosen = always + [each for each in getattr(settings, kind) if each not in always]
+    return [(label(each, kind, registry), _create(kind, each, registry)) for each in chosen]
 
 
 def label(value: object, kind: str, registry: Registry) -> str:

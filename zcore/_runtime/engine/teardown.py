@@ -98,6 +98,12 @@ class Closer:
         self._peers.finish_leaving()
         self._drop.all_but_shards(set(self._inventory.weights))
 
+    def raise_failures(self) -> None:
+        """Those of plugins, that have not been raised yet."""
+        self._peers.observers.raise_failure()
+        if self._peers.close_errors:
+            raise self._peers.close_errors.pop(0)
+
 
 def leave_unasked(peers: Peers, publication: Publication, interceptor: Interceptor) -> None:
     """For an engine that has been dropped, with all of its models."""

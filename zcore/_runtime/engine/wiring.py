@@ -8,7 +8,7 @@ the user has dropped the handle and the models, the rest is collected, and those
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -77,27 +77,35 @@ from zcore._torch.patches import keep_interrupts
 
 
 def build_engine(
-    settings: Settings, plugins: Plugins, peers: Peers, groups: ProcessGroups, capacities: Capacities
+    settings: Settings,
+    plugins: Plugins,
+    peers: Peers,
+    groups: ProcessGroups,
+    capacities: Capacities,
+    settings_as_text: Mapping[str, str],
 ) -> Engine:
     install_paged_tensors()
     keep_interrupts()
     device, health, sharding, stage = peers.device, peers.health, plugins.sharding, Stage(settings.stage)
     gate, warnings, loss_scale = Gate(), Warnings(), LossScale(settings.precision == "fp16")
+    observers, wrappers = peers.observers, plugins.wrappers()
 
     # Storage
     inventory, catalog, pool, staging = Inventory(), Catalog(peers), Pool(), Staging(device)
     meshes = Meshes(peers.rank, peers.size, groups, sharding)
-    tiers = Tiers(capacities, staging)
+    tiers = Tiers(capacities, staging, wrappers, observers)
     stores = StoreFactory(tiers, catalog, meshes)
 
     # Exchange
     publication = Publication(peers.rank, device, peers.timeout)
     served = ServedPath(peers, catalog, publication)
     residency = Residency(gate, inventory)
-    gathers = Gathers(device, sharding, staging, pool)
+    gathers = Gathers(device, sharding, staging, pool, observers)
     editor = ShardEditor(residency, gathers, sharding)
     travel_dtype, divisor = DTYPES[settings.reduce_dtype], lambda: peers.size * loss_scale.value
-    reduction = Reduction(inventory, stores, residency, served, sharding, pool, device, travel_dtype, divisor)
+    reduction = Reduction(
+        inventory, stores, residency, served, sharding, pool, device, travel_dtype, divisor, observers
+    )
     transferring = functools.partial(health.joint_work, transient=True)
     transport = Transport(
         start_gather=gathers.start,
@@ -122,9 +130,11 @@ def build_engine(
 
     # Training: placement
     by_model: dict[torch.nn.Module, PreparedModel] = {}
-    rebalancer = Rebalancer(gate, inventory, tiers, residency, editor, history, pool, stage)
+    rebalancer = Rebalancer(gate, inventory, tiers, residency, editor, history, pool, stage, observers)
     memory = EngineMemory(capacities, tiers, inventory, residency, rebalancer, by_model)
-    placer = Placer(sync, inventory, capacities, memory, rebalancer, plugins.placement, plugins.offload, stage)
+    placer = Placer(
+        sync, inventory, capacities, memory, rebalancer, plugins.placement, plugins.offload, stage, wrappers, observers
+    )
     periods = Periods(gate, health, inventory, residency, pager, placer)
     watched = placer.watcher is not None
 
@@ -140,20 +150,22 @@ def build_engine(
     # Optimizers
     overflow = Overflow(sync, loss_scale)
     agreement = StepAgreement(sync, passes, history, residency, editor, stores, gradients, handed_out, placer, overflow)
-    joint = JointUpdate(gate, sync, agreement, publication, editor, may_fail_alone=bool(tiers.added))
+    joint = JointUpdate(gate, sync, agreement, publication, editor, observers, may_fail_alone=bool(tiers.added))
 
     def elementwise(members: Members) -> Updater:
-        return ElementwiseUpdater(members, joint, plugins.offload, inventory, tiers, stores, meshes, residency)
+        return ElementwiseUpdater(
+            members, joint, plugins.offload, inventory, tiers, stores, meshes, residency, observers
+        )
 
     def per_tensor(members: Members) -> Updater:
         owners = Owners(members.name, served, plugins.checkpoints.codec(members.optimizer))
-        return PerTensorUpdater(members, joint, owners, tiers, may_evict=watched)
+        return PerTensorUpdater(members, joint, owners, tiers, observers, always_parks=watched or bool(wrappers))
 
     def whole(members: Members) -> Updater:
-        return WholeUpdater(members, gate, sync, agreement, passes, stores, meshes, gradients)
+        return WholeUpdater(members, gate, sync, agreement, passes, stores, meshes, gradients, observers)
 
     def binding(members: Members, updater: Updater, check_saving: Callable[[], None]) -> Binding:
-        return Binding(members, updater, gate, sync, publication, handed_out, state_dicts, check_saving)
+        return Binding(members, updater, gate, sync, publication, handed_out, state_dicts, observers, check_saving)
 
     updaters = {Update.ELEMENTWISE: elementwise, Update.PER_TENSOR: per_tensor, Update.WHOLE: whole}
     optimizers = Optimizers(inventory, updaters, binding, plugins.checkpoints, warnings, peers.rank)
@@ -173,12 +185,13 @@ def build_engine(
     backing.keep_alive(responder, recovery, optimizers, models)
     peers.participant = weakref.ref(responder)
     gate.after_an_interrupt(recovery.after)
-    peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close]
+    peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close, observers.close]
     if groups.queue_collectives():
         health.on_stop.insert(0, publication.finish_published)
     weakref.finalize(responder, leave_unasked, peers, publication, placer.interceptor).atexit = False
 
     plugins.topology.setup(EngineWorld(peers, groups, passes, fresh if watched else pool.empty))
+    observers.start(plugins.observers, settings_as_text, weakref.proxy(memory))
     return Engine(
         gate, peers, plugins, backing, loss_scale, initializer, pager, clipper,
         preparer, optimizers, checkpoints, releaser, closer,

@@ -1,16 +1,15 @@
 """Starts the all-gather of a unit's weights, from wherever their shards lie."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import attrs
 import torch
 
 from zcore._kernel.sharded import ShardedTensor, from_shard
-from zcore._kernel.sharding import ShardingStrategy
+from zcore._kernel.sharding import ShardingStrategy, Wait
+from zcore._runtime.control.observers import Observers
 from zcore._runtime.storage.pinned import PinnedSlot, Staging
 from zcore._runtime.storage.pool import Pool
-from zcore._runtime.storage.slots import moved
 from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.units import UnitStore
 
@@ -26,15 +25,29 @@ class Gathers:
     _sharding: ShardingStrategy
     _staging: Staging
     _pool: Pool
+    _observers: Observers
 
     def start(self, stores: Sequence[UnitStore]) -> Gathered:
         """Gather stores of one unit. Collective."""
+        observers, name, others = self._observers, stores[0].unit.name, len(stores[0].mesh.row) - 1
+        with observers.during("gather", name):
+            observers.moved("gather", others * sum(store.shard.nbytes for store in stores), name)
+            tensors, wait = self._start(stores)
+
+        def finish() -> list[torch.Tensor]:
+            with observers.during("gather", name):
+                wait()
+            return [tensor.payload for tensor in tensors]
+
+        return finish
+
+    def _start(self, stores: Sequence[UnitStore]) -> tuple[list[ShardedTensor], Wait]:
         up, group, empty = self._staging.up, stores[0].mesh.group, stores[0].unit.allocator(self._pool)
         pinned = {store: slot for store in stores if isinstance(slot := store.shard.slot, PinnedSlot)}
-        shards = {store: moved(store.shard.values(), self._device) for store in stores if store not in pinned}
+        shards = {store: self._on_the_device(store) for store in stores if store not in pinned}
         if up is None or not pinned:
             tensors = [_in_transit(store, shard) for store, shard in shards.items()]
-            return functools.partial(_finish, tensors, self._sharding.start_gather(tensors, group, empty))
+            return tensors, self._sharding.start_gather(tensors, group, empty)
 
         # The collective must follow the copies without the computation doing so, so it starts on their stream.
         # Memory belongs to the computation's stream, and is held until that has waited for theirs.
@@ -51,7 +64,9 @@ class Gathers:
         shards |= {store: empty(len(slot.tensor), store.dtype, self._device) for store, slot in pinned.items()}
         held += shards.values()
         up.wait_stream(computing)
-        with up:
+        name = stores[0].unit.name
+        self._observers.moved("to device", sum(slot.tensor.nbytes for slot in pinned.values()), name)
+        with self._observers.during("transfer", name), up:
             for store, slot in pinned.items():
                 if slot.written is not None:
                     up.wait_event(slot.written)
@@ -59,6 +74,7 @@ class Gathers:
             copied = up.record_event()
             for slot in pinned.values():
                 slot.uploaded = copied
+        with up:
             tensors = [_in_transit(store, shards[store]) for store in stores]
             arrived = self._sharding.start_gather(tensors, group, allocate)
         started = up.record_event()
@@ -68,13 +84,16 @@ class Gathers:
             arrived()
             held.clear()
 
-        return functools.partial(_finish, tensors, wait)
+        return tensors, wait
+
+    def _on_the_device(self, store: UnitStore) -> torch.Tensor:
+        shard = store.shard.values()
+        if shard.device == self._device:
+            return shard
+        with self._observers.during("transfer", store.unit.name):
+            self._observers.copied(shard.device, self._device, shard.nbytes, store.name)
+            return shard.to(self._device)
 
 
 def _in_transit(store: Store, shard: torch.Tensor) -> ShardedTensor:
     return from_shard(shard, torch.Size([store.numel]))
-
-
-def _finish(tensors: Sequence[ShardedTensor], wait: Callable[[], None]) -> list[torch.Tensor]:
-    wait()
-    return [tensor.payload for tensor in tensors]

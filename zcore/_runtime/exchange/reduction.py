@@ -10,11 +10,12 @@ from zcore._kernel.sharded import ShardedTensor
 from zcore._kernel.sharding import ShardingStrategy, Wait
 from zcore._kernel.tiers import HOST
 from zcore._runtime.control.meetings import Request
+from zcore._runtime.control.observers import UNSEEN, Observers
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.served import ServedPath
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.pool import Pool
-from zcore._runtime.storage.slots import moved
+from zcore._runtime.storage.slots import ShardSlot, moved
 from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.units import Inventory, Unit, Weight
 from zcore._torch.modes import unobserved
@@ -35,11 +36,12 @@ class Reduction:
         device: torch.device,
         travel_dtype: torch.dtype,
         divisor: Callable[[], float],
+        observers: Observers,
     ) -> None:
         """`divisor` gives what turns a sum over the ranks into the true gradient."""
         self._inventory, self._stores, self._residency, self._served = inventory, stores, residency, served
         self._sharding, self._pool, self._device = sharding, pool, device
-        self._travel_dtype, self._divisor = travel_dtype, divisor
+        self._travel_dtype, self._divisor, self._observers = travel_dtype, divisor, observers
         self.unsettled = False
         """Whether the ranks must meet before a gradient is read."""
         self.written = None if device.type == "cpu" else torch.Event(device)
@@ -73,19 +75,26 @@ class Reduction:
 
     def start_reduce(self, weights: Sequence[Weight]) -> Wait:
         """Reduce some of a unit's gradients, with zeros for any that this rank lacks. Collective."""
-        unit, mesh = weights[0].unit, weights[0].unit.mesh.part
+        unit, mesh, observers = weights[0].unit, weights[0].unit.mesh.part, self._observers
         self.unsettled = True
-        tensors = [ShardedTensor(self._take_unreduced(weight, self._device)) for weight in weights]
-        reduced = self._sharding.start_reduce(tensors, mesh.group, unit.allocator(self._pool))
+        with observers.during("reduce", unit.name):
+            tensors = [ShardedTensor(self._take_unreduced(weight, self._device)) for weight in weights]
+            reduced = self._sharding.start_reduce(tensors, mesh.group, unit.allocator(self._pool))
 
         def wait() -> None:
-            reduced()
-            replicas = mesh.replicas
-            for weight, tensor in zip(weights, tensors, strict=True):
-                if replicas is not None:
-                    dist.all_reduce(tensor.payload, group=replicas)
-                self._accumulate(weight, tensor.payload)
-            self._mark_written()
+            with observers.during("reduce", unit.name):
+                reduced()
+                shards = [tensor.payload for tensor in tensors]
+                size = sum(shard.nbytes for shard in shards)
+                observers.moved("reduce", size * (len(mesh.row) - 1), unit.name)
+                if (replicas := mesh.replicas) is not None:
+                    observers.moved("replicas", size, unit.name)
+                    for shard in shards:
+                        dist.all_reduce(shard, group=replicas)
+                with UNSEEN if unit.tiers["gradients"] == "device" else observers.during("transfer", unit.name):
+                    for weight, shard in zip(weights, shards, strict=True):
+                        self._accumulate(weight, shard)
+                self._mark_written()
 
         return wait
 
@@ -177,6 +186,12 @@ class Reduction:
             data.layout.view(flat).add_(rows.to(dtype))
         return flat
 
+    def _count_copies(self, total: ShardSlot, shard: torch.Tensor, name: str) -> None:
+        """A total in memory on the other side comes over, is added to and goes back. An added tier's is read here."""
+        if self._device != HOST and shard.is_cpu == (total.tier == "device"):
+            self._observers.moved("to host", total.nbytes, name)
+            self._observers.moved("to device", total.nbytes * (total.tier in ("device", "host")), name)
+
     def _accumulate(self, weight: Weight, shard: torch.Tensor) -> None:
         factor, store = 1 / self._divisor(), weight.grad or weight.pending
         if store is None:
@@ -185,5 +200,6 @@ class Reduction:
             self._residency.forget(store)
             spoiled = weight.has_spoiled_gradient()
             weight.spoiled, store.contents = True, Contents.VALUES
+            self._count_copies(store.shard, shard, weight.name)
             store.shard.add(shard, factor)
             weight.spoiled = spoiled

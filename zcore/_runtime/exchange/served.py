@@ -31,7 +31,7 @@ class ServedPath:
     """Both its ends. It refers to nothing that keeps the engine alive, so it can serve after that has been dropped."""
 
     def __init__(self, peers: Peers, catalog: Catalog, publication: Publication) -> None:
-        self._peers, self._catalog, self._publication = peers, catalog, publication
+        self._peers, self._catalog, self._publication, self._observers = peers, catalog, publication, peers.observers
         self.offered: dict[str, Callable[[], Any]] = {}
         """Each packs optimizer state that this rank owns whole, for `fetch_offered`."""
         self._inbox: dict[int, dict[int, torch.Tensor]] = {}  # delivered gradients, by weight and then by sender
@@ -42,6 +42,10 @@ class ServedPath:
     def fetch(self, stores: Sequence[Store], into: Sequence[torch.Tensor]) -> None:
         """Read whole tensors that have the same mesh into flat host memory."""
         self._publication.require_at_rest(f"a read of {stores[0].name}")
+        with self._observers.on_the_served_path(stores[0].name):
+            self._fetch(stores, into)
+
+    def _fetch(self, stores: Sequence[Store], into: Sequence[torch.Tensor]) -> None:
         mesh = stores[0].mesh
         for index, rank in enumerate(mesh.row):
             pieces = [flat[mesh.held_by(index, len(flat))] for flat in into]
@@ -49,16 +53,22 @@ class ServedPath:
                 for store, piece in zip(stores, pieces, strict=True):
                     piece.copy_(store.shard.look()[: len(piece)])
             elif any(map(len, pieces)):
+                self._observers.moved("served", sum(piece.nbytes for piece in pieces), stores[0].name)
                 wanted = [(store.key, len(piece)) for store, piece in zip(stores, pieces, strict=True)]
                 self._call(rank, "read", {"stores": wanted}, stores[0].name, into=list(map(bytes_of, pieces)))
 
     def fetch_offered(self, rank: int, key: str) -> Any:
-        data = self._call(rank, "offered", {"key": key}, "optimizer state")
+        with self._observers.on_the_served_path("optimizer state"):
+            data = self._call(rank, "offered", {"key": key}, "optimizer state")
+        self._observers.moved("served", len(data), "optimizer state")
         return torch.load(io.BytesIO(data), map_location=HOST, weights_only=True)
 
     def deliver(self, weight: int, store: Store, gradient: torch.Tensor) -> None:
         """Send each holder of a weight its piece of a whole gradient."""
-        gradient = gradient.cpu()
+        with self._observers.on_the_served_path(f"{store.name}.grad"):
+            self._deliver(weight, store, gradient.cpu())
+
+    def _deliver(self, weight: int, store: Store, gradient: torch.Tensor) -> None:
         request = {"weight": weight, "dtype": str(gradient.dtype).removeprefix("torch.")}
         for row in store.mesh.rows:
             for index, rank in enumerate(row):
@@ -66,6 +76,7 @@ class ServedPath:
                 if rank == self._peers.rank:
                     self._accept(rank, weight, piece.clone())
                 elif len(piece):
+                    self._observers.moved("served", piece.nbytes, f"{store.name}.grad")
                     self._call(rank, "deliver", request, f"the gradient of {store.name}", send=[bytes_of(piece)])
 
     def is_crowded(self) -> bool:

@@ -56,7 +56,7 @@ class Preparer:
             for group in groups:
                 sharder.connect(group[0].mesh)  # communicators take memory, which the placement must not count as free
 
-        infos = [describe_unit(group, states) for group in groups]
+        infos = [describe_unit(group, states, self._placer.size_of) for group in groups]
         placements = self._placer.place(infos, incoming=sum(_host_bytes(member.parameter) for member in members))
         for group, info, placement in zip(groups, infos, placements, strict=True):
             with sync.change("prepare"):

@@ -11,6 +11,7 @@ from zcore._kernel.topology import Mesh
 from zcore._kernel.transform import Transform
 from zcore._runtime.model.grouping import group_parameters
 from zcore._runtime.model.precision import Dtypes, choose_dtypes
+from zcore._runtime.storage.wrapping import SizeOf
 
 
 @attrs.frozen(eq=False)
@@ -66,16 +67,20 @@ def survey(
     return list(groups.values())
 
 
-def describe_unit(group: Sequence[Candidate], states: Mapping[torch.Tensor, int]) -> UnitInfo:
+def describe_unit(group: Sequence[Candidate], states: Mapping[torch.Tensor, int], size_of: SizeOf) -> UnitInfo:
     """`states` has the number of tensors that the optimizer keeps for each parameter."""
-    trained = {m: m.shard_size * m.exact_dtype.itemsize for m in group if m.parameter.requires_grad}
+    trained = [member for member in group if member.parameter.requires_grad]
+
+    def exact_size(kind: str, member: Candidate) -> int:
+        return size_of(kind, member.name, member.shard_size, member.exact_dtype)
+
     return UnitInfo(
         name=group[0].name.rpartition(".")[0] or group[0].name,
         parameters=tuple(member.name for member in group),
         dtypes=tuple(member.dtype for member in group),
         gathered=sum(member.gathered for member in group),
         weights=sum(member.shard_size * member.dtype.itemsize for member in group),
-        gradients=sum(trained.values()),
-        masters=sum(m.shard_size * m.exact_dtype.itemsize for m in group if m.has_master),
-        states=sum(size * states.get(member.parameter, 0) for member, size in trained.items()),
+        gradients=sum(exact_size("gradients", member) for member in trained),
+        masters=sum(exact_size("masters", member) for member in group if member.has_master),
+        states=sum(exact_size("states", member) * states.get(member.parameter, 0) for member in trained),
     )

@@ -8,6 +8,7 @@ import attrs
 import torch
 
 from zcore._runtime.control.gate import Gate, Phase
+from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.model.state_dict import StateDicts
@@ -36,6 +37,7 @@ class Binding:
     _publication: Publication
     _handed_out: HandedOut
     _state_dicts: StateDicts
+    _observers: Observers
     _check_saving: Callable[[], None]
     """Warns if a save would refuse the optimizer."""
     _stepping: bool = attrs.field(default=False, init=False)
@@ -65,6 +67,7 @@ class Binding:
             return None
         call = Call.of(args[1:], kwargs)
         optimizer, closure = self._while_stepping(self.updater.redirect, call)
+        self._stepped()
         return (optimizer, *([] if closure is None else [closure]), *call.args), call.kwargs
 
     def divide(self) -> None:
@@ -100,7 +103,12 @@ class Binding:
         if self._unchecked_steps:  # until the first step that leaves any state, and not at a checkpoint hours in
             self._unchecked_steps = 0 if self.members.optimizer.state else self._unchecked_steps - 1
             self._check_saving()
+        self._stepped()
         return result
+
+    def _stepped(self) -> None:
+        self._observers.tell("stepped", self.members.optimizer)
+        self._observers.raise_failure()
 
     def _complete_state_dict(self, optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
         """Turn what torch packed into whole host tensors, with what other ranks hold."""

@@ -10,6 +10,7 @@ import torch
 
 from zcore._kernel.checkpoints import StoredTensor
 from zcore._runtime.control.gate import Gate, mutation, operation
+from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.edits import Edit, ShardEditor
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.sync import Sync
@@ -35,13 +36,18 @@ class JointUpdate:
     _agreement: StepAgreement
     _publication: Publication
     _editor: ShardEditor
+    _observers: Observers
     _may_fail_alone: bool
     """Whether there is a tier, such as a disk, that may fail on one rank only."""
 
     @operation("optimizer.step()")
     @mutation("optimizer.step()")
     def run(self, members: Members, plan: Callable[[Sequence[Member]], Apply]) -> None:
-        with scaler_report(members.optimizer) as report, self._agreement.meeting(members, report) as stepping:
+        with (
+            scaler_report(members.optimizer) as report,
+            self._agreement.meeting(members, report) as stepping,
+            self._observers.during("update", type(members.optimizer).__name__),
+        ):
             apply = plan(stepping) if stepping else None
             with self._publication.updating("optimizer.step()"), self._editor.editing() as edit:
                 if apply is not None:

@@ -11,7 +11,8 @@ from zcore._kernel.checkpoints import StoredTensor
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.limits import LIMITS
 from zcore._kernel.offload import OffloadStrategy, ShardUpdate
-from zcore._kernel.tiers import Slot, Tier
+from zcore._kernel.tiers import Slot
+from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.edits import Edit
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.optimizer.divided import Apply, DividedUpdater, JointUpdate
@@ -43,10 +44,11 @@ class ElementwiseUpdater(DividedUpdater):
         stores: StoreFactory,
         meshes: Meshes,
         residency: Residency,
+        observers: Observers,
     ) -> None:
         super().__init__(members, joint)
         self._offload, self._inventory, self._tiers = offload, inventory, tiers
-        self._stores, self._meshes, self._residency = stores, meshes, residency
+        self._stores, self._meshes, self._residency, self._observers = stores, meshes, residency, observers
 
     def divide(self, members: Sequence[Member]) -> None:
         for member in members:
@@ -70,19 +72,32 @@ class ElementwiseUpdater(DividedUpdater):
                     )
 
     def _plan(self, partial: PartialSteps, stepping: Sequence[Member]) -> Apply:
-        tiers = {unit: StateTier(self._tiers, unit) for unit in {member.weight.unit for member in stepping}}
-        shards = {self._describe(member, tiers[member.weight.unit]): member for member in stepping}
+        shards = {self._describe(member): member for member in stepping}
         return functools.partial(self._update, partial, shards)
 
     def _update(self, partial: PartialSteps, shards: Mapping[ShardUpdate, Member], edit: Edit) -> None:
         # No more than backward has just had room for, which bounds the temporaries and the copies between tiers.
         largest = max(unit.info.gradients for unit in self._inventory.units) // torch.float32.itemsize
-        self._offload.update(ShardStep(partial, shards, batch=min(largest, LIMITS.update_elements)))
+        step = ShardStep(partial, shards, min(largest, LIMITS.update_elements), self._observers)
+        self._offload.update(step)
+        step.finish()
+        for member in shards.values() if self._tiers.device.type != "cpu" else ():
+            self._count_copies(member.weight)
         for shard, member in shards.items():
             self._show_state(member, shard.state)
             edit.written(member.weight.data)
 
-    def _describe(self, member: Member, tier: Tier) -> ShardUpdate:
+    def _count_copies(self, weight: Weight) -> None:
+        """What must cross between host and device, for an update where the state is."""
+        assert weight.grad is not None
+        there, data, tiers = self._tiers[weight.unit.placement.optimizer].device, weight.data, self._tiers
+        for shard in (weight.grad.shard, data.exact.shard):
+            self._observers.copied(tiers[shard.tier].device, there, shard.nbytes, weight.name)
+        for store in data.family:  # torch converts on the host, so the device sends the exact dtype
+            size = (store if there.type == "cpu" else data.exact).shard.nbytes
+            self._observers.copied(there, tiers[store.shard.tier].device, size, weight.name)
+
+    def _describe(self, member: Member) -> ShardUpdate:
         weight, data = member.weight, member.weight.data
         assert weight.grad is not None
         state = self._optimizer.state.get(member.parameter, {})
@@ -96,7 +111,9 @@ class ElementwiseUpdater(DividedUpdater):
             grad=weight.grad.shard,
             grad_scale=weight.grad.shard.factor,
             state=state | {key: store.shard for key, store in stores.items()},
-            tier=tier,
+            tier=StateTier(self._tiers, weight.unit, weight.name),
+            parameter=weight.name,
+            unit=weight.unit.name,
         )
 
     def _show_state(self, member: Member, updated: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """An optimizer that works tensor by tensor gets each one whole, on the one rank that owns it and keeps its state."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from zcore._kernel.checkpoints import StoredTensor
+from zcore._kernel.observer import Events
 from zcore._runtime.exchange.edits import Edit
 from zcore._runtime.optimizer.divided import Apply, DividedUpdater, JointUpdate
 from zcore._runtime.optimizer.members import Member, Members
@@ -17,18 +19,20 @@ from zcore._runtime.optimizer.stand_ins import PartialSteps, stand_in
 from zcore._runtime.storage.meshes import LocalMesh
 from zcore._runtime.storage.sources import Parked
 from zcore._runtime.storage.stores import Store
-from zcore._runtime.storage.tiers import Tiers
+from zcore._runtime.storage.tiers import Tiers, describe
 from zcore._runtime.storage.units import Weight
 from zcore._runtime.tensor.paged import paged_beside, real, weight_of
 from zcore._torch.layout import Layout
 
 
 class PerTensorUpdater(DividedUpdater):
-    """State that belongs in an added tier, or may be evicted, is *parked* there between its uses."""
+    """State that belongs in an added tier, or may be evicted or wrapped, is *parked* there between its uses."""
 
-    def __init__(self, members: Members, joint: JointUpdate, owners: Owners, tiers: Tiers, may_evict: bool) -> None:
+    def __init__(
+        self, members: Members, joint: JointUpdate, owners: Owners, tiers: Tiers, events: Events, always_parks: bool
+    ) -> None:
         super().__init__(members, joint)
-        self._owners, self._tiers, self._may_evict = owners, tiers, may_evict
+        self._owners, self._tiers, self._events, self._always_parks = owners, tiers, events, always_parks
 
     def divide(self, members: Sequence[Member]) -> None:
         """Keep only the state that this rank owns."""
@@ -69,8 +73,12 @@ class PerTensorUpdater(DividedUpdater):
         queues: dict[tuple[LocalMesh, int], list[Member]] = {}
         for member in sorted(stepping, key=lambda member: -member.weight.data.numel):
             queues.setdefault((member.weight.unit.mesh, self._owners.of[member.weight]), []).append(member)
-        for members in itertools.zip_longest(*queues.values()):
-            self._round(partial, [member for member in members if member is not None], edit)
+        for turn in itertools.zip_longest(*queues.values()):
+            members = [member for member in turn if member is not None]
+            with contextlib.ExitStack() as activities:
+                for unit in dict.fromkeys(member.weight.unit for member in members):
+                    activities.enter_context(self._events.during("update", unit.name))
+                self._round(partial, members, edit)
         if not any(self._owners.is_mine(member.weight) for member in stepping):
             partial.run([])  # its counters advance on every rank
 
@@ -80,6 +88,8 @@ class PerTensorUpdater(DividedUpdater):
             weight, owner = member.weight, self._owners.of[member.weight]
             assert weight.grad is not None
             values, gradient = _collect(weight.data.exact, owner), _collect(weight.grad, owner)
+            shards = len(weight.unit.mesh.row) - 1 if values is not None else 1  # each of weight, gradient and result
+            self._events.moved("owners", 3 * shards * weight.grad.shard.nbytes, weight.name)
             if values is not None and gradient is not None:
                 device = self._tiers[weight.unit.placement.optimizer].device
                 values, gradient = (weight.data.layout.view(flat.to(device)) for flat in (values, gradient))
@@ -103,7 +113,7 @@ class PerTensorUpdater(DividedUpdater):
 
     def _park(self, weight: Weight, state: dict[str, Any], before: dict[str, Any]) -> None:
         """Give state to its tier. `before` has the tensors that were parked until this step, whose room is reused."""
-        if weight.unit.tiers["optimizer"] not in self._tiers.added and not self._may_evict:
+        if weight.unit.tiers["optimizer"] not in self._tiers.added and not self._always_parks:
             return
         for key, value in state.items():
             if type(value) is torch.Tensor and value.dim() and value.layout == torch.strided:
@@ -114,7 +124,8 @@ class PerTensorUpdater(DividedUpdater):
                     source.hide()
                     state[key] = before[key]
                 else:
-                    state[key] = paged_beside(weight, Parked(value, self._tiers.put(weight.unit, "optimizer", flat)))
+                    slot = self._tiers.put(weight.unit, describe("states", weight.name, flat, key), flat)
+                    state[key] = paged_beside(weight, Parked(value, slot))
 
     def _reads_later(self, weight: Weight, stored: StoredTensor) -> bool:
         stored.check()

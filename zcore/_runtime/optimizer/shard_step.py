@@ -1,50 +1,90 @@
 """The `zcore.Step` that an offload strategy is given."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from zcore._kernel.errors import ZcoreError
+from zcore._kernel.observer import Events
 from zcore._kernel.offload import ShardUpdate
 from zcore._kernel.tiers import Slot
+from zcore._runtime.optimizer.copies import Copies
 from zcore._runtime.optimizer.members import Member
-from zcore._runtime.optimizer.stand_ins import PartialSteps, stand_in
+from zcore._runtime.optimizer.stand_ins import PartialSteps, StandIn, stand_in
 from zcore._runtime.storage.slots import MemorySlot, ShardSlot
 
 
 class ShardStep:
     """Its `run` calls the optimizer's own code, on stand-ins for at most `batch` elements at a time."""
 
-    def __init__(self, steps: PartialSteps, members: Mapping[ShardUpdate, Member], batch: int) -> None:
-        self._steps, self.optimizer, self._batch = steps, steps.optimizer, batch
+    def __init__(self, steps: PartialSteps, members: Mapping[ShardUpdate, Member], batch: int, events: Events) -> None:
+        self._steps, self.optimizer, self._batch, self.events = steps, steps.optimizer, batch, events
         self.shards = list(members)
         self._named = {shard.name: member for shard, member in members.items()}
+        self._copies = Copies(members)
 
     def run(self, shards: Sequence[ShardUpdate]) -> None:
-        for batch in _batches(shards, self._batch):
-            stand_ins = [self._stand_in(shard) for shard in batch]
-            self._steps.run(stand_ins)
-            for shard, done in zip(batch, stand_ins, strict=True):
-                for slot in (shard.weight, shard.working):
-                    if slot is not None:
-                        slot.write(done.tensor.detach())
-                shard.state = {key: self._keep(shard, key, value) for key, value in done.state.items()}
+        if strangers := [shard.name for shard in shards if shard.name not in self._named]:
+            raise ZcoreError(f'step.run was given "{strangers[0]}", which is no shard of this step. Keep each name.')
+        for batch in self._batches(shards):
+            with contextlib.ExitStack() as activities:
+                for unit in dict.fromkeys(shard.unit for shard in batch):
+                    activities.enter_context(self.events.during("update", unit))
+                stand_ins = [self._stand_in(shard) for shard in batch]
+                self._steps.run(stand_ins)
+                for shard, done in zip(batch, stand_ins, strict=True):
+                    self._write_back(shard, done)
 
-    def _stand_in(self, shard: ShardUpdate) -> Any:
-        member, device = self._named[shard.name], shard.tier.device
-        if isinstance(shard.grad, ShardSlot) and isinstance(shard.grad.slot, MemorySlot):  # in place, with no copy
-            shard.grad.apply_factor()
+    def finish(self) -> None:
+        """The offload's `update` has returned."""
+        self._copies.carry_over()
+
+    def _batches(self, shards: Sequence[ShardUpdate]) -> Iterator[list[ShardUpdate]]:
+        """Each is on one device, because some options suit only the host or only an accelerator.
+
+        A shard whose options are not its group's goes alone, since the group takes them on for that call.
+        """
+        batch: list[ShardUpdate] = []
+        size, last = 0, None
+        for shard in shards:
+            sort = shard.tier.device if shard.options is self._named[shard.name].options else id(shard)
+            if batch and (size + shard.numel > self._batch or sort != last):
+                yield batch
+                batch, size = [], 0
+            batch.append(shard)
+            size, last = size + shard.numel, sort
+        if batch:
+            yield batch
+
+    def _stand_in(self, shard: ShardUpdate) -> StandIn:
+        member, device, grad = self._named[shard.name], shard.tier.device, shard.grad
+        is_original = self._copies.is_original(shard)
+        is_in_memory = isinstance(grad, ShardSlot) and isinstance(grad.slot, MemorySlot)
+        if is_original and is_in_memory and isinstance(grad, ShardSlot) and shard.grad_scale is grad.factor:
+            grad.apply_factor()  # in place, with no copy
             shard.grad_scale = 1.0
-        gradient = ShardSlot(MemorySlot(shard.grad.read().to(device)), shard.grad_scale).values()
+        gradient = ShardSlot(MemorySlot(grad.read().to(device)), shard.grad_scale).values()
         state = {key: value.read() if isinstance(value, Slot) else value for key, value in shard.state.items()}
-        return stand_in(member, shard.weight.read().to(device), gradient, state)
+        if not is_original:  # pieces share their counters, and each must start from the same count
+            state |= {key: value.clone() for key, value in shard.state.items() if isinstance(value, torch.Tensor)}
+        return stand_in(member, shard.weight.read().to(device), gradient, state, shard.options)
+
+    def _write_back(self, shard: ShardUpdate, done: StandIn) -> None:
+        weights, given = done.tensor.detach(), shard.state
+        for slot in (shard.weight, shard.working):
+            if slot is not None:
+                slot.write(weights)
+        shard.state = {key: self._keep(shard, key, value) for key, value in done.state.items()}
+        if not self._copies.is_original(shard):
+            self._copies.note(shard, given, weights)
 
     def _keep(self, shard: ShardUpdate, key: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.shape == (shard.numel,):
             slot = shard.state.get(key)
             if not isinstance(slot, Slot):
-                return shard.tier.put(value.detach())
+                return shard.new_state(key, value.dtype, value.detach())
             slot.write(value)
             return slot
         contents = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
@@ -54,17 +94,3 @@ class ShardStep:
                 'scalar nor one tensor of the parameter\'s shape. Declare it "per_tensor".'
             )
         return value
-
-
-def _batches(shards: Sequence[ShardUpdate], most: int) -> Iterator[list[ShardUpdate]]:
-    """Each is on one device, because some options suit only the host or only an accelerator."""
-    batch: list[ShardUpdate] = []
-    size = 0
-    for shard in shards:
-        if batch and (size + shard.numel > most or shard.tier.device != batch[0].tier.device):
-            yield batch
-            batch, size = [], 0
-        batch.append(shard)
-        size += shard.numel
-    if batch:
-        yield batch

@@ -21,9 +21,19 @@ class StandIn:
     tensor: torch.Tensor
     options: dict[str, Any]
     state: dict[str, Any]
+    changes: dict[str, Any]
+    """The options that its group takes on for that call."""
 
 
-def stand_in(member: Member, values: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> StandIn:
+def stand_in(
+    member: Member,
+    values: torch.Tensor,
+    gradient: torch.Tensor,
+    state: dict[str, Any],
+    options: dict[str, Any] | None = None,
+) -> StandIn:
+    group = member.options
+    changes = {} if options is None or options is group else {k: v for k, v in options.items() if v is not group.get(k)}
     tensor = torch.nn.Parameter(values)
     tensor.grad = gradient
     vars(tensor).update({k: v for k, v in vars(member.parameter).items() if k not in ENGINE_ATTRIBUTES})
@@ -31,7 +41,7 @@ def stand_in(member: Member, values: torch.Tensor, gradient: torch.Tensor, state
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and (value.dim() or counts_on_device or not value.is_cpu):
             state[key] = value.to(values.device)
-    return StandIn(tensor, member.options, state)
+    return StandIn(tensor, group, state, {key: changes[key] for key in changes.keys() & group.keys() - {"params"}})
 
 
 @contextlib.contextmanager
@@ -46,6 +56,7 @@ def standing_in(optimizer: torch.optim.Optimizer, stand_ins: Iterable[StandIn]) 
     replaced = [
         (group, key, group[key], new) for group in on_host.values() for key, new in _for_the_host(group).items()
     ]
+    replaced += [(each.options, key, each.options[key], new) for each in stand_ins for key, new in each.changes.items()]
     try:
         for group, key, _, new in replaced:
             group[key] = new

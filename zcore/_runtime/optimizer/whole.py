@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zcore._kernel.errors import ZcoreError
+from zcore._kernel.observer import Events
 from zcore._runtime.control.gate import Gate, access, mutation, operation
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.sync import Sync
@@ -38,10 +39,11 @@ class WholeUpdater(Updater):
         stores: StoreFactory,
         meshes: Meshes,
         gradients: Gradients,
+        events: Events,
     ) -> None:
         super().__init__(members)
         self._gate, self._sync, self._agreement, self._passes = gate, sync, agreement, passes
-        self._stores, self._meshes, self._gradients = stores, meshes, gradients
+        self._stores, self._meshes, self._gradients, self._events = stores, meshes, gradients, events
 
     def step(self, call: Call) -> Any:
         optimizer, closure = self._optimizer, call.closure
@@ -65,7 +67,8 @@ class WholeUpdater(Updater):
         leading = () if closure is None else (with_working_weights,)
         own_step = functools.partial(bare_step(optimizer), optimizer, *leading, *call.args, **call.kwargs)
         try:
-            result = self._gate.run_in_many_calls("optimizer.step()", self._showing_exact, weights, own_step)
+            with self._events.during("update", type(optimizer).__name__):
+                result = self._gate.run_in_many_calls("optimizer.step()", self._showing_exact, weights, own_step)
         except BaseException as error:
             if closure is None and is_interrupt(error):  # in a closure it is most likely in a pass, which is survived
                 self._sync.abandon("optimizer.step()", error)
@@ -127,7 +130,8 @@ class WholeUpdater(Updater):
 
     def _averaged(self, closure: Closure, own_losses: dict[int, tuple[Any, Any]]) -> Any:
         """A line search must see the loss that belongs to the mean gradient, or the ranks would part ways."""
-        loss = closure()
+        with self._events.during("compute", "the closure"):
+            loss = closure()
         if not isinstance(loss, torch.Tensor | float):
             return loss
         self._gradients.settle()

@@ -10,7 +10,7 @@ from zcore._runtime.storage.catalog import Catalog
 from zcore._runtime.storage.meshes import Meshes
 from zcore._runtime.storage.slots import ShardSlot
 from zcore._runtime.storage.stores import EarlyStore, GradientStore, Store
-from zcore._runtime.storage.tiers import Tiers
+from zcore._runtime.storage.tiers import Tiers, describe
 from zcore._runtime.storage.units import MasterStore, Unit, Weight, WeightStore
 from zcore._torch.layout import Layout
 
@@ -24,7 +24,7 @@ class StoreFactory:
     _meshes: Meshes
 
     def weight(self, unit: Unit, name: str, layout: Layout, values: torch.Tensor) -> WeightStore:
-        shard = self._tiers.put(unit, "weights", values)
+        shard = self._tiers.put(unit, describe("weights", name, values), values)
         store = self._catalog.add(WeightStore(name, layout, values.dtype, self._tiers.device, unit.mesh, shard))
         store.join(unit)
         return store
@@ -34,13 +34,14 @@ class StoreFactory:
         layout, mesh = Layout.of(whole), self._meshes.of_everyone()
         values = self._meshes.cut(self._meshes.from_rank_zero(layout.flatten(whole)), mesh)
         return self._catalog.add(
-            EarlyStore(name, layout, whole.dtype, whole.device, mesh, self._tiers.put_early(values))
+            EarlyStore(name, layout, whole.dtype, whole.device, mesh, self._tiers.put_early(name, values))
         )
 
     def pending_gradient(self, weight: Weight, values: torch.Tensor, factor: float = 1.0) -> GradientStore:
         """It has no key yet, because ranks get their first gradients at different times. See `enrol`."""
         data, dtype = weight.data, weight.exact_dtype
-        shard = self._tiers.put(weight.unit, "gradients", values if values.dtype is dtype else values.to(dtype), factor)
+        values = values if values.dtype is dtype else values.to(dtype)
+        shard = self._tiers.put(weight.unit, describe("gradients", weight.name, values), values, factor)
         return GradientStore(f"{weight.name}.grad", data.layout, dtype, data.device, data.mesh, shard)
 
     def enrol(self, gradient: GradientStore) -> GradientStore:
@@ -49,20 +50,21 @@ class StoreFactory:
     def state(self, weight: Weight, key: str, values: torch.Tensor) -> Store:
         """Optimizer state with one element for each of a weight's. Floating-point values take the exact dtype."""
         values = values.to(weight.exact_dtype) if values.is_floating_point() else values
-        return self.state_in(weight, key, self._tiers.put(weight.unit, "optimizer", values))
+        slot = self._tiers.put(weight.unit, describe("states", weight.name, values, key), values)
+        return self.state_in(weight, key, slot)
 
     def state_in(self, weight: Weight, key: str, slot: Slot) -> Store:
         """Likewise, for a slot that an offload has filled."""
         data, shard = weight.data, slot if isinstance(slot, ShardSlot) else ShardSlot(slot)
-        dtype = shard.dtype or shard.read().dtype
+        dtype = (shard.info or shard.read()).dtype
         return self._catalog.add(Store(f"{key} of {weight.name}", data.layout, dtype, data.device, data.mesh, shard))
 
     def ensure_master(self, weight: Weight, values: torch.Tensor | None = None) -> None:
         """Give a low-precision weight its fp32 master. A frozen one gets it only when it is first trained."""
         data, dtype = weight.data, weight.exact_dtype
         if data.master is None and data.dtype != dtype:
-            values = data.shard.values() if values is None else values
-            shard = self._tiers.put(weight.unit, "optimizer", values.to(dtype))
+            values = (data.shard.values() if values is None else values).to(dtype)
+            shard = self._tiers.put(weight.unit, describe("masters", weight.name, values), values)
             master = self._catalog.add(MasterStore(weight.name, data.layout, dtype, data.device, data.mesh, shard))
             master.working, master.contents = weakref.ref(data), data.contents
             data.master = master
@@ -71,7 +73,8 @@ class StoreFactory:
         """Keep a master as it is before a first edit, since SAM or an EMA will put back a low-precision copy of it."""
         master = store.exact
         if isinstance(master, MasterStore) and master.unedited is None and (working := master.working()) is not None:
-            master.unedited = self._tiers.put(working.unit, "optimizer", master.shard.values().clone())
+            values = master.shard.values().clone()
+            master.unedited = self._tiers.put(working.unit, describe("masters", master.name, values), values)
 
 
 def with_low_bits(store: Store, values: torch.Tensor) -> torch.Tensor:

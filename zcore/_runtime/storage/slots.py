@@ -1,16 +1,24 @@
 """Slots in the memory of the host or the device, and the slot that follows a shard from tier to tier."""
 
+import weakref
+from collections.abc import Sequence
+
 import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._kernel.tiers import HOST, Slot, Tier
+from zcore._kernel.tiers import HOST, Slot, SlotInfo, Tier
 from zcore._runtime.messages import CLOSED, RELEASED
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`to` takes several times as long to find that it has nothing to do."""
     return tensor if tensor.device == device else tensor.to(device)
+
+
+def size_of_slot(slot: Slot, otherwise: int) -> int:
+    """Only a slot that takes another size than one would think says so."""
+    return stated if isinstance(stated := getattr(slot, "nbytes", None), int) else otherwise
 
 
 @attrs.define(eq=False)
@@ -54,7 +62,9 @@ class ShardSlot(Slot):
     """The values are the slot's times this. Averaging, unscaling and clipping a gradient so cost no pass."""
     tier: str = "host"
     nbytes: int = 0
-    dtype: torch.dtype | None = None
+    info: SlotInfo | None = None
+    wrapped: Sequence["weakref.ref[MemorySlot]"] = ()
+    """If the slot is a plugin's: those in memory that it keeps its bytes in."""
     gone: str = CLOSED
     """The error for any use once it has no slot."""
 
@@ -63,6 +73,11 @@ class ShardSlot(Slot):
         if self.slot is None:
             raise ZcoreError(self.gone)
         return self.slot
+
+    def memory(self) -> list[torch.Tensor]:
+        """The tensors that it keeps alive, as far as they are known."""
+        slots = [self.slot, *(each() for each in self.wrapped)]
+        return [slot.tensor for slot in slots if isinstance(slot, MemorySlot)]
 
     def release(self) -> None:
         self.slot, self.gone = None, RELEASED

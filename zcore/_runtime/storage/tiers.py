@@ -1,21 +1,29 @@
 """Puts shards in the tiers where their units belong, and moves them from one to another."""
 
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Collection
 
+import attrs
 import torch
 
-from zcore._kernel.tiers import Slot, Tier
+from zcore._kernel.observer import Events
+from zcore._kernel.tiers import Slot, SlotInfo, Tier
+from zcore._runtime.control.observers import Observers
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.pinned import Staging
-from zcore._runtime.storage.slots import MemorySlot, ShardSlot
+from zcore._runtime.storage.slots import MemorySlot, ShardSlot, size_of_slot
 from zcore._runtime.storage.units import Unit
+from zcore._runtime.storage.wrapping import Wrappers
+
+_ROLE_OF = {"weights": "weights", "gradients": "gradients", "masters": "optimizer", "states": "optimizer"}
 
 
 class Tiers:
     """Where a shard lies concerns only its own rank, so nothing here is collective."""
 
-    def __init__(self, capacities: Capacities, staging: Staging) -> None:
+    def __init__(self, capacities: Capacities, staging: Staging, wrappers: Wrappers, observers: Observers) -> None:
         self._capacities, self._staging, self._tiers = capacities, staging, capacities.tiers
+        self._wrappers, self._observers = wrappers, observers
         self.device = self._tiers["device"].device
 
     def __getitem__(self, name: str) -> Tier:
@@ -33,67 +41,120 @@ class Tiers:
         """How far a tier is from the device."""
         return list(self._tiers.values()).index(self._tiers[name])
 
-    def put(self, unit: Unit, role: str, values: torch.Tensor, factor: float = 1.0) -> ShardSlot:
-        shard = self._add(unit, role, lambda tier: self._slot(tier, role, values), values.numel(), values.dtype)
-        shard.factor = factor
+    def put(self, unit: Unit, info: SlotInfo, values: torch.Tensor | None, factor: float = 1.0) -> ShardSlot:
+        """With no values, it holds zeros. Making room for a shard may evict the very role that it is for."""
+        role = _ROLE_OF[info.kind]
+        shard, tier = ShardSlot(None, factor, info=info), unit.tiers[role]
+        try:
+            self._fill(shard, info, tier, values)
+        except torch.OutOfMemoryError:
+            if unit.tiers[role] == tier:
+                raise
+            return self.put(unit, info, values, factor)
+        unit.shards[role].add(shard)
+        if unit.tiers[role] != tier:
+            self._move_shard(shard, unit.tiers[role])
         return shard
 
-    def zeros(self, unit: Unit, role: str, numel: int, dtype: torch.dtype) -> ShardSlot:
-        return self._add(unit, role, lambda tier: self._tiers[tier].zeros(numel, dtype), numel, dtype)
-
-    def put_early(self, values: torch.Tensor) -> ShardSlot:
+    def put_early(self, name: str, values: torch.Tensor) -> ShardSlot:
         """For a shard with no placement yet: where it is, unless the host is half full and there is an added tier."""
         half = self._capacities.by_tier["host"] // 2
         if self.added and values.is_cpu and not self._capacities.has_room(values.nbytes + half):
-            return ShardSlot(self._tiers[next(iter(self.added))].put(values))
+            return ShardSlot(self._tiers[next(iter(self.added))].new_slot(describe("weights", name, values), values))
         return ShardSlot(MemorySlot(values))
 
     def move(self, unit: Unit, role: str, tier: str) -> None:
         unit.tiers[role] = tier
-        for shard in list(unit.shards[role]):
-            self._move_shard(shard, role, unit.tiers[role])  # which making room for the last one may have changed
+        with self._observers.during("transfer", unit.name):
+            for shard in list(unit.shards[role]):
+                self._move_shard(shard, unit.tiers[role])  # which making room for the last one may have changed
 
     def free_idle_buffers(self) -> None:
         self._staging.pool.empty_out()
 
-    def _add(self, unit: Unit, role: str, make: Callable[[str], Slot], numel: int, dtype: torch.dtype) -> ShardSlot:
-        """Making room for a shard may evict the very role that it is for."""
-        tier = unit.tiers[role]
-        try:
-            shard = ShardSlot(make(tier), tier=tier, nbytes=numel * dtype.itemsize, dtype=dtype)
-        except torch.OutOfMemoryError:
-            if unit.tiers[role] == tier:
-                raise
-            return self._add(unit, role, make, numel, dtype)
-        unit.shards[role].add(shard)
-        if unit.tiers[role] != tier:
-            self._move_shard(shard, role, unit.tiers[role])
-        return shard
-
-    def _move_shard(self, shard: ShardSlot, role: str, tier: str) -> None:
-        """The copy is complete before it takes the old slot's place, so a failure or another thread sees no half."""
+    def _move_shard(self, shard: ShardSlot, tier: str) -> None:
         if shard.slot is not None and self._tiers[shard.tier] is not self._tiers[tier]:
-            slot = self._slot(tier, role, shard.read(), wait=True)
-            shard.slot, shard.tier = slot, tier
+            assert shard.info is not None
+            self._fill(shard, shard.info, tier, shard.read(), wait=True)
 
-    def _slot(self, tier: str, role: str, values: torch.Tensor, wait: bool = False) -> Slot:
-        if tier != "host" or role == "optimizer":  # that is updated where it lies, so it need not be pinned
-            return self._tiers[tier].put(values)
-        slot = self._staging.pin(values)
+    def _fill(
+        self, shard: ShardSlot, info: SlotInfo, tier: str, values: torch.Tensor | None, wait: bool = False
+    ) -> None:
+        """The new slot is complete before it takes an old one's place, so a failure or another thread sees no half."""
+        inner: list[tuple[Slot, int]] = []
+
+        def in_the_tier(part: SlotInfo) -> Slot:
+            made = self._slot(tier, part, None, wait)
+            inner.append((made, size_of_slot(made, part.nbytes)))
+            return made
+
+        if (slot := self._wrappers.wrap(info, in_the_tier)) is None:
+            slot = self._slot(tier, info, values, wait)
+        else:
+            slot.write(torch.zeros(info.numel, dtype=info.dtype, device="cpu") if values is None else values)
+        if values is not None:
+            self._observers.copied(values.device, self._tiers[tier].device, info.nbytes, info.parameter)
+        shard.nbytes = size_of_slot(slot, sum(size for _, size in inner) if inner else info.nbytes)
+        shard.wrapped = [weakref.ref(made) for made, _ in inner if isinstance(made, MemorySlot) and made is not slot]
+        shard.slot, shard.tier = slot, tier
+
+    def _slot(self, tier: str, info: SlotInfo, values: torch.Tensor | None, wait: bool) -> Slot:
+        if tier in self.added:
+            with self._observers.during("disk", info.parameter):
+                own = self._tiers[tier].new_slot(info, values)
+            slot = _ObservedSlot(own, size_of_slot(own, info.nbytes), tier, info.parameter, self._observers)
+            self._observers.moved(f"to {tier}", 0 if values is None else slot.nbytes, info.parameter)
+            return slot
+        # The optimizer's shards are updated where they lie, so they need not be pinned.
+        if tier != "host" or values is None or _ROLE_OF[info.kind] == "optimizer":
+            return self._tiers[tier].new_slot(info, values)
+        pinned = self._staging.pin(values)
         if wait:
-            slot.read()
-        return slot
+            pinned.read()
+        return pinned
+
+
+def describe(kind: str, parameter: str, values: torch.Tensor, key: str | None = None) -> SlotInfo:
+    return SlotInfo(kind=kind, parameter=parameter, key=key, numel=values.numel(), dtype=values.dtype)
+
+
+@attrs.define(eq=False)
+class _ObservedSlot(Slot):
+    """A slot of an added tier, whose reads and writes the observers are told of."""
+
+    _slot: Slot
+    nbytes: int
+    _tier: str
+    _name: str
+    _events: Events
+
+    def read(self) -> torch.Tensor:
+        self._events.moved(f"from {self._tier}", self.nbytes, self._name)
+        with self._events.during("disk", self._name):
+            return self._slot.read()
+
+    def write(self, values: torch.Tensor) -> None:
+        self._events.moved(f"to {self._tier}", self.nbytes, self._name)
+        with self._events.during("disk", self._name):
+            self._slot.write(values)
+
+    def resolve(self) -> Slot:
+        return self._slot.resolve()
 
 
 class StateTier(Tier):
-    """The tier of a unit's optimizer state, as an offload is given it. What is put there can still be moved."""
+    """The tier of a parameter's optimizer state, as an offload is given it. What is put there can still be moved."""
 
-    def __init__(self, tiers: Tiers, unit: Unit) -> None:
-        self._tiers, self._unit = tiers, unit
-        self.device, self.capacity = tiers[unit.placement.optimizer].device, tiers[unit.placement.optimizer].capacity
+    def __init__(self, tiers: Tiers, unit: Unit, parameter: str) -> None:
+        self._tiers, self._unit, self._parameter = tiers, unit, parameter
+        placed = tiers[unit.placement.optimizer]
+        self.device, self.capacity = placed.device, placed.capacity
+
+    def new_slot(self, info: SlotInfo, values: torch.Tensor | None) -> Slot:
+        return self._tiers.put(self._unit, info, values)
 
     def put(self, values: torch.Tensor) -> Slot:
-        return self._tiers.put(self._unit, "optimizer", values)
+        return self.new_slot(describe("states", self._parameter, values), values)
 
     def zeros(self, numel: int, dtype: torch.dtype) -> Slot:
-        return self._tiers.zeros(self._unit, "optimizer", numel, dtype)
+        return self.new_slot(SlotInfo(kind="states", parameter=self._parameter, numel=numel, dtype=dtype), None)

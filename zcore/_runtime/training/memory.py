@@ -11,7 +11,6 @@ from zcore._kernel.placement import Holdings
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.host_memory import resident_bytes, trim_heap
-from zcore._runtime.storage.slots import MemorySlot
 from zcore._runtime.storage.tiers import Tiers
 from zcore._runtime.storage.units import ROLES, Gathering, Inventory
 from zcore._runtime.training.rebalancer import Rebalancer
@@ -68,7 +67,7 @@ class EngineMemory:
             for shard in unit.shards[role]:
                 if tiers[shard.tier] is wanted and shard.slot is not None:
                     sizes[role] += shard.nbytes * (role != "weights")
-                    placed += [shard.slot.tensor] if isinstance(shard.slot, MemorySlot) else []
+                    placed += shard.memory()
         for weight in self._inventory.weights:
             data = weight.data
             if on_device and (whole := data.part.whole) is not None:

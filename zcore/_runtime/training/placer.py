@@ -8,9 +8,11 @@ import attrs
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import OffloadStrategy
 from zcore._kernel.placement import Budget, PlacementStrategy, UnitInfo, UnitPlacement
+from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.units import ROLES, Inventory, Stage, Unit
+from zcore._runtime.storage.wrapping import SizeOf, Wrappers, optimizer_sizes
 from zcore._runtime.training.fit import require_fit
 from zcore._runtime.training.interceptor import Interceptor
 from zcore._runtime.training.memory import EngineMemory
@@ -31,9 +33,12 @@ class Placer:
         strategy: PlacementStrategy,
         offload: OffloadStrategy,
         stage: Stage,
+        wrappers: Wrappers,
+        observers: Observers,
     ) -> None:
         self._sync, self._inventory, self._capacities, self._memory = sync, inventory, capacities, memory
         self._rebalancer, self._strategy, self._offload, self._stage = rebalancer, strategy, offload, stage
+        self.size_of, self._observers = wrappers.size_of, observers
         # The strategy is kept until the engine has closed, so it must not be what keeps a dropped engine alive.
         self.watcher = strategy.watch(weakref.proxy(memory))
         self.interceptor = Interceptor(self.watcher)
@@ -64,7 +69,7 @@ class Placer:
         changed = False
         with self._sync.all_or_none(subject):
             for unit in self._inventory.units:
-                before, unit.info = unit.info, _measured(unit)
+                before, unit.info = unit.info, _measured(unit, self.size_of)
                 changed |= before != unit.info
             changed |= self.watcher.before_step()
         if self._sync.agree(subject, value=changed or None):
@@ -87,6 +92,7 @@ class Placer:
         placements = [UnitPlacement(**fields) for fields in sync.agree("placement", value=proposal)[0]]
         with sync.all_or_none("placement"):
             require_fit(units, placements, mine, self._capacities)
+        self._observers.tell("placed", units, placements, mine)
         return placements
 
     def _budget(self, capacities: Mapping[str, int], reserved: Mapping[str, int]) -> Budget:
@@ -112,14 +118,14 @@ class Placer:
         return [attrs.evolve(each, optimizer=fixed.get(index, each.optimizer)) for index, each in enumerate(placements)]
 
 
-def _measured(unit: Unit) -> UnitInfo:
+def _measured(unit: Unit, size_of: SizeOf) -> UnitInfo:
     """Weights may have been frozen or thawed, and an optimizer may keep more than was thought."""
     gradients = masters = states = 0
     for weight in unit.weights:
-        size = weight.data.shard_numel * weight.exact_dtype.itemsize
+        master, state = optimizer_sizes(size_of, weight.name, weight.data.shard_numel, weight.exact_dtype)
         trained = weight.parameter.requires_grad
-        gradients += size * trained
-        masters += size * (weight.data.master is not None or (trained and weight.data.dtype != weight.exact_dtype))
-        states += size * trained * weight.states
+        gradients += weight.data.shard_numel * weight.exact_dtype.itemsize * trained
+        masters += master * (weight.data.master is not None or (trained and weight.data.dtype != weight.exact_dtype))
+        states += state * trained * weight.states
     kept = sum(shard.nbytes for shard in unit.shards["optimizer"]) - masters
     return attrs.evolve(unit.info, gradients=gradients, masters=masters, states=max(states, kept))

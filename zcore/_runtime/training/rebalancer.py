@@ -7,6 +7,7 @@ import attrs
 
 from zcore._kernel.placement import UnitPlacement
 from zcore._runtime.control.gate import Gate, access
+from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.residency import Residency
@@ -30,6 +31,7 @@ class Rebalancer:
     _history: History
     _pool: Pool
     _stage: Stage
+    _observers: Observers
 
     def adopt(self, placements: Sequence[UnitPlacement]) -> None:
         """Move the units to their new places, making room before filling it. Collective."""
@@ -59,6 +61,7 @@ class Rebalancer:
             self._tiers.move(unit, role, tier)
             if role == "weights" and unit.gathering is Gathering.KEPT:
                 self._let_go(unit)
+            self._observers.tell("evicted", unit.info, role, tier)
 
     def release(self) -> bool:
         """Let go of weights that linger after their use. Returns whether there were any."""

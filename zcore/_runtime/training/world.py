@@ -25,7 +25,7 @@ class EngineWorld:
     def __init__(self, peers: Peers, groups: ProcessGroups, passes: Passes, empty: Allocator) -> None:
         self.rank, self.size, self.hosts = peers.rank, peers.size, peers.cluster.hosts
         self._health, self._groups, self._passes, self._empty = peers.health, groups, weakref.ref(passes), empty
-        self._meetings = SubgroupMeetings(peers)
+        self._meetings, self.events = SubgroupMeetings(peers), peers.observers
 
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         return self._groups.of(ranks)
@@ -44,11 +44,12 @@ class EngineWorld:
         if self.rank not in ranks or len(set(ranks)) < len(ranks) or not 0 <= min(ranks) <= max(ranks) < self.size:
             raise ZcoreError(f"Rank {self.rank} of {self.size} cannot meet the ranks {list(ranks)} for {subject}.")
         passes.for_gradients()  # a backward's own meeting comes first
-        notes = self._meetings.meet(ranks, subject, [passes.progress(), value])
+        with self.events.during("ranks", subject):
+            notes = self._meetings.meet(ranks, subject, [passes.progress(), value])
         # On a device, the block's collectives would queue behind a gather that one of these ranks has yet to issue.
         for progress, _ in notes:
             passes.catch_up(*progress)
-        with self._health.joint_work(subject, transient=True):
+        with self._health.joint_work(subject, transient=True), self.events.during("exchange", subject):
             yield [value for _, value in notes]
 
 
