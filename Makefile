@@ -35,8 +35,8 @@ test-torch-%: .venv/torch-%
 # Its huggingface_hub may be older, and lack the pytest plugin that the pinned one announces.
 test-transformers-%: export PYTEST_ADDOPTS += -p no:huggingface_hub
 test-transformers-%: .venv/transformers-%
-	PYTHONPATH=$(abspath $<) $(PYTEST) plugins/transformers plugins/moe_ep/tests/test_topology.py
-	PYTHONPATH=$(abspath $<) $(PYTEST) tests/test_parity.py -k "gpt2 or bert or llama or mixtral or qwen"
+	PYTHONPATH=$(abspath $<) $(PYTEST) plugins/transformers plugins/moe_ep/tests/test_topology.py tests/test_parity.py \
+		-m "not slow" -k "transformers or gpt2 or bert or llama or mixtral or qwen"
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -49,19 +49,25 @@ def text(tmp_path):
     return topics["assignment"][:3000]
 
 
-def fine_tuning(folder, settings, length):
+@pytest.fixture
+def steps(request):
+    """Without bf16 in the processor, a step of the model takes it ten seconds."""
+    return 20 if request.config.getoption("--zcore-all") else 3
+
+
+def fine_tuning(folder, settings, steps, length):
     options = ["--model", MODEL, "--text", folder / "text.txt", "--settings", settings, "--losses", folder / "losses"]
-    return [*options, "--steps", 20, "--batch", 2, "--length", length, "--no-dropout"]
+    return [*options, "--steps", steps, "--batch", 2, "--length", length, "--no-dropout"]
 
 
 @pytest.mark.slow
-def test_distilgpt2_on_two_ranks_follows_one_plain_process(text, tmp_path):
-    (expected,) = spawn(lambda: list(plain_losses(text, steps=20, batch=2, length=32)), 1, timeout=600)
-    done = run(torchrun(EXAMPLE, *fine_tuning(tmp_path, ROOT / "examples" / "zcore.toml", length=32)))
+def test_distilgpt2_on_two_ranks_follows_one_plain_process(text, steps, tmp_path):
+    (expected,) = spawn(lambda: list(plain_losses(text, steps, batch=2, length=32)), 1, timeout=600)
+    done = run(torchrun(EXAMPLE, *fine_tuning(tmp_path, ROOT / "examples" / "zcore.toml", steps, length=32)))
     losses = list(map(float, (tmp_path / "losses").read_text().split()))
     assert losses == pytest.approx(expected, abs=1e-3)
-    assert sum(losses[-5:]) < sum(losses[:5])
-    assert "tokens/s" in done.stderr and "A sample" in done.stdout
+    assert steps < 10 or sum(losses[-5:]) < sum(losses[:5])
+    assert "tokens/s" in done.stderr and "A sample" in done.stdout and f"Step {steps} took" in done.stdout
 
 
 ON_A_DEVICE = """
@@ -75,23 +81,24 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 
 
 @pytest.mark.slow
-def test_distilgpt2_in_bf16_on_devices_too_small_for_it_follows_plain_mixed_precision(text, tmp_path):
+def test_distilgpt2_in_bf16_on_devices_too_small_for_it_follows_plain_mixed_precision(text, steps, tmp_path):
     """A rank's state is 82M parameters x 18 bytes / 2 ranks, or 737 MB. The devices themselves end at the budget."""
     budget, settings = 600 * 10**6, tmp_path / "zcore.toml"
     settings.write_text(f'precision = "bf16"\nplacement = "auto"\noffload = "host"\ndevice_memory = {budget}')
     (tmp_path / "on_a_device.py").write_text(ON_A_DEVICE)
     simdevice.build()
     with sdpa_kernel(SDPBackend.MATH):  # the simulated device's attention
-        (expected,) = spawn(lambda: list(plain_losses(text, 20, 2, 16, torch.bfloat16, ranks=2)), 1, timeout=600)
-    run(torchrun(tmp_path / "on_a_device.py", budget, EXAMPLE, *fine_tuning(tmp_path, settings, length=16)))
+        (expected,) = spawn(lambda: list(plain_losses(text, steps, 2, 16, torch.bfloat16, ranks=2)), 1, timeout=600)
+    run(torchrun(tmp_path / "on_a_device.py", budget, EXAMPLE, *fine_tuning(tmp_path, settings, steps, length=16)))
     losses = list(map(float, (tmp_path / "losses").read_text().split()))
     assert losses[:2] == pytest.approx(expected[:2], abs=1e-5)  # before any master has rounded the other way
     assert losses == pytest.approx(expected, rel=2**-6)  # four roundings of bf16
 
 
-@pytest.mark.slow
-def test_the_default_job_writes_words_of_its_text():
-    sample = run(torchrun(EXAMPLE)).stdout.partition("A sample:")[2]
+def test_the_default_job_writes_words_of_its_text(request):
+    if not request.config.getoption("--zcore-all"):
+        pytest.skip("takes minutes, so it runs with --zcore-all. The install tests take a few steps of it.")
+    sample = run(torchrun(EXAMPLE)).stdout.partition("A sample:")[2].rpartition("\nStep ")[0]
     words = re.findall(r"[A-Za-z]+", sample)[8:]  # after the prompt
     known = set(re.findall(r"[A-Za-z]+", " ".join(topics.values())))
     recognised = [word for word in words if word in known and len(word) > 1]

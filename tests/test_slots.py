@@ -111,7 +111,12 @@ def test_a_load_gives_an_offload_its_own_slots_back(way, tmp_path):
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("adafactor", "bf16"), ("rolled_back", "fp32"), ("state_read_and_edited", "bf16"), ("written_in_every_way", "bf16")],
+    [
+        ("adafactor", "bf16"),
+        ("rolled_back", "fp32"),
+        ("state_read_and_edited", "bf16"),
+        ("written_in_every_way", "bf16"),
+    ],
 )
 def test_wrappers_stack_and_an_exact_one_changes_no_result(name, precision):
     class Negating(zcore.Transform):

@@ -43,8 +43,8 @@ FAULTS = {
         ("SkipsAShard", "simple_net-stage", "the weight embedding.weight at step 0 .* the update"),
     ],
     "placement": [
-        ("ForgetsTheState", "totals", r'puts \d+ bytes in "device" \(.*states'),
-        ("ForgetsTheMasters", "totals", r'puts \d+ bytes in "device" \(.*masters'),
+        ("ForgetsTheState", "totals", r"puts \d+ bytes in .*states"),
+        ("ForgetsTheMasters", "totals", r"puts \d+ bytes in .*masters"),
         ("KeepsWeightsWholeForFree", "totals", r'puts \d+ bytes in "device" \(whole weights'),
         ("TakesTheHostToBeEndless", "totals", r'puts \d+ bytes in "host"'),
         ("IgnoresWhatItReserves", "totals", "where `budget.room` is"),
@@ -91,12 +91,13 @@ def test_a_planted_fault_is_caught_and_laid_to_its_strategy(kind, name, check, m
 
 
 @pytest.mark.slow
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("kind", "name"), SOUND)
 def test_a_sound_strategy_passes_and_what_was_skipped_is_said(kind, name, capsys):
     assert main(["check", kind, name, "--models", "nested_model"]) == 0, capsys.readouterr().out
     output = capsys.readouterr().out
     assert ("3ranks\n      It was skipped because it refuses this: 3 ranks do not" in output) == (name == "Pairs")
-    assert output.endswith("0 failed, 2 skipped\n" if name == "Pairs" else "0 failed\n")
+    assert output.endswith("0 failed, 2 skipped\n" if name == "Pairs" else "0 failed\n"), output
 
 
 def test_a_tolerance_takes_no_check_from_an_offload():

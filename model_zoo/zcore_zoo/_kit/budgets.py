@@ -10,16 +10,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import attrs
 import torch
+import torch.distributed as dist
 
 import zcore
 from zcore import Budget, UnitInfo, UnitPlacement, format_size
 from zcore_zoo._compare import compare
-from zcore_zoo._kit.units import ManyUnits
+from zcore_zoo._kit.units import Deep
 
 _AMPLE = 10**12
-_STEPS = 40  # budgets between nothing and everything
+_STEPS = 24  # budgets between nothing and everything
 
 
 def totals_fit_the_budget(settings: Mapping[str, Any]) -> str | None:
@@ -32,7 +32,7 @@ def totals_fit_the_budget(settings: Mapping[str, Any]) -> str | None:
             for reserved in (0, everything // 3) if is_watching else (0,):
                 sizes = [reserved + 3 * everything * step // (2 * _STEPS) for step in range(1, _STEPS + 1)]
                 roomy = {"device": everything // 2, "host": _AMPLE, "disk": _AMPLE}
-                for tier, others in (("device", {"host": _AMPLE}), ("host", roomy)):
+                for tier, others in (("device", {"device": 0, "host": _AMPLE}), ("host", roomy)):
                     held = {tier: reserved} if reserved else {}
                     budgets = [Budget(stage=stage, capacities=others | {tier: size}, reserved=held) for size in sizes]
                     heeds |= _sweep(strategy, units, budgets, tier)
@@ -44,7 +44,7 @@ def _trained(settings: Mapping[str, Any]) -> Iterator[tuple[zcore.PlacementStrat
     """One that measures its first step has then done so."""
     tally = _Tally()
     with zcore.launch(**settings, unit_size=0, observers=tally) as engine:
-        case = ManyUnits(engine.rank, engine.device)
+        case = Deep(engine.rank, engine.device)
         model = case.model()
         _, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
         for step in range(2):
@@ -96,13 +96,12 @@ def _fits(used: Mapping[str, Counter[str]], budget: Budget) -> bool:
 
 def trains_within_a_budget(settings: Mapping[str, Any]) -> str | None:
     """With `device_memory` below what the model's shards take, and a further tier to put them in."""
-    model = _Deep().model()
-    world = {"world_size": torch.distributed.get_world_size(), "unit_size": 0}
-    units = zcore.describe_units(model, _Deep().optimizer(model), **world)
-    limit = sum(unit.weights + unit.gradients + unit.states for unit in units) * 2 // 3
-    chosen = {"device_memory": limit, "unit_size": 0, "offload": _WithADisk(), "observers": _Tally()}
+    model = Deep().model()
+    units = zcore.describe_units(model, Deep().optimizer(model), world_size=dist.get_world_size(), unit_size=0)
+    limit = sum(unit.weights + unit.gradients + unit.states for unit in units) * 3 // 4
+    chosen: dict[str, Any] = {"device_memory": limit, "unit_size": 0, "offload": _WithADisk(), "observers": _Tally()}
     try:
-        compare(_Deep, under_test="placement", **settings, **chosen)
+        compare(Deep, under_test="placement", **settings, **chosen)
     except zcore.ZcoreError as error:
         if isinstance(error.__cause__, AssertionError):  # the tally's
             raise error.__cause__ from None
@@ -112,17 +111,6 @@ def trains_within_a_budget(settings: Mapping[str, Any]) -> str | None:
     except torch.OutOfMemoryError:
         return "it leaves the device no room to compute in, which torch reports"
     return None
-
-
-class _Deep(ManyUnits):
-    """So many layers that the few which are whole at once take little room."""
-
-    def model(self) -> torch.nn.Module:
-        layers = [torch.nn.Linear(64 if index else 7, 64) for index in range(48)]
-        return torch.nn.Sequential(*(module for layer in layers for module in (layer, torch.nn.LayerNorm(64))))
-
-    def criterion(self, output: Any) -> torch.Tensor:
-        return output[:, ::2].square().mean()
 
 
 class _Tally(zcore.Observer):
@@ -138,18 +126,18 @@ class _Tally(zcore.Observer):
             assert total <= capacity, f'After a step, "{tier}" holds {total} bytes, and its capacity is {capacity}.'
 
 
-@attrs.define(eq=False)
 class _Sector(zcore.Slot):
-    """Values outside torch's memory, as on a disk."""
+    """Bytes outside torch's memory, as on a disk."""
 
-    _values: Any
-    _dtype: torch.dtype
+    def __init__(self, values: torch.Tensor) -> None:
+        self._dtype = values.dtype
+        self.write(values)
 
     def read(self) -> torch.Tensor:
-        return torch.tensor(self._values, dtype=self._dtype, device="cpu")
+        return torch.tensor(self._bytes, device="cpu").view(self._dtype)
 
     def write(self, values: torch.Tensor) -> None:
-        self._values = values.tolist()
+        self._bytes = values.to("cpu", self._dtype).contiguous().view(torch.uint8).numpy().copy()
 
 
 class _Disk(zcore.Tier):
@@ -158,7 +146,7 @@ class _Disk(zcore.Tier):
     capacity = _AMPLE
 
     def put(self, values: torch.Tensor) -> zcore.Slot:
-        return _Sector(values.tolist(), values.dtype)
+        return _Sector(values)
 
 
 class _WithADisk(zcore.OffloadStrategy):

@@ -115,7 +115,8 @@ def transfers_finish_in_any_order(bench: Bench) -> None:
     def dirty(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.full((numel,), 99, device=device).to(dtype)
 
-    strategy, group, waits, started = bench.strategy, bench.group, [], []
+    strategy, group, waits = bench.strategy, bench.group, []
+    started: list[tuple[ShardedTensor, ShardedTensor, torch.Tensor]] = []
     for seed in range(2):  # the engine has two of each kind under way, and units often have equal sizes
         wholes = bench.tensors(seed, _FLOATS)
         gathered, reduced = ([ShardedTensor(whole.clone()) for whole in wholes] for _ in range(2))

@@ -1,4 +1,4 @@
-"""A model of the kit's own, which every strategy trains whichever of the zoo's entries are chosen."""
+"""Models of the kit's own, which every strategy trains whichever of the zoo's entries are chosen."""
 
 import itertools
 from typing import Any
@@ -13,13 +13,26 @@ class ManyUnits(Case):
     """With `unit_size=0` each layer is a unit. Some are equal, one is frozen, one is tied, and no size divides well."""
 
     backwards = 2
-    clip = 0.05
 
     def model(self) -> nn.Module:
         widths = [7, 61, 61, 61, 61, 61, 13]
         layers = [nn.Linear(inputs, outputs) for inputs, outputs in itertools.pairwise(widths)]
         layers[2].requires_grad_(False)
         layers[4].weight = layers[1].weight
+        return nn.Sequential(*(module for layer in layers for module in (layer, nn.Tanh())))
+
+    def step(self, trainer: Any, step: int) -> torch.Tensor | None:
+        self.clip = 0.05 if step else None  # clipping hides a wrongly scaled gradient
+        return super().step(trainer, step)
+
+
+class Deep(Case):
+    """So many layers that the few which are whole at once take little of a budget. The first is frozen."""
+
+    def model(self) -> nn.Module:
+        layers = [nn.Linear(64 if index else 7, 64).requires_grad_(index > 0) for index in range(24)]
+        for layer in layers:
+            nn.init.orthogonal_(layer.weight)  # or no gradient would reach the early ones
         return nn.Sequential(*(module for layer in layers for module in (layer, nn.Tanh())))
 
 

@@ -122,6 +122,8 @@ class Health:
         if not self._coordinator:
             with contextlib.suppress(ZcoreError):
                 failure = self._tell_rank_zero(None, ANSWER_SECONDS)
+        # Rank 0 may have closed since it was located.
+        failure = failure or next((place.failure.rstrip(".") for place in places.values() if place.failure), None)
         dead = {rank: place for rank, place in places.items() if place.dead}
         story = contrast({rank: place.text for rank, place in (dead or places).items()}, " ")
         return failure or (story if dead else f"it failed or passed timeout={self._timeout:g} s: {story}")
