@@ -51,7 +51,7 @@ def test_the_files_that_the_architecture_names_exist():
         assert any((ROOT / folder / name).exists() for folder in (".", "zcore", "zcore/_runtime")), name
 
 
-@pytest.mark.parametrize("page", ["api", "nvme", "planning", "transformers"])
+@pytest.mark.parametrize("page", ["api", "nvme", "planning", "report", "transformers"])
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     def rank():
         model_zoo["gpt2"].model_fn().save_pretrained("base")
