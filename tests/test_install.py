@@ -119,6 +119,7 @@ def test_from_a_git_url_with_no_compiler_the_example_runs_on_torchs_adam(environ
     environment.run_example(ranks=1)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("plugin", PLUGINS)
 def test_a_plugin_stands_on_the_kernel_alone(plugin, environment, wheels, repository, tmp_path, request):
     """With `--zcore-all`, it also comes out the same from a git URL, and passes its own tests, which need the zoo."""

@@ -71,6 +71,15 @@ def test_an_observer_can_ask_its_counterpart_on_another_rank():
     assert spawn(rank, 2) == [["b", 1, {"why": 0}], ["b", 0, {"why": 1}]]
 
 
+def test_an_answer_that_is_not_json_is_named():
+    def rank(rank):
+        observer = type("Odd", (zcore.Observer,), {"answer": lambda *_: {1, 2}})()
+        with zcore.launch(observers=observer), pytest.raises(zcore.ZcoreError, match=r"Odd of rank 0 failed in answer"):
+            observer.run.ask(0, None)
+
+    spawn(rank, 2)
+
+
 def test_an_eviction_is_seen():
     class Evicting(zcore.PlacementStrategy):
         def watch(self, memory):

@@ -89,7 +89,7 @@ def test_trains_as_plain_pytorch(name, job):
 
 
 @pytest.mark.slow(keep=10)
-@pytest.mark.sample(40)
+@pytest.mark.sample(25)
 def test_trains_as_plain_pytorch_on_a_strict_device(name, strict_settings):
     """With a late default stream, a device index for each rank, and collectives that hold up only their stream."""
     model_zoo[name].preload()

@@ -125,6 +125,37 @@ def test_wrappers_stack_and_an_exact_one_changes_no_result(name, precision):
     spawn(lambda: compare(name, offload=OwnSlots(), transforms=[Negating(), Negating()], precision=precision), 2)
 
 
+@pytest.mark.parametrize(
+    ("wrap", "message"),
+    [
+        (lambda info, make: 7, r"transform Faulty returned 7 from wrap_slot\(\)"),
+        (lambda info, make: make(attrs.evolve(info, dtype=torch.half)), r"transform Faulty gives \[64\] torch.float16"),
+        (lambda info, make: Negated(None), r"transform Faulty failed in its slot's write\(\): AttributeError"),
+    ],
+)
+def test_a_faulty_wrapper_is_named(wrap, message):
+    faulty = type("Faulty", (zcore.Transform,), {"wrap_slot": staticmethod(wrap)})()
+    with pytest.raises(zcore.ZcoreError, match=message):
+        spawn(lambda: train(*prepared(transforms=faulty)[1:]), 1)
+
+
+def test_a_wrapper_that_chooses_by_key_is_not_undercounted():
+    class FirstMomentOnly(guide()["Bf16Moments"]):
+        def wrap_slot(self, info, make):
+            return None if info.key == "exp_avg_sq" else super().wrap_slot(info, make)
+
+    class Sizes(zcore.Observer):
+        def placed(self, units, placements, budget):
+            self.states = sum(unit.states for unit in units)
+
+    def rank():
+        engine, model, optimizer = prepared(None, adamw, transforms=FirstMomentOnly(), observers=(sizes := Sizes()))
+        train(model, optimizer)
+        return sizes.states, engine.report()["memory"]["host"]["states"]
+
+    assert spawn(rank, 2) == [(2 * SHARDS, 1.5 * SHARDS)] * 2
+
+
 def test_a_tier_is_told_what_it_holds_and_its_slots_say_their_size():
     class Tier(guide()["FileTier"]):
         told = set()  # noqa: RUF012

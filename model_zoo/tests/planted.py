@@ -21,6 +21,10 @@ class AveragesTwice(TensorShardStrategy):
         return lambda: [wait(), *(tensor.payload.div_(group.size()) for tensor in tensors)]
 
 
+class HalvesWithAVastTolerance(AveragesTwice):
+    tolerance = 1.0
+
+
 class StaleGather(TensorShardStrategy):
     def __init__(self):
         self.first_seen = {}
@@ -187,6 +191,36 @@ class KeepsStateToItself(OwnAdamW):
         return vars(self).setdefault(shard.name, {})
 
 
+class RefreshesOnlyTheRate(RemembersTheFirstRate):
+    def options(self, shard):
+        return super().options(shard) | {"lr": shard.options["lr"]}
+
+
+class ScalesTheGradientInPlace(OwnAdamW):
+    def gradient(self, shard):
+        return shard.grad.read().mul_(shard.grad_scale)
+
+
+class KeepsItsOwnMasters(OwnAdamW):
+    def update(self, step):
+        for shard in (each for each in step.shards if each.name in vars(self)):
+            shard.weight.write(vars(self)[shard.name])
+        super().update(step)
+        vars(self).update({shard.name: shard.weight.read().clone() for shard in step.shards})
+
+
+class ATierOfFloats(zcore.Tier):
+    capacity = 10**9
+
+    def put(self, values):
+        return InMemory(values.float())
+
+
+class WidensWhatItsTierHolds(OwnAdamW):
+    def tiers(self):
+        return {"far": ATierOfFloats()}
+
+
 class IgnoresMaximize(zcore.OffloadStrategy):
     def update(self, step):
         step.run([attrs.evolve(shard, options=shard.options | {"maximize": False}) for shard in step.shards])
@@ -195,6 +229,17 @@ class IgnoresMaximize(zcore.OffloadStrategy):
 class SkipsAShard(zcore.OffloadStrategy):
     def update(self, step):
         step.run(step.shards[1:])
+
+
+@attrs.define(eq=False)
+class InMemory(zcore.Slot):
+    values: torch.Tensor
+
+    def read(self):
+        return self.values
+
+    def write(self, values):
+        self.values.copy_(values)
 
 
 @attrs.define(eq=False)
@@ -256,6 +301,11 @@ class Greedy(zcore.PlacementStrategy):
 
     def placement(self, tier):
         return zcore.UnitPlacement(weights=tier, gradients=tier, optimizer=tier)
+
+
+class NeverSubtracts(Greedy):
+    def place(self, units, budget):
+        return [self.placement("device" if self.size(unit) <= budget.room("device") else "host") for unit in units]
 
 
 class ForgetsTheState(Greedy):
@@ -322,6 +372,15 @@ class Pairs(zcore.TopologyStrategy):
 
     def mesh(self, name, parameter):
         return zcore.Mesh([[rank, rank + 1] for rank in range(0, self.world.size - 1, 2)])
+
+
+class Fours(zcore.TopologyStrategy):
+    """Sound, though it refuses the kit's usual number of ranks."""
+
+    def mesh(self, name, parameter):
+        if self.world.size != 4:
+            raise zcore.ZcoreError("It needs 4 ranks.")
+        return zcore.Mesh([[0, 2], [1, 3]])
 
 
 class LeavesOutTheOddRank(Pairs):

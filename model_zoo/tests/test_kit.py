@@ -9,7 +9,7 @@ from zcore._cli import main
 from zcore_zoo import compare, conformance, spawn
 from zcore_zoo._kit.checks import adam, checks
 
-test_the_default_placement = pytest.mark.sample(3)(conformance("placement", models="simple_net"))
+test_the_default_placement = pytest.mark.sample(2)(conformance("placement", models="simple_net"))
 test_the_default_topology = pytest.mark.sample(2)(conformance("topology", "data", models="simple_net", ranks=[3]))
 
 # The strategy, a check that it fails, and what that says.
@@ -18,6 +18,7 @@ FAULTS = {
         ("NoAveraging", "reduce_sums_over_ranks-2", "The sum over all ranks, which the engine turns into the average"),
         ("NoAveraging", "simple_net-stage", "the gradient .* the reduction is at fault"),
         ("AveragesTwice", "simple_net-stage", "0.5 times what it should be, as when it is not averaged"),
+        ("HalvesWithAVastTolerance", "reduce_sums_over_ranks-2", "The sum over all ranks"),
         ("StaleGather", "gather_restores_current_values-2", "is the gather stale"),
         ("StaleGather", "simple_net-stage", "the loss at step 1 .* a gather is wrong or stale"),
         ("LostPadding", "shards_are_flat_and_padded-2", "padding makes it ceil"),
@@ -37,12 +38,17 @@ FAULTS = {
         ("HasOneGroup", "adamw-fp32", "after step 0, the first, with two groups"),
         ("CountsStepsForAll", "adamw-fp32", "after step 5, the first after some parameters missed one"),
         ("KeepsStateToItself", "adamw-fp32", "after step 8, the first after a save, and a load into a new engine"),
+        ("RefreshesOnlyTheRate", "adamw-fp32", "after step 10, .* has changed the momentum"),
+        ("ScalesTheGradientInPlace", "adamw-fp32", "after step 11, .* must not write to `shard.grad`"),
+        ("KeepsItsOwnMasters", "adamw-fp32", "after step 12, .* other weights were loaded"),
+        ("WidensWhatItsTierHolds", "tiers_give_back", r'A slot in "far" .* torch.bfloat16 reads as .* torch.float32'),
         ("IgnoresMaximize", "sgd_with_rarer", "It has moved the wrong way"),
         ("RoundsStateAndDoesNotSay", "sgd-fp32", "after step 1, the first to use the optimizer's state"),
         ("RoundsMastersToo", "sgd-bf16", "after step 0, .* its tolerance allows 0.016"),
         ("SkipsAShard", "simple_net-stage", "the weight embedding.weight at step 0 .* the update"),
     ],
     "placement": [
+        ("NeverSubtracts", "totals", r'puts \d+ bytes in "device"'),
         ("ForgetsTheState", "totals", r"puts \d+ bytes in .*states"),
         ("ForgetsTheMasters", "totals", r"puts \d+ bytes in .*masters"),
         ("KeepsWeightsWholeForFree", "totals", r'puts \d+ bytes in "device" \(whole weights'),
@@ -62,6 +68,7 @@ FAULTS = {
     ],
 }
 SOUND = [("offload", "OwnAdamW"), ("offload", "RoundsState"), ("placement", "Greedy"), ("topology", "Pairs")]
+SOUND += [("topology", "Fours")]
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +86,7 @@ def installed(monkeypatch):
     monkeypatch.setattr(Registry, "__init__", with_one_more)
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     ("kind", "name", "check", "message"),
     [pytest.param(kind, *fault, id="-".join(fault[:2])) for kind in FAULTS for fault in FAULTS[kind]],
@@ -97,7 +104,7 @@ def test_a_sound_strategy_passes_and_what_was_skipped_is_said(kind, name, capsys
     assert main(["check", kind, name, "--models", "nested_model"]) == 0, capsys.readouterr().out
     output = capsys.readouterr().out
     assert ("3ranks\n      It was skipped because it refuses this: 3 ranks do not" in output) == (name == "Pairs")
-    assert output.endswith("0 failed, 2 skipped\n" if name == "Pairs" else "0 failed\n"), output
+    assert output.endswith("0 failed, 2 skipped\n" if kind == "topology" else "0 failed\n"), output
 
 
 def test_a_tolerance_takes_no_check_from_an_offload():

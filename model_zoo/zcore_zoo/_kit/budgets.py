@@ -1,11 +1,10 @@
 """What a placement must do when memory is short.
 
 A placement may ignore the budget, as "device" does: the engine then refuses what does not fit. But one that heeds it
-must count rightly. So it fails if it overfills a tier, although its own answer to a smaller budget would have fitted.
+must count rightly. So it fails if it overfills a tier, although its own answer to another budget would have fitted.
 """
 
 import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -30,7 +29,8 @@ def totals_fit_the_budget(settings: Mapping[str, Any]) -> str | None:
             is_watching = type(strategy).watch is not zcore.PlacementStrategy.watch
             everything = sum(unit.gathered + unit.gradients + unit.masters + unit.states for unit in units)
             for reserved in (0, everything // 3) if is_watching else (0,):
-                sizes = [reserved + 3 * everything * step // (2 * _STEPS) for step in range(1, _STEPS + 1)]
+                rooms = [1, *(3 * everything * step // (2 * _STEPS) for step in range(1, _STEPS + 1))]
+                sizes = [reserved + room for room in rooms]
                 roomy = {"device": everything // 2, "host": _AMPLE, "disk": _AMPLE}
                 for tier, others in (("device", {"device": 0, "host": _AMPLE}), ("host", roomy)):
                     held = {tier: reserved} if reserved else {}
@@ -55,22 +55,20 @@ def _trained(settings: Mapping[str, Any]) -> Iterator[tuple[zcore.PlacementStrat
 
 def _sweep(strategy: zcore.PlacementStrategy, units: Sequence[UnitInfo], budgets: Sequence[Budget], tier: str) -> bool:
     """The budgets grow in one tier. Returns whether the answers differ."""
-    answers: list[Sequence[UnitPlacement]] = []
+    answers: list[tuple[Budget, Sequence[UnitPlacement]]] = []
     for budget in budgets:
-        try:
-            answer = list(strategy.place(units, budget))
-        except zcore.ZcoreError:
-            continue
-        used = _totals(units, answer, budget)
-        if not _fits(used, budget) and any(_fits(_totals(units, each, budget), budget) for each in answers):
+        with contextlib.suppress(zcore.ZcoreError):
+            answers.append((budget, list(strategy.place(units, budget))))
+    totals = [_totals(units, answer, budget) for budget, answer in answers]
+    for (budget, _), used in zip(answers, totals, strict=True):
+        if not _fits(used, budget) and any(_fits(other, budget) for other in totals):
             over = next(name for name in used if used[name].total() > budget.room(name))
             listing = ", ".join(f"{kind} {format_size(size)}" for kind, size in used[over].items() if size)
             raise AssertionError(
                 f'At stage {budget.stage}, `place` puts {used[over].total()} bytes in "{over}" ({listing}), where '
-                f'`budget.room` is {budget.room(over)}. Its own answer for less room in "{tier}" would have fitted.'
+                f'`budget.room` is {budget.room(over)}. Its own answer for other room in "{tier}" would have fitted.'
             )
-        answers.append(answer)
-    return 0 < len(answers) < len(budgets) or any(one != other for one, other in itertools.pairwise(answers))
+    return 0 < len(answers) < len(budgets) or any(answer != answers[0][1] for _, answer in answers)
 
 
 def _totals(units: Sequence[UnitInfo], answer: Sequence[UnitPlacement], budget: Budget) -> dict[str, Counter[str]]:

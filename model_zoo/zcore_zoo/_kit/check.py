@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -28,6 +28,8 @@ class Check:
     skipped: str | None = None
     """Why it is not run, if that is known beforehand."""
     timeout: float = 180
+    else_on: Sequence[int] = ()
+    """If there are any, it may not be skipped: these numbers of ranks are tried in turn, until one is accepted."""
 
     def run(self) -> str | None:
         """Returns why it was skipped, if it was. Raises an AssertionError that names the strategy and the fault."""
@@ -37,11 +39,20 @@ class Check:
             self.entry.preload()
         if self.device == "sim":
             simdevice.build()
+        reason = self._run_on(self.ranks)
+        if reason is None or not self.else_on:
+            return reason
+        if all(self._run_on(ranks) for ranks in self.else_on if ranks != self.ranks):
+            raise AssertionError(f"The {self.culprit} is at fault. On every number of ranks that was tried, {reason}")
+        return None
+
+    def _run_on(self, ranks: int) -> str | None:
         try:
-            reasons = spawn(functools.partial(_on_device, self.device, self.body), self.ranks, timeout=self.timeout)
+            reasons = spawn(functools.partial(_on_device, self.device, self.body), ranks, timeout=self.timeout)
         except Exception as error:
             text = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
             notes = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]  # without the traceback
+            notes += [f"That was on {ranks} ranks, since it refuses {self.ranks}."] * (ranks != self.ranks)
             raise AssertionError(" ".join([f"The {self.culprit} is at fault.", text, *notes])) from error
         return next(filter(None, reasons), None)
 

@@ -11,7 +11,7 @@ import torch
 import zcore
 from zcore_zoo._case import Case
 from zcore_zoo._compare import compare
-from zcore_zoo._kit import KINDS, budgets, contract, memory, updates
+from zcore_zoo._kit import KINDS, budgets, contract, memory, tiers, updates
 from zcore_zoo._kit.check import Body, Check, unless_it_refuses
 from zcore_zoo._kit.units import ManyUnits, ManyUnitsTwice
 from zcore_zoo._registry import Entry, model_zoo
@@ -82,7 +82,10 @@ def checks(
     shardings = zcore.installed("sharding")
     sharding = next((name for name in ("bucket", "tensor", *shardings) if name in shardings), None)
     subject = _Subject(kind, table, make, make(), device, ranks if sharding else [1], sharding)
-    return [*_OF_A_KIND[kind](subject), *_of_every_kind(subject), *_of_the_zoo(subject, models, exhaustive)]
+    required = [*_of_every_kind(subject), *_of_the_zoo(subject, models, exhaustive)]
+    if kind == "topology":  # which may need another number of ranks than the one that was asked for
+        required = [attrs.evolve(each, body=subject.optionally(each.body), else_on=(4, 3, 6, 8)) for each in required]
+    return [required[0], *_OF_A_KIND[kind](subject), *required[1:]]
 
 
 def _of_a_sharding(subject: _Subject) -> Iterator[Check]:
@@ -105,6 +108,8 @@ def _of_an_offload(subject: _Subject) -> Iterator[Check]:
     yield subject.check("updates-adamw-fp16", size, subject.optionally(body(updates.OPTIMIZERS["adamw"], "fp16")))
     for name, make in updates.RARER.items():
         yield subject.check(f"updates-{name}-fp32", size, subject.optionally(body(make, "fp32")))
+    rule = tiers.tiers_give_back_what_they_hold
+    yield subject.check(rule.__name__, size, functools.partial(rule, subject.make, subject.settings))
 
 
 def _of_a_placement(subject: _Subject) -> Iterator[Check]:

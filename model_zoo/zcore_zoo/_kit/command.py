@@ -44,6 +44,8 @@ class Check:
         if arguments.json:
             print(json.dumps(counts | {"checks": results}, indent=2))
         else:
+            if arguments.device == "cpu":
+                print("Nothing ran on a device. To find missing waits and misplaced tensors, add --device sim.")
             print(", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count or outcome != "skipped"))
         return int(failed > 0)
 

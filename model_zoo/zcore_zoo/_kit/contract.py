@@ -9,6 +9,7 @@ import torch.distributed as dist
 from zcore import ShardedTensor, ShardingStrategy
 
 _Kinds = list[tuple[tuple[int, ...], torch.dtype]]
+_MOST_ERROR = 0.25  # whatever the tolerance, or a sum that is halved would pass
 _FLOATS = [((), torch.float32), ((0, 4), torch.float32), ((1,), torch.float32), ((7, 5), torch.float32)]
 _FLOATS += [((11,), torch.bfloat16), ((5,), torch.float16), ((3, 3), torch.float64), ((521, 523), torch.float32)]
 _OTHERS = [((5,), torch.int64), ((7,), torch.bool), ((5,), torch.complex64)]
@@ -50,7 +51,7 @@ def _require(got: torch.Tensor, wanted: torch.Tensor, what: str, tolerance: floa
     assert got.dtype == wanted.dtype, f"{what} is {got.dtype}, not {wanted.dtype}."
     assert got.shape == wanted.shape, f"{what} has shape {list(got.shape)}, not {list(wanted.shape)}."
     if tolerance and wanted.is_floating_point() and wanted.numel():
-        allowed = (tolerance + torch.finfo(wanted.dtype).eps) * wanted.abs().max().item()
+        allowed = (min(tolerance, _MOST_ERROR) + torch.finfo(wanted.dtype).eps) * wanted.abs().max().item()
         wrong = ~((got.double() - wanted.double()).abs() <= allowed)
     else:
         wrong = got != wanted

@@ -19,6 +19,7 @@ import zcore
 _SHAPES = {"large": (521, 523), "matrix": (7, 5), "bias": (5,), "scalar": (), "faint": (33,), "rare": (3, 4)}
 _SPREAD = 4  # how far beyond its `tolerance` a lossy offload may be, after several steps
 _MOST_ERROR = 0.5  # of the distance moved, which no tolerance goes beyond
+_RETUNED = {"momentum": 0.7, "betas": (0.6, 0.8), "weight_decay": 0.05}
 _Groups = list[dict[str, Any]]
 _Values = Mapping[str, torch.Tensor]
 
@@ -60,6 +61,10 @@ class _Step(NamedTuple):
     """The parameters that get no gradient."""
     overflows: bool = False
     reloads: bool = False
+    retunes: bool = False
+    """Whether the options other than the learning rate change."""
+    keeps_gradients: bool = False
+    edits: bool = False
 
 
 _SCRIPT = [
@@ -73,6 +78,11 @@ _SCRIPT = [
     _Step("the first after one was skipped"),
     _Step("the first after a save, and a load into a new engine", reloads=True),
     _Step("the second after a load", lr=0.5, clip=True),
+    _Step(
+        "the first after a schedule has changed the momentum and the weight decay", retunes=True, keeps_gradients=True
+    ),
+    _Step("which adds to the gradients of the last, so an update must not write to `shard.grad`"),
+    _Step("the first after other weights were loaded into the same engine", edits=True),
 ]
 
 
@@ -124,6 +134,11 @@ def updates_are_plain_pytorchs(make: Callable[[_Groups], torch.optim.Optimizer],
                     engine.load(folder, model=model, optimizer=optimizer)
             for group in [*optimizer.param_groups, *reference.param_groups]:
                 group["lr"] *= step.lr
+                group.update({key: value for key, value in _RETUNED.items() if step.retunes and key in group})
+            if step.edits:
+                halved, first = ({name: each / 2 for name, each in d.items()} for d in (plain.state_dict(), first))
+                model.load_state_dict(halved)
+                plain.load_state_dict(halved)
             _take_step(engine, model, optimizer, index)
             masters = model.state_dict()
             with torch.no_grad():
@@ -136,7 +151,7 @@ def updates_are_plain_pytorchs(make: Callable[[_Groups], torch.optim.Optimizer],
         for name, wanted in plain.state_dict().items():
             _require_close(masters[name], wanted, first[name], engine.offload.tolerance, f"{name} after {when},")
             seen = working[name.removesuffix(".weight")]
-            assert engine.sharding.tolerance or torch.equal(seen, masters[name].to(seen.dtype)), (
+            assert engine.sharding.tolerance or _is_rounded(seen, masters[name], engine.offload.tolerance), (
                 f"The working weight {name} after {when}, is not its master, rounded. So the model computes with a "
                 "stale weight. An update must write `shard.working` too."
             )
@@ -153,7 +168,8 @@ def _take_step(engine: zcore.Engine, model: Any, optimizer: torch.optim.Optimize
     if step.overflows and not scales_its_loss:
         optimizer.zero_grad()
     optimizer.step()
-    optimizer.zero_grad()
+    if not step.keeps_gradients:
+        optimizer.zero_grad()
 
 
 def _take_plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, index: int) -> None:
@@ -163,7 +179,15 @@ def _take_plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, index: 
     if _SCRIPT[index].clip:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
-    optimizer.zero_grad()
+    if not _SCRIPT[index].keeps_gradients:
+        optimizer.zero_grad()
+
+
+def _is_rounded(working: torch.Tensor, master: torch.Tensor, tolerance: float) -> bool:
+    """A lossy offload may round the other way."""
+    limits = torch.finfo(working.dtype)
+    is_near = torch.allclose(working.float(), master, rtol=limits.eps, atol=limits.tiny * limits.eps)
+    return torch.equal(working, master.to(working.dtype)) or (bool(tolerance) and is_near)
 
 
 def _require_close(got: torch.Tensor, wanted: torch.Tensor, first: torch.Tensor, tolerance: float, what: str) -> None:

@@ -7,6 +7,7 @@ raised at the next moment when the engine is at rest: as `prepare`, a step, `rep
 """
 
 import contextlib
+import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -40,6 +41,7 @@ class Observers:
         self._labelled: Sequence[tuple[str, Observer]] = ()
         self._calls: dict[str, list[tuple[int, Callable[..., None]]]] = {method: [] for method in _METHODS}
         self._failures: list[ZcoreError] = []
+        self._started = threading.Event()
         rpc.handlers["observer"] = self._on_question
 
     def start(self, labelled: Sequence[tuple[str, Observer]], settings: Mapping[str, str], memory: Memory) -> None:
@@ -53,6 +55,7 @@ class Observers:
                 observer.setup(_Run(self._rank, self._size, settings, memory, self._ask, index))
             except Exception as error:
                 self._fail(index, "setup", error)
+        self._started.set()
         self.raise_failure()
 
     def tell(self, name: str, *args: Any) -> None:
@@ -103,7 +106,9 @@ class Observers:
     def _ask(self, index: int, rank: int, question: Any) -> Any:
         if not 0 <= rank < self._size:
             raise ZcoreError(f"An observer asked rank {rank}, but the ranks are 0 to {self._size - 1}.")
-        request = {"observer": index, "question": question}
+        if not self._started.is_set():
+            raise ZcoreError("An observer cannot ask in setup(), when the other ranks' may not exist yet. Ask later.")
+        request = {"observer": index, "question": json.loads(json.dumps(question))}
         if rank == self._rank:
             return self._on_question(rank, request, bytearray())[0]["answer"]
         if not self._rpc.handlers:  # it has closed
@@ -114,9 +119,11 @@ class Observers:
             return None
 
     def _on_question(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+        if not self._started.wait(_ANSWER_SECONDS):
+            return {"answer": None}, ()
         label, observer = self._labelled[request["observer"]]
         try:
-            return {"answer": observer.answer(request["question"])}, ()
+            return {"answer": json.loads(json.dumps(observer.answer(request["question"])))}, ()
         except Exception as error:
             raise plugin_raised(f"observer {label} of rank {self._rank}", "answer", error) from error
 

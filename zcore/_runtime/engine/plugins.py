@@ -17,7 +17,7 @@ from zcore._kernel.topology import TopologyStrategy
 from zcore._kernel.transform import Transform
 from zcore._runtime.engine.transforms import NamedTransform
 from zcore._runtime.exchange.alone import Alone
-from zcore._runtime.storage.wrapping import Wrappers
+from zcore._runtime.storage.wrapping import Wrapper, Wrappers
 
 _BASES: dict[str, type] = {
     "sharding": ShardingStrategy,
@@ -60,9 +60,14 @@ class Plugins:
 
     def wrappers(self) -> Wrappers:
         """Of those plugins that have a `wrap_slot` of their own."""
-        wrapping = [each for each in self.transforms if type(each.transform).wrap_slot is not Transform.wrap_slot]
-        offloads = [self.offload] * (type(self.offload).wrap_slot is not OffloadStrategy.wrap_slot)
-        return Wrappers([each.wrap_slot for each in wrapping] + [each.wrap_slot for each in offloads])
+        plugins: list[tuple[str, Transform | OffloadStrategy]] = [
+            (each.label, each.transform) for each in self.transforms
+        ]
+        plugins.append((f"offload {type(self.offload).__name__}", self.offload))
+        defaults = Transform.wrap_slot, OffloadStrategy.wrap_slot
+        return Wrappers(
+            [Wrapper(name, each.wrap_slot) for name, each in plugins if type(each).wrap_slot not in defaults]
+        )
 
     def closers(self) -> list[Callable[[], None]]:
         singles = self.sharding, self.placement, self.offload, self.topology, self.checkpoints

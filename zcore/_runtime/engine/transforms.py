@@ -5,16 +5,15 @@ from typing import Any
 
 import torch
 
-from zcore._kernel.tiers import MakeSlot, Slot, SlotInfo
 from zcore._kernel.transform import Graph, Transform
 from zcore._runtime.messages import plugin_raised
 
 
 class NamedTransform(Transform):
-    """Stands for a transform wherever the engine calls one."""
+    """Stands for a transform wherever the engine calls one. `wrap_slot` goes through `Wrappers`, which names it too."""
 
     def __init__(self, label: str, transform: Transform) -> None:
-        self._label, self.transform = label, transform
+        self.label, self.transform = f"transform {label}", transform
 
     def adapt(self, model: torch.nn.Module) -> None:
         self._call("adapt", model)
@@ -31,9 +30,6 @@ class NamedTransform(Transform):
     def after_forward(self, graph: Graph) -> None:
         self._call("after_forward", graph)
 
-    def wrap_slot(self, info: SlotInfo, make: MakeSlot) -> Slot | None:
-        return self._call("wrap_slot", info, make)
-
     def close(self) -> None:
         self._call("close")
 
@@ -43,4 +39,4 @@ class NamedTransform(Transform):
         except torch.OutOfMemoryError:
             raise  # it is no fault of the transform's, and others catch it
         except Exception as error:
-            raise plugin_raised(f"transform {self._label}", method, error) from error
+            raise plugin_raised(self.label, method, error) from error
