@@ -13,7 +13,7 @@ from zcore._runtime.storage.slots import MemorySlot, size_of_slot
 SizeOf = Callable[[str, str, int, torch.dtype], int]
 """`Wrappers.size_of`."""
 
-_KEYS = {"masters": [None], "states": [None, "exp_avg", "exp_avg_sq", "momentum_buffer"]}
+_KEYS: dict[str, list[str | None]] = {"masters": [None], "states": [None, "exp_avg", "exp_avg_sq", "momentum_buffer"]}
 """The kinds of slot that may be wrapped, each with the keys that it is likely to have."""
 
 
