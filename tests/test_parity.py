@@ -78,6 +78,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.mark.slow(keep=50)
+@pytest.mark.sample(110)
 def test_trains_as_plain_pytorch(name, job):
     def rank():
         for settings in job:

@@ -39,7 +39,8 @@ class _Subject:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"sharding": self.sharding, self.kind: self.table, "device": self.device}
+        beside: dict[str, Any] = {} if self.sharding is None else {"sharding": self.sharding}
+        return beside | {self.kind: self.table, "device": self.device}
 
     @property
     def tag(self) -> str | None:
@@ -84,7 +85,8 @@ def checks(
     subject = _Subject(kind, table, make, make(), device, ranks if sharding else [1], sharding)
     required = [*_of_every_kind(subject), *_of_the_zoo(subject, models, exhaustive)]
     if kind == "topology":  # which may need another number of ranks than the one that was asked for
-        required = [attrs.evolve(each, body=subject.optionally(each.body), else_on=(4, 3, 6, 8)) for each in required]
+        others = (4, 3, 6, 8) if sharding else ()
+        required = [attrs.evolve(each, body=subject.optionally(each.body), else_on=others) for each in required]
     return [required[0], *_OF_A_KIND[kind](subject), *required[1:]]
 
 
