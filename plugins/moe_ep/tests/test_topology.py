@@ -301,6 +301,7 @@ def test_bad_input_is_refused_with_the_arithmetic_and_the_model_is_left_working(
 
 
 @pytest.mark.slow
+@pytest.mark.needs("zcore-shard-bucket")
 def test_the_example_learns_and_shows_the_load():
     printed = run(torchrun(ROOT / "examples" / "moe.py", "--steps", "15")).stdout
     first, last = map(float, re.findall(r"loss ([\d.]+)", printed))
