@@ -15,6 +15,7 @@ import zcore
 from zcore_zoo import simdevice, spawn
 
 ROOT = Path(__file__).parents[1]
+SHARDS = 4 * (8 * 8 + 8) * 4 // 2  # the bytes of `stack()` on each of two ranks
 
 
 class Capacities(zcore.PlacementStrategy):
@@ -25,6 +26,17 @@ class Capacities(zcore.PlacementStrategy):
 
     def watch(self, memory):
         self.memory, self.seen = memory, dict(memory.capacities)
+
+
+class Evicting(zcore.PlacementStrategy):
+    """Leaves everything on the device, and lets a test evict through its `memory`."""
+
+    def watch(self, memory):
+        self.memory = memory
+
+    def place(self, units, budget):
+        self.units = units
+        return [zcore.UnitPlacement()] * len(units)
 
 
 def stack(layers=4, width=8):

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import zcore
-from support import prepared, sgd, spawn_on_sim, stack, train
+from support import Evicting, prepared, sgd, spawn_on_sim, stack, train
 from zcore_zoo import spawn
 
 UNITS = [f"{layer}.0" for layer in range(4)]
@@ -81,13 +81,6 @@ def test_an_answer_that_is_not_json_is_named():
 
 
 def test_an_eviction_is_seen():
-    class Evicting(zcore.PlacementStrategy):
-        def watch(self, memory):
-            self.memory = memory
-
-        def place(self, units, budget):
-            return [zcore.UnitPlacement()] * len(units)
-
     def rank():
         observer = Noting()
         engine, *_ = prepared(observers=observer, placement=Evicting(), unit_size=0, device="sim")

@@ -8,10 +8,8 @@ import pytest
 import torch
 
 import zcore
-from support import prepared, spawn_on_sim, stack, train
+from support import SHARDS, prepared, spawn_on_sim, stack, train
 from zcore_zoo import simdevice, spawn
-
-SHARDS = 4 * (8 * 8 + 8) * 4 // 2  # the bytes of `stack()` on each of two ranks
 
 
 def adamw(model):

@@ -6,10 +6,8 @@ import torch
 from torch.testing import assert_close
 
 import zcore
-from support import guide, prepared, spawn_on_sim, stack, train
+from support import SHARDS, Evicting, guide, prepared, spawn_on_sim, stack, train
 from zcore_zoo import compare, spawn
-
-SHARDS = 4 * (8 * 8 + 8) * 4 // 2  # the bytes of `stack()` on each of two ranks
 
 
 def adamw(model, lr=0.01):
@@ -43,14 +41,6 @@ def test_the_guides_wrapper_keeps_moments_in_bf16_over_any_offload_and_through_a
 
 
 def test_the_wrapper_leaves_masters_alone_is_budgeted_for_and_follows_an_eviction():
-    class Evicting(zcore.PlacementStrategy):
-        def watch(self, memory):
-            self.memory = memory
-
-        def place(self, units, budget):
-            self.units = units
-            return [zcore.UnitPlacement()] * len(units)
-
     def rank():
         settings = {"precision": "bf16", "device": "sim", "transforms": guide()["Bf16Moments"]()}
         engine, model, optimizer = prepared(None, adamw, placement=Evicting(), **settings)

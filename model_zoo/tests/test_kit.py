@@ -2,8 +2,8 @@
 
 import json
 
-import planted
 import pytest
+from planted import offloads, placements, shardings, topologies
 
 from zcore._cli import main
 from zcore_zoo import compare, conformance, spawn
@@ -12,6 +12,7 @@ from zcore_zoo._kit.checks import adam, checks
 test_the_default_placement = pytest.mark.sample(2)(conformance("placement", models="simple_net"))
 test_the_default_topology = pytest.mark.sample(2)(conformance("topology", "data", models="simple_net", ranks=[3]))
 
+MODULES = {"sharding": shardings, "offload": offloads, "placement": placements, "topology": topologies}
 # The strategy, a check that it fails, and what that says.
 FAULTS = {
     "sharding": [
@@ -77,7 +78,7 @@ def installed(monkeypatch):
 
     read, provides = Registry.__init__, {kind: {} for kind in FAULTS}
     for kind, name in [*SOUND, *((each, fault[0]) for each in FAULTS for fault in FAULTS[each])]:
-        provides[kind][name] = getattr(planted, name)
+        provides[kind][name] = getattr(MODULES[kind], name)
 
     def with_one_more(self):
         read(self)
@@ -113,7 +114,7 @@ def test_a_tolerance_takes_no_check_from_an_offload():
 
 
 def test_a_stale_working_weight_is_laid_to_the_update_in_any_model():
-    stale = {"offload": planted.LeavesTheWorkingWeights(), "precision": "bf16", "optimizer": adam}
+    stale = {"offload": offloads.LeavesTheWorkingWeights(), "precision": "bf16", "optimizer": adam}
     with pytest.raises(AssertionError, match=r"the working weight \S+ at step 0 .* Its master was updated"):
         spawn(lambda: compare("simple_net", **stale), 2)
 

@@ -27,14 +27,14 @@ class HostOffload(OffloadStrategy):
 
 
 def update_in_memory(step: Step, shards: Sequence[ShardUpdate], threaded: bool = True) -> None:
+    if type(step.optimizer) not in _ADAMS:
+        step.run(shards)
+        return
     rules: _Rules = {}
     others = []
     for unit, members in itertools.groupby(shards, lambda shard: shard.unit):
-        if type(step.optimizer) in _ADAMS:
-            with step.events.during("update", unit):
-                others += [shard for shard in members if not _update_natively(step.optimizer, shard, rules, threaded)]
-        else:
-            others += members
+        with step.events.during("update", unit):
+            others += [shard for shard in members if not _update_natively(step.optimizer, shard, rules, threaded)]
     step.run(others)
 
 

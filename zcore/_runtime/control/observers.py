@@ -9,7 +9,7 @@ raised at the next moment when the engine is at rest: as `prepare`, a step, `rep
 import contextlib
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,7 +17,7 @@ import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._kernel.observer import Activity, Observer
+from zcore._kernel.observer import Activity, Events, Observer
 from zcore._kernel.placement import Memory
 from zcore._runtime.control.rpc import Buffers, Message, Rpc, Unreachable
 from zcore._runtime.control.status import TrainingThread
@@ -31,6 +31,15 @@ UNSEEN: AbstractContextManager[None] = contextlib.nullcontext()
 _METHODS = [name for name in vars(Observer) if not name.startswith("_")]
 _IN_REVERSE = ("end", "close")
 _ANSWER_SECONDS = 30.0
+
+
+@contextlib.contextmanager
+def updating(events: Events, units: Iterable[str]) -> Iterator[None]:
+    """One call of an optimizer is the update of each unit that it covers."""
+    with contextlib.ExitStack() as activities:
+        for unit in dict.fromkeys(units):
+            activities.enter_context(events.during("update", unit))
+        yield
 
 
 class Observers:

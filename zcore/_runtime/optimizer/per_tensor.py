@@ -1,6 +1,5 @@
 """An optimizer that works tensor by tensor gets each one whole, on the one rank that owns it and keeps its state."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from zcore._kernel.checkpoints import StoredTensor
 from zcore._kernel.observer import Events
+from zcore._runtime.control.observers import updating
 from zcore._runtime.exchange.edits import Edit
 from zcore._runtime.optimizer.divided import Apply, DividedUpdater, JointUpdate
 from zcore._runtime.optimizer.members import Member, Members
@@ -75,9 +75,7 @@ class PerTensorUpdater(DividedUpdater):
             queues.setdefault((member.weight.unit.mesh, self._owners.of[member.weight]), []).append(member)
         for turn in itertools.zip_longest(*queues.values()):
             members = [member for member in turn if member is not None]
-            with contextlib.ExitStack() as activities:
-                for unit in dict.fromkeys(member.weight.unit for member in members):
-                    activities.enter_context(self._events.during("update", unit.name))
+            with updating(self._events, (member.weight.unit.name for member in members)):
                 self._round(partial, members, edit)
         if not any(self._owners.is_mine(member.weight) for member in stepping):
             partial.run([])  # its counters advance on every rank

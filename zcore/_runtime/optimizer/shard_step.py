@@ -1,6 +1,5 @@
 """The `zcore.Step` that an offload strategy is given."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from zcore._kernel.errors import ZcoreError
 from zcore._kernel.observer import Events
 from zcore._kernel.offload import ShardUpdate
 from zcore._kernel.tiers import Slot
+from zcore._runtime.control.observers import updating
 from zcore._runtime.optimizer.copies import Copies
 from zcore._runtime.optimizer.members import Member
 from zcore._runtime.optimizer.stand_ins import PartialSteps, StandIn, stand_in
@@ -29,9 +29,7 @@ class ShardStep:
         if strangers := [shard.name for shard in shards if shard.name not in self._named]:
             raise ZcoreError(f'step.run was given "{strangers[0]}", which is no shard of this step. Keep each name.')
         for batch in self._batches(shards):
-            with contextlib.ExitStack() as activities:
-                for unit in dict.fromkeys(shard.unit for shard in batch):
-                    activities.enter_context(self.events.during("update", unit))
+            with updating(self.events, (shard.unit for shard in batch)):
                 stand_ins = [self._stand_in(shard) for shard in batch]
                 self._steps.run(stand_ins)
                 for shard, done in zip(batch, stand_ins, strict=True):
@@ -61,8 +59,8 @@ class ShardStep:
     def _stand_in(self, shard: ShardUpdate) -> StandIn:
         member, device, grad = self._named[shard.name], shard.tier.device, shard.grad
         is_original = self._copies.is_original(shard)
-        is_in_memory = isinstance(grad, ShardSlot) and isinstance(grad.slot, MemorySlot)
-        if is_original and is_in_memory and isinstance(grad, ShardSlot) and shard.grad_scale is grad.factor:
+        keeps_its_scale = is_original and shard.grad_scale is getattr(grad, "factor", None)
+        if keeps_its_scale and isinstance(grad, ShardSlot) and isinstance(grad.slot, MemorySlot):
             grad.apply_factor()  # in place, with no copy
             shard.grad_scale = 1.0
         gradient = ShardSlot(MemorySlot(grad.read().to(device)), shard.grad_scale).values()

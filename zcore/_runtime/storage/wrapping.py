@@ -66,11 +66,6 @@ class Wrappers:
         return self._sizes[info]
 
 
-def optimizer_sizes(size_of: SizeOf, parameter: str, numel: int, dtype: torch.dtype) -> tuple[int, int]:
-    """Of a shard's master, and of each tensor of its state."""
-    return size_of("masters", parameter, numel, dtype), size_of("states", parameter, numel, dtype)
-
-
 class _PluginsSlot(Slot):
     """Names the plugin if its slot raises, or gives back something else than it was made for."""
 

@@ -12,7 +12,7 @@ from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.units import ROLES, Inventory, Stage, Unit
-from zcore._runtime.storage.wrapping import SizeOf, Wrappers, optimizer_sizes
+from zcore._runtime.storage.wrapping import SizeOf, Wrappers
 from zcore._runtime.training.fit import require_fit
 from zcore._runtime.training.interceptor import Interceptor
 from zcore._runtime.training.memory import EngineMemory
@@ -122,9 +122,10 @@ def _measured(unit: Unit, size_of: SizeOf) -> UnitInfo:
     """Weights may have been frozen or thawed, and an optimizer may keep more than was thought."""
     gradients = masters = states = 0
     for weight in unit.weights:
-        master, state = optimizer_sizes(size_of, weight.name, weight.data.shard_numel, weight.exact_dtype)
+        shard = weight.name, weight.data.shard_numel, weight.exact_dtype
+        master, state = size_of("masters", *shard), size_of("states", *shard)
         trained = weight.parameter.requires_grad
-        gradients += weight.data.shard_numel * weight.exact_dtype.itemsize * trained
+        gradients += size_of("gradients", *shard) * trained
         masters += master * (weight.data.master is not None or (trained and weight.data.dtype != weight.exact_dtype))
         states += state * trained * weight.states
     kept = sum(shard.nbytes for shard in unit.shards["optimizer"]) - masters

@@ -1,0 +1,1 @@
+"""The strategies that the kit is tested with, in a module for each kind."""
