@@ -17,6 +17,7 @@ from zcore._kernel.registry import installed
 from zcore._kernel.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
+    from zcore._kernel.activations import ActivationStrategy, Stash, Stashed
     from zcore._kernel.checkpoints import (
         CheckpointFormat,
         DividedOptimizer,
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LIMITS",
     "PLUGIN_API",
+    "ActivationStrategy",
     "Activity",
     "Allocator",
     "Budget",
@@ -74,6 +76,8 @@ __all__ = [
     "ShardingStrategy",
     "Slot",
     "SlotInfo",
+    "Stash",
+    "Stashed",
     "StateCodec",
     "Step",
     "StoredTensor",
@@ -100,6 +104,7 @@ __all__ = [
 
 # These import torch, which listing plugins must not. The light ones come first.
 _LAZY_MODULES = (
+    "_kernel.activations",
     "_kernel.checkpoints",
     "_kernel.observer",
     "_kernel.offload",

@@ -35,6 +35,10 @@ _HINTS: dict[str | None, dict[str, str]] = {
         ("loss", "gradient", "weight", "working"),
         "No choice of tiers changes a result, so look at what the watcher's `run` returns, and at what it writes to.",
     ),
+    "activations": {
+        "loss": "Look at what `run` returns.",
+        "gradient": "The loss was right, so what `pack` gives back is not what was saved.",
+    },
     "topology": {
         "loss": "Look at what `adapt` does to the model's forward pass.",
         "gradient": "The loss was right, so look at the backward of what `adapt` installs. The engine averages.",

@@ -14,6 +14,11 @@ def zcore_placement() -> dict[str, str]:
 
 
 @zcore.hookimpl
+def zcore_activations() -> dict[str, str]:
+    return {"keep": "zcore:ActivationStrategy"}
+
+
+@zcore.hookimpl
 def zcore_offload() -> dict[str, str]:
     return {"none": "zcore._builtin.strategies:NoOffload"}
 

@@ -41,6 +41,10 @@ class Hooks(Protocol):
         """Factories of `zcore.PlacementStrategy`, for the setting `placement`."""
 
     @_hookspec
+    def zcore_activations(self) -> Mapping[str, Factory]:
+        """Factories of `zcore.ActivationStrategy`, for the setting `activations`."""
+
+    @_hookspec
     def zcore_offload(self) -> Mapping[str, Factory]:
         """Factories of `zcore.OffloadStrategy`, for the setting `offload`."""
 

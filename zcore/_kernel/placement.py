@@ -110,6 +110,10 @@ class Memory(Protocol):
     def enforced(self) -> bool:
         """Whether the device's allocator itself raises `torch.OutOfMemoryError` at the capacity."""
 
+    @property
+    def busy(self) -> bool:
+        """Whether this thread is in the middle of the engine's own work, where an error may stop the engine."""
+
     def keep_margin(self) -> None:
         """Unless `device_memory` is stated, keep the allocator from filling the device. Call it in `watch`.
 
@@ -161,6 +165,9 @@ class Watcher(abc.ABC):
 
 class PlacementStrategy(abc.ABC):
     """Decides where things live. It knows nothing of collectives."""
+
+    activations: str = "keep"
+    """The default of the setting `activations` under this placement."""
 
     @abc.abstractmethod
     def place(self, units: Sequence[UnitInfo], budget: Budget) -> Sequence[UnitPlacement]:

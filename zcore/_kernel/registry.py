@@ -14,8 +14,8 @@ import pluggy
 from zcore._kernel.errors import ZcoreError, suggestion
 from zcore._kernel.hookspecs import PLUGIN_API, Factory, Hooks
 
-KINDS = ("sharding", "placement", "offload", "topology", "transforms", "observers", "checkpoints", "commands", "models")
 _HOOKS = [name for name in vars(Hooks) if name.startswith("zcore_")]
+KINDS = tuple(name.removeprefix("zcore_") for name in _HOOKS if name != "zcore_status")
 
 _HOMES = {
     ("sharding", "bucket"): "zcore-shard-bucket",
@@ -23,6 +23,7 @@ _HOMES = {
     ("placement", "host"): "zcore-gemini",
     ("placement", "static"): "zcore-gemini",
     ("placement", "auto"): "zcore-gemini",
+    ("activations", "auto"): "zcore-gemini",
     ("offload", "host"): "zcore-optim-nvme",
     ("offload", "nvme"): "zcore-optim-nvme",
     ("topology", "expert"): "zcore-moe-ep",

@@ -142,6 +142,7 @@ class Settings:
     timeout: float = _checked(600, _seconds)
     sharding: object = _checked(None, _strategy)
     placement: object = _checked("device", _strategy)
+    activations: object = _checked(None, _strategy)
     offload: object = _checked("none", _strategy)
     topology: object = _checked("data", _strategy)
     transforms: tuple[object, ...] = _checked((), _strategies)

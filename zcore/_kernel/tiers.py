@@ -14,9 +14,9 @@ class SlotInfo:
     """What a slot holds."""
 
     kind: str
-    """One of "weights", "masters", "gradients" and "states"."""
+    """One of "weights", "masters", "gradients", "states" and "activations"."""
     parameter: str
-    """The name in the model of the one that it belongs to."""
+    """The name in the model of the one that it belongs to. For activations, that of a module."""
     key: str | None = None
     """For optimizer state: its key, such as "exp_avg". None while that is not known."""
     numel: int

@@ -22,6 +22,8 @@ NAMES = {
         _will_engine_execute_node DispatchKey.CompositeImplicitAutograd Future.wait
         _dynamo.eval_frame.set_code_exec_strategy
         _autograd._get_sequence_nr _autograd._profiler_enabled _autograd._top_saved_tensors_default_hooks
+        _autograd._push_saved_tensors_default_hooks _autograd._pop_saved_tensors_default_hooks
+        _autograd._saved_tensors_hooks_is_enabled _autograd._saved_tensors_hooks_disable
     """,
     "torch._C._functions": """
         AccumulateGrad._sequence_nr TBackward0 MmBackward0._raw_saved_self AddmmBackward0._raw_saved_mat1

@@ -29,6 +29,19 @@ class EngineMode(DispatchMode):
     """A dispatch mode that sees the engine's own work too, and does not stop torch.compile."""
 
     supports_higher_order_operators = True
+    height = 0
+    """A higher one sees an operator first."""
+
+    @property
+    def wanted(self) -> bool:
+        return True
+
+    def update(self) -> None:
+        """Enter or leave this thread, as it is `wanted`. Those of engines that are gone leave too."""
+        present = engine_modes()
+        modes = sorted((mode for mode in dict.fromkeys([*present, self]) if mode.wanted), key=lambda mode: mode.height)
+        if modes != present:
+            set_engine_modes(modes)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -18,6 +18,7 @@ from torch.utils import _foreach_utils
 
 from zcore._torch.interrupts import UnraisableHook
 from zcore._torch.operators import decompose
+from zcore._torch.saving import after_removing_engine_hooks
 from zcore._torch.tidying import noting_apply, noting_zero_grad
 from zcore._torch.waits import noting_waits
 
@@ -40,6 +41,13 @@ def note_tidying() -> None:
     module.zero_grad = noting_zero_grad(module.zero_grad)
     optimizer.zero_grad = noting_zero_grad(optimizer.zero_grad)
     module._apply = noting_apply(module._apply)
+
+
+@functools.cache
+def let_saved_tensor_hooks_yield() -> None:
+    """See saving.py."""
+    autograd: Any = torch._C._autograd
+    autograd._saved_tensors_hooks_disable = after_removing_engine_hooks(autograd._saved_tensors_hooks_disable)
 
 
 def keep_interrupts() -> None:

@@ -81,3 +81,11 @@ is_copy_on_write: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
 
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def version_tracker(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that shares a plain one's count of changes in place, and none of its memory."""
+    with no_torch_dispatch(), _C.DisableTorchFunction():
+        tracker = tensor.detach()
+        tracker.data = tracker.new_empty(0)
+    return tracker

@@ -1,3 +1,3 @@
 """The conformance kit: checks that any strategy must pass."""
 
-KINDS = ("sharding", "placement", "offload", "topology")
+KINDS = ("sharding", "placement", "offload", "topology", "activations")

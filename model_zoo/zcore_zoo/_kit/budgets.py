@@ -1,4 +1,4 @@
-"""What a placement must do when memory is short.
+"""What a placement, or an activation strategy, must do when memory is short.
 
 A placement may ignore the budget, as "device" does: the engine then refuses what does not fit. But one that heeds it
 must count rightly. So it fails if it overfills a tier, although its own answer to another budget would have fitted.
@@ -15,7 +15,7 @@ import torch.distributed as dist
 import zcore
 from zcore import Budget, UnitInfo, UnitPlacement, format_size
 from zcore_zoo._compare import compare
-from zcore_zoo._kit.units import Deep
+from zcore_zoo._kit.units import Deep, LongBatch
 
 _AMPLE = 10**12
 _STEPS = 24  # budgets between nothing and everything
@@ -108,6 +108,16 @@ def trains_within_a_budget(settings: Mapping[str, Any]) -> str | None:
         return f"it is refused for lack of room: {error}"
     except torch.OutOfMemoryError:
         return "it leaves the device no room to compute in, which torch reports"
+    return None
+
+
+def activations_fit_the_budget(settings: Mapping[str, Any]) -> str | None:
+    """With `device_memory` at half of what the model saves for backward, and a further tier to put that in."""
+    chosen: dict[str, Any] = {"device_memory": LongBatch.saved // 2, "offload": _WithADisk()}
+    try:
+        compare(LongBatch, under_test="activations", **settings, **chosen)
+    except torch.OutOfMemoryError:
+        return "it leaves the device no room to compute in"
     return None
 
 

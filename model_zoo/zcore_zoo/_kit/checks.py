@@ -126,7 +126,14 @@ def _of_a_topology(subject: _Subject) -> Iterator[Check]:
         yield subject.check(f"another_number_of_ranks-{size}ranks", size, body, entry=sample)
 
 
-_OF_A_KIND = dict(zip(KINDS, (_of_a_sharding, _of_a_placement, _of_an_offload, _of_a_topology), strict=True))
+def _of_activations(subject: _Subject) -> Iterator[Check]:
+    rule = budgets.activations_fit_the_budget
+    yield subject.check(rule.__name__, max(subject.ranks), functools.partial(rule, subject.settings))
+
+
+_OF_A_KIND = dict(
+    zip(KINDS, (_of_a_sharding, _of_a_placement, _of_an_offload, _of_a_topology, _of_activations), strict=True)
+)
 
 
 def _of_every_kind(subject: _Subject) -> Iterator[Check]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import zcore
+from zcore_zoo._kit import KINDS
 from zcore_zoo._live import live_bytes
 from zcore_zoo._registry import model_zoo
 
@@ -30,7 +31,7 @@ def memory_is_flat_and_given_back(entry: str, settings: Mapping[str, Any]) -> No
         held.append(_held(engine.device))
     assert held[1] <= held[0], f"Memory leaks: {(held[1] - held[0]) // 5} more bytes of tensors are alive each step."
     engine.close()
-    device, _strategies = engine.device, (engine.sharding, engine.placement, engine.offload, engine.topology)
+    device, _strategies = engine.device, [getattr(engine, kind) for kind in KINDS]
     del engine, model, optimizer  # the model's buffers stay with it
     kept = _held(device) - before
     assert kept <= 0, f"Memory leaks: {kept} bytes of tensors are still alive after close(). Drop them in close()."

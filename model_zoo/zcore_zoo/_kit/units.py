@@ -36,6 +36,23 @@ class Deep(Case):
         return nn.Sequential(*(module for layer in layers for module in (layer, nn.Tanh())))
 
 
+class LongBatch(Case):
+    """Its activations are far larger than its weights, and its blocks draw random numbers and keep statistics."""
+
+    _layers, _rows, _width = 12, 256, 32
+    saved = _layers * 4 * _rows * _width * 4
+    """About the bytes that a forward pass keeps for backward."""
+
+    def model(self) -> nn.Module:
+        def block(width: int) -> nn.Module:
+            return nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Dropout(0.1))
+
+        return nn.Sequential(*(block(self._width) for _ in range(self._layers)))
+
+    def data(self) -> torch.Tensor:
+        return torch.randn(self._rows, self._width, generator=self.random)
+
+
 class ManyUnitsTwice(ManyUnits):
     """A second model is prepared after the first step."""
 

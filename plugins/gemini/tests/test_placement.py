@@ -252,7 +252,7 @@ def test_whatever_fits_under_host_fits_under_auto(entry):
         peaks, reset = [0], torch.accelerator.reset_peak_memory_stats
         torch.accelerator.reset_peak_memory_stats = lambda *_: (peaks.append(simdevice.peak()), reset())
         compare(entry, device="sim", placement="host", unit_size=0)
-        return max(*peaks[2:], simdevice.peak())
+        return max([*peaks[2:], simdevice.peak()])
 
     def rank():
         gc.disable()  # so that garbage is the same in both runs

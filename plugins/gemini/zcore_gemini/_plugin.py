@@ -9,5 +9,10 @@ def zcore_placement() -> dict[str, str]:
 
 
 @zcore.hookimpl
+def zcore_activations() -> dict[str, str]:
+    return {"auto": "zcore_gemini._activations.strategy:AutoActivations"}
+
+
+@zcore.hookimpl
 def zcore_commands() -> dict[str, str]:
     return {"trace": "zcore_gemini._trace_command:Trace", "plan": "zcore_gemini._plan.command:Plan"}

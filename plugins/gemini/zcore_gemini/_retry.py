@@ -17,9 +17,7 @@ def checkpoint(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: 
     """The way back to now, so that an operator can be run again; or None if it must not be."""
     kind = _kind(op)
     if kind == "random":
-        return _random_state(
-            next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)), None), device
-        )
+        return random_state(args, kwargs, device)
     if kind == "statistics":
         return _values([arg for arg in args[3:5] if isinstance(arg, torch.Tensor) and arg.device == device])
     return _nothing if kind == "plain" else None
@@ -35,7 +33,11 @@ def _kind(op: Any) -> str:
     return "statistics" if "batch_norm" in schema.name and "backward" not in schema.name else "plain"
 
 
-def _random_state(generator: torch.Generator | None, device: torch.device) -> Undo:
+def random_state(args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> Undo:
+    """The way back to the present state of the generator that an operator with these arguments draws from."""
+    generator = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)), None)
+    if generator is None and device.type == "cpu":
+        generator = torch.default_generator
     if generator is not None:
         return functools.partial(generator.set_state, generator.get_state())  # type: ignore[return-value]
     module = torch.get_device_module(device)

@@ -1,6 +1,7 @@
 """The memory statistics of the measuring step."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import attrs
 import torch
@@ -75,6 +76,14 @@ class MemStatsCollector:
             self._needs[tier] = max(self._needs[tier], peak - placed)
         if self._baselines:
             self._highest = max(self._highest, self._meters["device"].peak())
+
+    @contextlib.contextmanager
+    def _holdings_change(self) -> Iterator[None]:
+        self._fold()
+        try:
+            yield
+        finally:
+            self._rebase() if self._baselines else self._count_holdings()
 
     def _rebase(self) -> dict[str, zcore.Holdings]:
         """Measure on from what the engine holds now, as after an eviction."""

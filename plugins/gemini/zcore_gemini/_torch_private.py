@@ -1,6 +1,6 @@
-"""Every private name of torch that the tracer and the planner use."""
+"""Every private name of torch that this package uses."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,25 @@ __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_map_only"]
 NEEDS_VALUES: tuple[Any, ...] = (DataDependentOutputException, DynamicOutputShapeException)
 LAZY_VIEWS = {torch.ops.aten._conj.default, torch.ops.aten._neg_view.default}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+no_dispatch: Any = torch._C._DisableTorchDispatch
+no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+no_autocast: Any = torch._C._DisableAutocast
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """An operator's tensors. This is several times as fast as `tensors_in`."""
+    found = []
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, torch.Tensor):
+            found.append(each)
+        elif isinstance(each, list | tuple):
+            found += [member for member in each if isinstance(member, torch.Tensor)]
+    return found
 
 
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -32,6 +47,14 @@ def wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
     """A tensor of that class with a layout and no memory."""
     layout = like.shape, like.stride(), like.storage_offset()
     return torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
+
+
+def hollow(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """Likewise, but native code that asks for its memory gets an error."""
+    tensor = wrapper(cls, like, device)
+    if like.numel():
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def standing_for(parameter: torch.Tensor, wrapped: torch.Tensor) -> torch.Tensor:
@@ -50,11 +73,61 @@ def restride(tensor: torch.Tensor, like: torch.Tensor) -> None:
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if not op._schema.is_mutable:
+    if (schema := schema_of(op)) is None or not schema.is_mutable:
         return []
-    formal = op._schema.arguments
+    formal = schema.arguments
     given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
     return tensors_in([given.get(a.name) for a in formal if a.alias_info is not None and a.alias_info.is_write])
+
+
+def schema_of(op: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(op, "_schema", None)
+
+
+def name_of(op: Any) -> str:
+    """An ATen operator's name without its overload. It is empty for any other operator."""
+    schema = schema_of(op)
+    return schema.name.removeprefix("aten::") if schema is not None and op.namespace == "aten" else ""
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place. Nobody counts that for a tensor from inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+
+
+def memory_is_shared(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor is a view of the same storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and the storage object itself
+
+
+def is_under_checkpoint() -> bool:
+    """Whether torch.utils.checkpoint is counting what autograd saves, and will expect the same when it recomputes."""
+    autograd: Any = torch._C._autograd
+    hooks = autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def nodes_behind(tensors: Sequence[torch.Tensor], first: int, ends: Collection[Any] = ()) -> Iterator[Any]:
+    """The autograd nodes that lead to some tensors, back to the one with that number and short of the `ends`."""
+    queue: list[Any] = list({tensor.grad_fn for tensor in tensors} - {None})
+    seen = {None, *queue, *ends}
+    for node in queue:
+        if node_number(node) >= first:
+            yield node
+            earlier = {each for each, _ in node.next_functions} - seen
+            seen |= earlier
+            queue += earlier
+
+
+def is_custom(node: Any) -> bool:
+    """Whether a node is that of a custom Function, in Python or in C++."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
 
 
 def next_node_number() -> int:

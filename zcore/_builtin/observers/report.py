@@ -26,7 +26,7 @@ class Report(dict[str, Any]):
     """A dict of plain values, which prints as a table. docs/report.md says what each means."""
 
     def __repr__(self) -> str:
-        parts = self._times(), self._bytes(), self._memory(), self._served()
+        parts = self._times(), self._bytes(), self._memory(), self._activations(), self._served()
         return "\n\n".join(text for part in parts if (text := "\n".join(part)))
 
     def _times(self) -> Iterator[str]:
@@ -52,6 +52,13 @@ class Report(dict[str, Any]):
             rows = [[tier, *(_size(sizes[key]) for key in columns)] for tier, sizes in self["memory"].items()]
             yield "Memory"
             yield from _table([["", *columns], *rows])
+
+    def _activations(self) -> Iterator[str]:
+        if modules := self.get("activations"):
+            ways = list(dict.fromkeys(way for sizes in modules.values() for way in sizes))
+            rows = [[module, *(_size(sizes.get(way)) for way in ways)] for module, sizes in modules.items()]
+            yield "Activations"
+            yield from _table([["", *ways], *rows])
 
     def _served(self) -> Iterator[str]:
         if self["served"]:

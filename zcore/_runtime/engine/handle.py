@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, overload
 import attrs
 import torch
 
+from zcore._kernel.activations import ActivationStrategy
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import OffloadStrategy
 from zcore._kernel.placement import PlacementStrategy
@@ -72,6 +73,10 @@ class Engine:
     @property
     def placement(self) -> PlacementStrategy:
         return self._plugins.placement
+
+    @property
+    def activations(self) -> ActivationStrategy:
+        return self._plugins.activations
 
     @property
     def offload(self) -> OffloadStrategy:

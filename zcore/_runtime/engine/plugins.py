@@ -5,6 +5,7 @@ from typing import Any, Protocol, cast
 
 import attrs
 
+from zcore._kernel.activations import ActivationStrategy
 from zcore._kernel.checkpoints import CheckpointFormat
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.observer import Observer
@@ -22,6 +23,7 @@ from zcore._runtime.storage.wrapping import Wrapper, Wrappers
 _BASES: dict[str, type] = {
     "sharding": ShardingStrategy,
     "placement": PlacementStrategy,
+    "activations": ActivationStrategy,
     "offload": OffloadStrategy,
     "topology": TopologyStrategy,
     "checkpoints": CheckpointFormat,
@@ -47,6 +49,7 @@ class Plugins:
 
     sharding: ShardingStrategy
     placement: PlacementStrategy
+    activations: ActivationStrategy
     offload: OffloadStrategy
     topology: TopologyStrategy
     checkpoints: CheckpointFormat
@@ -56,7 +59,9 @@ class Plugins:
 
     def report(self) -> dict[str, Any]:
         _, first = self.observers[0]
-        return cast(_Reporter, first).report()
+        report = cast(_Reporter, first).report()
+        report["activations"] = {module: dict(sizes) for module, sizes in self.activations.report().items()}
+        return report
 
     def wrappers(self) -> Wrappers:
         """Of those plugins that have a `wrap_slot` of their own."""
@@ -70,7 +75,7 @@ class Plugins:
         )
 
     def closers(self) -> list[Callable[[], None]]:
-        singles = self.sharding, self.placement, self.offload, self.topology, self.checkpoints
+        singles = self.sharding, self.placement, self.activations, self.offload, self.topology, self.checkpoints
         return [each.close for each in singles] + [each.close for each in self.transforms]
 
 
@@ -82,7 +87,12 @@ def with_a_sharding(settings: Settings, registry: Registry, ranks: int) -> Setti
 
 
 def compose(settings: Settings, registry: Registry) -> Plugins:
-    singles = {kind: _create(kind, getattr(settings, kind), registry) for kind in _BASES if kind not in _ALWAYS}
+    singles: dict[str, Any] = {}
+    for kind in [kind for kind in _BASES if kind not in _ALWAYS]:
+        chosen = getattr(settings, kind)
+        if kind == "activations" and chosen is None:
+            chosen = Named(singles["placement"].activations, {})
+        singles[kind] = _create(kind, chosen, registry)
     observers = _stack("observers", settings, registry)
     return Plugins(**singles, transforms=compose_transforms(settings, registry), observers=observers)
 

@@ -19,6 +19,7 @@ from zcore._runtime.optimizer.optimizers import Optimizers
 from zcore._runtime.storage.host_memory import trim_heap
 from zcore._runtime.storage.slots import MemorySlot
 from zcore._runtime.storage.units import Inventory, Unit, Weight
+from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.gradients import Gradients
 from zcore._runtime.training.handed_out import HandedOut
 from zcore._runtime.training.interceptor import Interceptor
@@ -89,11 +90,13 @@ class Closer:
 
     _peers: Peers
     _interceptor: Interceptor
+    _activations: Activations
     _inventory: Inventory
     _drop: Dropper
 
     def close(self) -> None:
         self._interceptor.close()
+        self._activations.close()
         self._peers.start_leaving()
         self._peers.finish_leaving()
         self._drop.all_but_shards(set(self._inventory.weights))
@@ -105,8 +108,9 @@ class Closer:
             raise self._peers.close_errors.pop(0)
 
 
-def leave_unasked(peers: Peers, publication: Publication, interceptor: Interceptor) -> None:
+def leave_unasked(peers: Peers, publication: Publication, interceptor: Interceptor, activations: Activations) -> None:
     """For an engine that has been dropped, with all of its models."""
     interceptor.close()
+    activations.close()
     publication.publish(math.inf)
     peers.start_leaving()

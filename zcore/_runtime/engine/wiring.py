@@ -57,6 +57,7 @@ from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.tiers import Tiers
 from zcore._runtime.storage.units import Inventory, Stage
 from zcore._runtime.tensor.install import install_paged_tensors
+from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.assignments import Assignments
 from zcore._runtime.training.backing import EngineBacking
 from zcore._runtime.training.clipping import Clipper
@@ -71,6 +72,7 @@ from zcore._runtime.training.placer import Placer
 from zcore._runtime.training.rebalancer import Rebalancer
 from zcore._runtime.training.recovery import Recovery
 from zcore._runtime.training.responder import Responder
+from zcore._runtime.training.stash import EngineStash
 from zcore._runtime.training.world import EngineWorld
 from zcore._runtime.training.writer import Writer
 from zcore._torch.patches import keep_interrupts
@@ -131,10 +133,12 @@ def build_engine(
     # Training: placement
     by_model: dict[torch.nn.Module, PreparedModel] = {}
     rebalancer = Rebalancer(gate, inventory, tiers, residency, editor, history, pool, stage, observers)
-    memory = EngineMemory(capacities, tiers, inventory, residency, rebalancer, by_model)
+    memory = EngineMemory(gate, capacities, tiers, inventory, residency, rebalancer, by_model)
+    activations = Activations(plugins.activations, EngineStash(capacities, staging, weakref.proxy(memory), observers))
     placer = Placer(
-        sync, inventory, capacities, memory, rebalancer, plugins.placement, plugins.offload, stage, wrappers, observers
-    )
+        sync, inventory, capacities, memory, rebalancer,
+        plugins.placement, activations, plugins.offload, stage, wrappers, observers,
+    )  # fmt: skip
     periods = Periods(gate, health, inventory, residency, pager, placer)
     watched = placer.watcher is not None
 
@@ -142,7 +146,7 @@ def build_engine(
     state_dicts = StateDicts(gate, capacities, handed_out)
     graph_hooks = GraphHooks(passes, gradients, pool, plugins.transforms, placer.counts_memory)
     models = PreparedModels(
-        gate, passes, history, pager, periods, graph_hooks, state_dicts, settings, warnings, by_model
+        gate, passes, history, pager, periods, activations, graph_hooks, state_dicts, settings, warnings, by_model
     )
     sharder = Sharder(inventory, meshes, tiers, stores, editor, gradients, sharding, stage, backing)
     preparer = Preparer(sync, passes, placer, sharder, writer, plugins.topology, plugins.transforms, settings, models)
@@ -177,7 +181,7 @@ def build_engine(
     checkpoints = Checkpoints(plugins.checkpoints, state, publication, handed_out)
     dropper = Dropper(residency, handed_out, optimizers)
     releaser = Releaser(sync, inventory, history, gradients, rebalancer, placer, sharding, models, dropper)
-    closer = Closer(peers, placer.interceptor, inventory, dropper)
+    closer = Closer(peers, placer.interceptor, activations, inventory, dropper)
 
     # What the lowest layer calls back, and holds only weakly
     responder = Responder(peers, groups, catalog, publication, sync, passes, reduction, gradients)
@@ -188,7 +192,7 @@ def build_engine(
     peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close, observers.close]
     if groups.queue_collectives():
         health.on_stop.insert(0, publication.finish_published)
-    weakref.finalize(responder, leave_unasked, peers, publication, placer.interceptor).atexit = False
+    weakref.finalize(responder, leave_unasked, peers, publication, placer.interceptor, activations).atexit = False
 
     plugins.topology.setup(EngineWorld(peers, groups, passes, fresh if watched else pool.empty))
     observers.start(plugins.observers, settings_as_text, weakref.proxy(memory))

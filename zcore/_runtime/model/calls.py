@@ -19,6 +19,7 @@ from zcore._runtime.model.precision import cast_inputs
 from zcore._runtime.model.wrappers import Hook, Unhook, WrappedMethod
 from zcore._runtime.storage.units import Unit
 from zcore._runtime.tensor.paged import weight_of
+from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.graph import nodes_behind
 from zcore._runtime.training.periods import Periods
 from zcore._torch.autocast import call_under_autocast
@@ -36,12 +37,13 @@ class ForwardPass:
         gate: Gate,
         passes: Passes,
         periods: Periods,
+        activations: Activations,
         native: NativeReads,
         graph_hooks: GraphHooks,
         check: Callable[[torch.nn.Module], None],
     ) -> None:
         """`check` is given the module that is being called, and raises if the model is not fit to run."""
-        self._gate, self.passes, self.periods = gate, passes, periods
+        self._gate, self.passes, self.periods, self.activations = gate, passes, periods, activations
         self._native, self._graph_hooks, self._check = native, graph_hooks, check
         self.outermost: object = None
         """The call that the open pass is."""
@@ -56,11 +58,12 @@ class ForwardPass:
         return passes.in_forward and passes.leads() and self.outermost is not call and is_running(passes.caller)
 
     @mutation("a forward pass")
-    def begin(self, call: "ModuleCalls", caller: FrameType) -> bool:
+    def begin(self, call: "ModuleCalls", inputs: object, caller: FrameType) -> bool:
         """Returns False if this thread is a bystander."""
         leads = self.passes.take_the_lead(wanted=torch.is_grad_enabled())
         self._check(call.module)
         if leads:
+            self.activations.begin_forward(call.module, inputs)
             self.periods.begin_forward()
             self.passes.begin_forward(call.name, call.units(), call.module.training, caller)
             self.outermost = call
@@ -71,6 +74,7 @@ class ForwardPass:
     @access("a forward pass")
     def end(self, call: "ModuleCalls", output: Any) -> None:
         self.outermost = None
+        self.activations.end_forward()
         error = sys.exception() if output is None else None
         self.passes.end_forward(failed=isinstance(error, torch.OutOfMemoryError))
         if isinstance(error, RuntimeError):
@@ -93,7 +97,7 @@ class ModuleCalls:
     ) -> None:
         """`path` is its name in the model, and empty for the model itself."""
         self._forward, self._passes, self._periods = forward, forward.passes, forward.periods
-        self._bystanders = forward.passes.bystanders
+        self._bystanders, self._activations = forward.passes.bystanders, forward.activations
         self.module, self._path = module, path
         self.name = f"{path} of {model_name}" if path else model_name
         self._dtype, self._autocasts = settings.low_dtype, settings.precision == AUTOCAST
@@ -142,12 +146,14 @@ class ModuleCalls:
             passes.for_gradients()  # before reentrant checkpointing starts a backward of its own
         elif self._forward.contains(self):
             self._casts = not self._path
-        elif self._bystanders.here.outermost is None and self._forward.begin(self, frame_above(2)):
+        elif self._bystanders.here.outermost is None and self._forward.begin(self, (args, kwargs), frame_above(2)):
             self._casts = True
         else:
             if self._bystanders.here.outermost is None:
                 self._bystanders.enter(self)
             return cast_inputs(self._dtype, args, kwargs) if self._is_outer_for_a_bystander() else None
+        if self._activations.followed and not in_backward():
+            self._activations.enter(module)
         if self._periods.followed and (unit := self._own_unit()) is not None:
             self._periods.enter(self, self._path, unit)
         return cast_inputs(self._dtype, args, kwargs) if self._casts else None
@@ -157,6 +163,8 @@ class ModuleCalls:
             if self._bystanders.here.outermost is self:
                 self._bystanders.leave()
         elif not self._forward.was_refused():
+            if self._activations.followed and not in_backward():
+                self._activations.leave(module, output)
             if self._periods.followed:
                 self._periods.leave(self, output)
             if self._forward.outermost is self and self._passes.leads():

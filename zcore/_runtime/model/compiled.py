@@ -10,6 +10,7 @@ import torch
 from zcore._runtime.model.wrappers import WrappedMethod
 from zcore._runtime.storage.sources import Source
 from zcore._runtime.tensor.paged import PagedTensor, Unpage
+from zcore._runtime.training.activations import CHANGED_IN_PLACE
 from zcore._runtime.training.world import has_parts
 from zcore._torch.autograd import saved_tensor_hooks
 from zcore._torch.modules import parameters_of, replace_parameters
@@ -101,7 +102,5 @@ def _check_version(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
     """Autograd skips this check for tensors that hooks have packed."""
     tensor, version = saved
     if version_of(tensor) != version:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation"
-        )
+        raise RuntimeError(CHANGED_IN_PLACE)
     return tensor

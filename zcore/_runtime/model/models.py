@@ -21,6 +21,7 @@ from zcore._runtime.model.precision import named_by
 from zcore._runtime.model.refusals import check_tools
 from zcore._runtime.model.state_dict import StateDicts
 from zcore._runtime.tensor.paged import weight_of
+from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.pager import Pager
 from zcore._runtime.training.periods import Periods
 from zcore._torch.dynamo import compiled_entry
@@ -37,6 +38,7 @@ class PreparedModels:
     _history: History
     _pager: Pager
     _periods: Periods
+    _activations: Activations
     _graph_hooks: GraphHooks
     _state_dicts: StateDicts
     _settings: Settings
@@ -51,11 +53,14 @@ class PreparedModels:
         """Hook a model that has just been sharded. `unfilled` has its buffers that came from the meta device."""
         if model not in self.by_model:
             native, name = NativeReads(self._passes, self._pager), f"model {next(self._numbers)}"
-            forward = functools.partial(ForwardPass, self._gate, self._passes, self._periods, native, self._graph_hooks)
+            forward = functools.partial(
+                ForwardPass, self._gate, self._passes, self._periods, self._activations, native, self._graph_hooks
+            )
             self.by_model[model] = PreparedModel(
                 model, name, unfilled, forward, native, self._state_dicts, self._history, self._settings, self._warnings
             )
         self.by_model[model].refresh()
+        self._activations.prepared(model)
 
     def forget(self, model: torch.nn.Module) -> None:
         """It has been released. Modules that it shares with another model go on working."""

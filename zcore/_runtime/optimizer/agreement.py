@@ -93,6 +93,7 @@ class StepAgreement:
 
     def _settle(self, weights: Sequence[Weight]) -> None:
         self._passes.take_the_lead(wanted=True)
+        self._placer.activations.before_step()
         self._handed_out.check_all()
         for weight in weights:
             self._editor.before_change(weight.data)

@@ -34,6 +34,11 @@ class Pool:
         weakref.finalize(lease, self._returned.append, block).atexit = False
         return torch.frombuffer(lease, dtype=dtype)
 
+    def has_idle(self, size: int) -> bool:
+        """Whether a block of that size would take no more memory."""
+        self._collect()
+        return bool(self._idle.get(size))
+
     def empty_out(self) -> None:
         """Free the idle blocks."""
         self._collect()

@@ -4,8 +4,8 @@ import weakref
 from typing import Any
 
 from zcore._kernel.placement import Watcher
-from zcore._runtime.tensor.paged import PagedTensor
-from zcore._torch.modes import EngineMode, engine_modes, set_engine_modes
+from zcore._torch.modes import EngineMode
+from zcore._torch.tensors import has_own_dispatch
 
 
 class Interceptor(EngineMode):
@@ -16,8 +16,8 @@ class Interceptor(EngineMode):
         self._watcher = weakref.ref(watcher) if watcher else lambda: None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(cls, PagedTensor) for cls in types):
-            return NotImplemented  # it comes back here once it is paged in
+        if any(map(has_own_dispatch, types)):
+            return NotImplemented  # it comes back here with plain tensors, as when a weight has been paged in
         watcher = self._watcher()
         if watcher is None or not watcher.intercepts:
             return op(*args, **kwargs or {})
@@ -27,13 +27,6 @@ class Interceptor(EngineMode):
     def wanted(self) -> bool:
         watcher = self._watcher()
         return watcher is not None and watcher.intercepts
-
-    def update(self) -> None:
-        """Enter or leave this thread, as the watcher wishes. Those of engines that are gone leave too."""
-        present = engine_modes()
-        modes = [mode for mode in dict.fromkeys([*present, self]) if mode.wanted]
-        if modes != present:
-            set_engine_modes(modes)
 
     def close(self) -> None:
         self._watcher = lambda: None

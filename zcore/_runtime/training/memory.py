@@ -8,6 +8,7 @@ import torch
 
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.placement import Holdings
+from zcore._runtime.control.gate import Gate
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.host_memory import resident_bytes, trim_heap
@@ -20,6 +21,7 @@ from zcore._runtime.training.rebalancer import Rebalancer
 class EngineMemory:
     """Counts what this rank holds in each tier. The protocol says what each member means."""
 
+    _gate: Gate
     _capacities: Capacities
     _tiers: Tiers
     _inventory: Inventory
@@ -40,6 +42,10 @@ class EngineMemory:
     @property
     def enforced(self) -> bool:
         return self._capacities.enforced
+
+    @property
+    def busy(self) -> bool:
+        return self._gate.is_busy_here()
 
     def keep_margin(self) -> None:
         self._capacities.keep_margin()

@@ -13,6 +13,7 @@ from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.units import ROLES, Inventory, Stage, Unit
 from zcore._runtime.storage.wrapping import SizeOf, Wrappers
+from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.fit import require_fit
 from zcore._runtime.training.interceptor import Interceptor
 from zcore._runtime.training.memory import EngineMemory
@@ -31,6 +32,7 @@ class Placer:
         memory: EngineMemory,
         rebalancer: Rebalancer,
         strategy: PlacementStrategy,
+        activations: Activations,
         offload: OffloadStrategy,
         stage: Stage,
         wrappers: Wrappers,
@@ -40,7 +42,8 @@ class Placer:
         self._rebalancer, self._strategy, self._offload, self._stage = rebalancer, strategy, offload, stage
         self.size_of, self._observers = wrappers.size_of, observers
         # The strategy is kept until the engine has closed, so it must not be what keeps a dropped engine alive.
-        self.watcher = strategy.watch(weakref.proxy(memory))
+        self.watcher = activations.setup(weakref.proxy(memory), strategy.watch(weakref.proxy(memory)))
+        self.activations = activations
         self.interceptor = Interceptor(self.watcher)
         self.counts_memory = self.watcher is not None or capacities.are_stated
         """Whether there is a budget, or a placement that watches."""
@@ -78,6 +81,7 @@ class Placer:
     def _decide(self, units: Sequence[UnitInfo]) -> list[UnitPlacement]:
         """Rank 0's answer, for the least room and the largest units that any rank has."""
         sync = self._sync
+        self._rebalancer.free_idle_buffers()
         self._capacities.measure_the_device()
         mine = self._budget(self._capacities.by_tier, self.watcher.reserved() if self.watcher else {})
         reports = sync.agree("placement", value={t: [size, mine.room(t)] for t, size in mine.capacities.items()})

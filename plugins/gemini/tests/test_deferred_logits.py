@@ -1,0 +1,307 @@
+"""Logits that are never made. The budget is smaller than they are, so whatever made them whole would be refused."""
+
+import copy
+import gc
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import zcore
+from support import prepared, sgd, spawn_on_sim
+from zcore_zoo import live_bytes, simdevice, spawn
+
+BATCH, LENGTH, WIDTH, VOCABULARY = 4, 128, 8, 1000
+LOGITS = BATCH * LENGTH * VOCABULARY * 4
+TIGHT, FITS_ONCE_OR_TWICE = LOGITS * 3 // 4, 7 * LOGITS
+
+
+class Model(nn.Module):
+    def __init__(self, head=lambda self, hidden: self.head(hidden), tied=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head, self.run_head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY), head
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+        if tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return self.run_head(self, self.embedding(tokens).tanh())
+
+
+def batch(seed=0, device="cpu"):
+    return torch.randint(VOCABULARY, (BATCH, LENGTH), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def cross_entropy(logits, tokens, **options):
+    return F.cross_entropy(logits.flatten(0, 1), tokens.flatten(), **options)
+
+
+def some_ignored(tokens, index=-100):
+    return tokens.masked_fill(tokens % 3 == 0, index)
+
+
+def class_weights(tokens):
+    return torch.linspace(0.1, 2, VOCABULARY, device=tokens.device)
+
+
+def scaled_in_place(logits, tokens):
+    logits /= 3
+    return cross_entropy(logits.add_(class_weights(tokens)), tokens)
+
+
+def entropy(logits, tokens):
+    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
+
+
+LOSSES = {
+    "cross entropy": cross_entropy,
+    "sum": lambda x, t: cross_entropy(x, some_ignored(t), reduction="sum") / 500,
+    "none": lambda x, t: (cross_entropy(x, some_ignored(t), reduction="none") * t.flatten() / 999).mean(),
+    "every option": lambda x, t: cross_entropy(
+        x, some_ignored(t, 7), weight=class_weights(t), ignore_index=7, label_smoothing=0.2
+    ),
+    "the module, with classes second": lambda x, t: nn.CrossEntropyLoss()(x.transpose(1, 2), some_ignored(t)),
+    "probabilities": lambda x, t: cross_entropy(x, t) + F.cross_entropy(x[0], x[1].detach().softmax(-1)),
+    "nll": lambda x, t: F.nll_loss(F.log_softmax(x.view(-1, VOCABULARY), dim=1), t.view(-1), class_weights(t)),
+    "shifted": lambda x, t: cross_entropy(x[..., :-1, :].contiguous(), t[..., 1:]),
+    "cast, scaled and capped": lambda x, t: cross_entropy((x.double() / 2).tanh().mul(2).float(), t),
+    "scaled in place": scaled_in_place,
+    "a part of the vocabulary": lambda x, t: cross_entropy(x[..., 10:900], t % 890),
+    "masked rows": lambda x, t: F.cross_entropy(x[t % 5 > 0], t[t % 5 > 0]),
+    "masked columns": lambda x, t: cross_entropy(x.masked_fill(class_weights(t) > 1.9, -1e4), t % 900),
+    "a factor for each sample": lambda x, t: cross_entropy(x * (1 + t[:, :1, None] / 999), t),
+    "gather": lambda x, t: -x.log_softmax(-1).gather(2, t[..., None]).mean(),
+    "take along": lambda x, t: -torch.take_along_dim(x.log_softmax(-1), t[..., None], dim=-1).mean(),
+    "index": lambda x, t: -x.flatten(0, 1).log_softmax(1)[torch.arange(t.numel()), t.flatten()].mean(),
+    "logsumexp": lambda x, t: (torch.logsumexp(x, dim=-1, keepdim=True) - torch.gather(x, -1, t[..., None])).mean(),
+    "sample by sample": lambda x, t: torch.stack([each.logsumexp(-1) for each in x]).square().mean() / 50,
+    "argmax": lambda x, t: cross_entropy(x, t) + x.argmax(-1).float().mean() + x.max(-1).values.mean(),
+    "top k": lambda x, t: x.topk(3).values.mean() + x.mean(),
+    "entropy": entropy,
+    "a distribution": lambda x, t: torch.distributions.Categorical(logits=x).entropy().mean(),
+    "divergence": lambda x, t: F.kl_div(x.log_softmax(-1), (x.detach() * 2).softmax(-1), reduction="batchmean") / 99,
+}
+HEADS = {
+    "by its weight": lambda model, hidden: hidden @ model.head.weight.T,
+    "by F.linear": lambda model, hidden: F.linear(hidden, model.head.weight) + model.head.bias,
+    "by einsum": lambda model, hidden: torch.einsum("btd,vd->btv", hidden, model.head.weight),
+    "with a learned temperature": lambda model, hidden: model.temperature * model.head(hidden),
+    "with the sequence first": lambda model, hidden: model.head(hidden.transpose(0, 1)).transpose(0, 1),
+}
+
+
+def gradients(model):
+    return {name: each.grad.cpu().clone() for name, each in model.named_parameters() if each.grad is not None}
+
+
+def compare(loss, build=Model, budget=TIGHT, device="cpu", tiled=True, **settings):
+    reference = build()
+    expected = loss(reference(batch()), batch())
+    expected.backward()
+    expected, wanted = expected.detach(), gradients(reference)
+    engine, model, optimizer = prepared(build(), placement="auto", device_memory=budget, **settings)
+    with engine:
+        actual = loss(model(batch(device=device)), batch(device=device))
+        actual.backward()
+        assert_close((actual.detach().cpu(), gradients(model)), (expected, wanted))
+        optimizer.step()
+        assert any("tiled" in ways for ways in engine.report()["activations"].values()) == tiled
+
+
+def each_of(cases, check):
+    """One process runs them all, since starting it takes longer than they do."""
+    for name, case in cases.items():
+        try:
+            check(case)
+        except Exception as error:
+            error.add_note(f"In the case: {name}")
+            raise
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("sim", marks=pytest.mark.slow)])
+def test_what_reduces_over_the_last_dimension_gives_the_plain_loss_and_gradients(device):
+    def rank():
+        each_of(LOSSES, lambda loss: compare(loss, device=device))
+
+    (spawn_on_sim if device == "sim" else spawn)(rank, 1)
+
+
+def test_a_head_may_be_tied_and_need_not_be_called():
+    def rank():
+        each_of(HEADS, lambda head: compare(cross_entropy, lambda: Model(head, tied=True)))
+
+    spawn(rank, 1)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + 0
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def with_a_hook(logits, tokens):
+    later = logits / 2
+    logits.register_hook(lambda gradient: gradient * 3)
+    return cross_entropy(later, tokens)
+
+
+def written_in_part(logits, tokens):
+    view = logits[:, 1:]
+    logits[..., 5] = -3.0
+    return cross_entropy(view, tokens[:, 1:])
+
+
+def clamped_unseen_by_autograd(logits, tokens):
+    logits.data.clamp_(-1, 1)
+    return cross_entropy(logits, tokens)
+
+
+OTHER_USES = {
+    "across rows": lambda x, t: x.softmax(1).square().sum() + x.cumsum(-1).mean(),
+    "a custom function": lambda x, t: cross_entropy(Doubled.apply(x), t),
+    "a hook": with_a_hook,
+    "a write to a part": written_in_part,
+    "a write through data": clamped_unseen_by_autograd,
+    "under checkpointing": lambda x, t: checkpoint(cross_entropy, x, t, use_reentrant=False),
+    "joined": lambda x, t: cross_entropy(torch.cat([x[:2], x[2:]]), t),
+}
+
+
+def test_any_other_use_gets_the_real_tensor():
+    def rank():
+        each_of(OTHER_USES, lambda loss: compare(loss, budget=FITS_ONCE_OR_TWICE, tiled=False))
+
+    spawn(rank, 1)
+
+
+def test_a_use_that_needs_them_whole_is_refused_with_its_line():
+    def rank():
+        _, model, _ = prepared(Model(), placement="auto", device_memory=TIGHT)
+        with pytest.raises(zcore.ZcoreError, match=r"the next tensor 2.048MB.* from .*test_deferred_logits.py:\d+"):
+            model(batch()).cumsum(1)
+
+    spawn(rank, 1)
+
+
+def test_they_can_be_read_copied_and_saved_as_any_tensor():
+    def rank():
+        expected = Model()(batch()).detach()
+        _, model, _ = prepared(Model(), placement="auto", device_memory=FITS_ONCE_OR_TWICE)
+
+        def saved(logits):
+            torch.save(logits, file := io.BytesIO())
+            return torch.load(io.BytesIO(file.getvalue()))
+
+        for read in (saved, copy.deepcopy, lambda x: torch.from_numpy(x.numpy()), lambda x: torch.tensor(x.tolist())):
+            logits = model(batch()).detach()
+            assert type(logits) is not torch.Tensor
+            assert_close(read(logits), expected)
+        assert repr(model(batch()).detach()[0, 0, :3]) == repr(expected[0, 0, :3])
+
+    spawn(rank, 1)
+
+
+def test_a_second_derivative_goes_through_the_tiles():
+    def penalty(model):
+        loss = cross_entropy(model(batch()), batch())
+        (first,) = torch.autograd.grad(loss, model.embedding.weight, create_graph=True)
+        first.square().sum().mul(1000).backward()
+        return gradients(model)
+
+    def rank():
+        expected = penalty(Model())
+        engine, model, optimizer = prepared(Model(), placement="auto", device_memory=FITS_ONCE_OR_TWICE)
+        ballast = torch.empty(4 * LOGITS + 1, dtype=torch.uint8)
+        loss = cross_entropy(model(batch()), batch())
+        del ballast
+        (first,) = torch.autograd.grad(loss, model.embedding.weight, create_graph=True)
+        first.square().sum().mul(1000).backward()
+        assert_close(gradients(model), expected)
+        optimizer.step()
+        assert engine.report()["activations"]["head"] == {"tiled": LOGITS}
+
+    spawn(rank, 1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_is_tiled_too_and_the_last_token_is_computed_alone(mode):
+    def measures(model):
+        with mode():
+            logits = model(batch())
+            return cross_entropy(logits, batch()), logits.argmax(-1), logits[:, -1].softmax(-1).cumsum(-1)
+
+    def rank():
+        expected = measures(Model())
+        _, model, _ = prepared(Model(), placement="auto", device_memory=TIGHT)
+        for _ in range(3):
+            assert_close(measures(model), expected)
+
+    spawn(rank, 1)
+
+
+def test_after_the_step_they_cost_nothing_and_reading_them_is_a_named_error():
+    def rank():
+        _, model, optimizer = prepared(Model(), placement="auto", device_memory=TIGHT)
+        with torch.no_grad():
+            never_read = model(batch())
+        logits = model(batch())
+        cross_entropy(logits, batch()).backward()
+        with pytest.raises(zcore.ZcoreError, match="The output of head has no gradient of its own"):
+            logits.retain_grad()
+        optimizer.step()
+        assert live_bytes() < LOGITS / 4
+        for each in (logits, never_read):
+            assert each.shape == (BATCH, LENGTH, VOCABULARY)
+            with pytest.raises(zcore.ZcoreError, match=r"never made whole.*before optimizer.step"):
+                each.argmax(-1)
+
+    gc.collect()
+    spawn(rank, 1)
+
+
+def test_a_change_to_what_they_follow_from_does_not_reach_them():
+    def head(model, hidden):
+        logits = model.head(hidden)
+        hidden.zero_()
+        return logits
+
+    def rank():
+        _, model, _ = prepared(Model(head), placement="auto", device_memory=FITS_ONCE_OR_TWICE)
+        with torch.no_grad():
+            assert_close(model(batch()) + 0, Model(head)(batch()))
+
+    spawn(rank, 1)
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("precision", ["bf16-mixed", "fp32"])
+def test_ranks_that_tile_and_ranks_that_do_not_train_together(precision):
+    def train(model, optimizer, ranks, device):
+        for step in range(3):
+            for rank in ranks:
+                tokens = batch(10 * step + rank, device)[: (BATCH, 1)[rank], : (LENGTH, 4)[rank]]
+                with torch.autocast(device, torch.bfloat16, enabled=precision != "fp32"):
+                    loss = cross_entropy(model(tokens), tokens)
+                (loss / len(ranks)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return {key: value.cpu() for key, value in model.state_dict().items()}
+
+    def rank(rank):
+        reference = Model(tied=True)
+        expected = train(reference, sgd(reference), [0, 1], "cpu")
+        simdevice.set_capacity(LOGITS // 3)
+        _, model, optimizer = prepared(Model(tied=True), placement="auto", precision=precision)
+        tolerance = {} if precision == "fp32" else {"atol": 2**-8 * 0.3, "rtol": 0}  # bf16's rounding of three updates
+        assert_close(train(model, optimizer, [rank], "sim"), expected, **tolerance)
+
+    spawn_on_sim(rank, 2)

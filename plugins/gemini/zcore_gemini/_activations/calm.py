@@ -1,0 +1,81 @@
+"""Learns from the sizes of batches: which passes need not be followed, and when weights may come back."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+_REMEMBERED = 16  # passes
+_PATIENCE = 3  # steps of shorter batches, after which the placement is measured again
+
+
+class Demand(NamedTuple):
+    """What is known of a pass's need for memory before it runs."""
+
+    trains: bool
+    kind: tuple[object, ...]
+    sizes: tuple[int, ...]
+    """The dimensions of its inputs."""
+    elements: int
+    used: int
+    """The device's bytes at its start."""
+
+    @staticmethod
+    def of(module: torch.nn.Module, inputs: Sequence[torch.Tensor], used: int) -> "Demand":
+        inputs = [each for each in inputs if not each.is_nested]
+        kind = id(module), module.training, torch.is_grad_enabled(), *((each.dtype, each.dim()) for each in inputs)
+        sizes = tuple(size for each in inputs for size in each.shape)
+        return Demand(torch.is_grad_enabled(), kind, sizes, sum(each.numel() for each in inputs), used)
+
+    def is_within(self, other: "Demand", slack: int) -> bool:
+        if self.kind != other.kind or not self.sizes or self.used > other.used + slack:
+            return False
+        return all(mine <= theirs for mine, theirs in zip(self.sizes, other.sizes, strict=True))
+
+
+class Calm:
+    """A pass has fitted once its backward has too, which is certain only at the step."""
+
+    def __init__(self) -> None:
+        self._fitted = deque[Demand](maxlen=_REMEMBERED)
+        self._open = deque[Demand](maxlen=_REMEMBERED)
+
+    def is_known_to_fit(self, demand: Demand, slack: int) -> bool:
+        return any(demand.is_within(each, slack) for each in self._fitted)
+
+    def watch(self, demand: Demand) -> None:
+        self._open.append(demand)
+
+    def settle(self, only_evaluations: bool = False) -> None:
+        """The passes that were watched are over, and none was short of room."""
+        still_open = [each for each in self._open if each.trains and only_evaluations]
+        self._fitted += [each for each in self._open if each not in still_open]
+        self._open = deque(still_open, _REMEMBERED)
+
+    def forget(self) -> None:
+        """Room was short."""
+        self._fitted.clear()
+        self._open.clear()
+
+
+class Lengths:
+    """Tells when batches have stayed much shorter than the longest, for which the device was cleared."""
+
+    def __init__(self) -> None:
+        self._longest = self._this_step = self._shorter_steps = 0
+        self._patience = _PATIENCE
+
+    def note(self, elements: int) -> None:
+        self._this_step = max(self._this_step, elements)
+
+    def have_fallen(self) -> bool:
+        """Call it once for each step."""
+        length, self._this_step = self._this_step, 0
+        self._shorter_steps = self._shorter_steps + 1 if 0 < 3 * length <= 2 * self._longest else 0
+        self._longest = max(self._longest, length)
+        if self._shorter_steps < self._patience:
+            return False
+        self._longest, self._shorter_steps = length, 0
+        self._patience *= 2  # lengths that keep changing must not keep weights moving
+        return True

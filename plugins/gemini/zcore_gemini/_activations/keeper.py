@@ -1,0 +1,221 @@
+"""Keeps what backward will need: on the device while there is room, and else in another tier or as a recipe."""
+
+import functools
+import heapq
+import itertools
+import weakref
+from collections.abc import Callable
+
+import torch
+
+import zcore
+from zcore_gemini import _torch_private as private
+from zcore_gemini._activations.costs import Costs
+from zcore_gemini._activations.replay import Replay
+from zcore_gemini._activations.values import Held, Result, View, memory_of
+from zcore_gemini._watcher import MemoryWatcher, Offer
+
+_SMALLEST = 1 << 10  # bytes of a storage that is worth evicting
+_NEGLIGIBLE = 1 << 16  # nor is one below one part in this many of the device
+_AHEAD = 8  # one part in this many of the device may be on its way back
+
+
+class _Queue:
+    """Held storages in the order of a key. One that has died, or has left the device, drops out."""
+
+    def __init__(self, belongs: Callable[[Held], bool]) -> None:
+        self._belongs = belongs
+        self._heap: list[tuple[float, int, weakref.ref[Held]]] = []
+        self._ties = itertools.count()
+
+    def push(self, key: float, held: Held) -> None:
+        heapq.heappush(self._heap, (key, next(self._ties), weakref.ref(held)))
+
+    def first(self, is_ready: Callable[[Held], bool] = lambda _: True) -> Held | None:
+        heap, passed, found = self._heap, [], None
+        while heap and found is None:
+            held = heap[0][2]()
+            if held is None or not self._belongs(held):
+                heapq.heappop(heap)
+            elif is_ready(held):
+                found = held
+            else:
+                passed.append(heapq.heappop(heap))
+        for entry in passed:
+            heapq.heappush(heap, entry)
+        return found
+
+    def tidy(self) -> None:
+        self._heap = [entry for entry in self._heap if entry[2]() is not None]
+        heapq.heapify(self._heap)
+
+
+class Keeper:
+    """Nothing is evicted until the watcher asks."""
+
+    def __init__(
+        self, watcher: MemoryWatcher, stash: zcore.Stash, costs: Costs, device: torch.device, count: Callable[..., None]
+    ) -> None:
+        """`count` is told the block, the way and the size of each eviction."""
+        self._watcher, self._stash, self._costs, self._device, self._count = watcher, stash, costs, device, count
+        self._smallest = max(_SMALLEST, watcher.gauge.capacity // _NEGLIGIBLE)
+        self._numbers = itertools.count()
+        self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Held]]()
+        self._all = weakref.WeakSet[Held]()
+        self._returned = weakref.WeakSet[Held]()
+        self._cheapest = _Queue(lambda held: self._is_untouched(held) and held.cost is not None)
+        self._oldest = _Queue(self._is_untouched)
+        self._newest_away = _Queue(lambda held: held.memory is None and held.arrival is None)
+        self._can_move = True
+        self.block = ""
+        """The name of the one that is running."""
+        self.saved_bytes = 0
+        """A running total."""
+
+    def __bool__(self) -> bool:
+        """Whether any backward is still to come."""
+        return bool(self._all)
+
+    def is_plain(self, tensor: torch.Tensor) -> bool:
+        """Whether its storage and its `View` are all that there is to it."""
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            return False
+        special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+        return tensor.device == self._device and not special
+
+    def begin_pass(self) -> None:
+        self._can_move = True
+        for queue in (self._cheapest, self._oldest, self._newest_away):
+            queue.tidy()
+
+    def pack(self, tensor: torch.Tensor, result: Result | None) -> Callable[[], torch.Tensor]:
+        """`result` says how the running block computed it, if it did."""
+        if result is None and tensor.untyped_storage().nbytes() < self._smallest:
+            return tensor.detach().detach
+        held, view = self._hold(tensor), View.of(tensor)
+        if result is not None:
+            held.result, result.saved = result, weakref.ref(held)
+        return lambda: view.over(self._unpack(held))
+
+    def as_input(self, tensor: torch.Tensor) -> Result:
+        """Keep a tensor for as long as anything may be recomputed from it."""
+        held = self._hold(tensor)
+        if (result := held.as_input and held.as_input()) is None:
+            result = Result(held.size, kept=held)
+            held.as_input, held.cost = weakref.ref(result), None  # or recomputing would reach back through every block
+        return result
+
+    def may_recompute(self, held: Held, seconds: float) -> None:
+        if held.as_input is None and held.size >= self._smallest:
+            held.cost = seconds / held.size
+            self._cheapest.push(held.cost, held)
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        """Autograd goes on seeing the storage, as it would with no hooks. Recipes need the values that it had."""
+        reference = self._by_storage.get(tensor.untyped_storage())
+        if (held := reference and reference()) is None or held.memory is None:
+            return
+        if held.result is not None:
+            held.result.saved = held.result = held.cost = None
+        if (result := held.as_input and held.as_input()) is not None:
+            result.kept, held.as_input = self._hold(held.memory.clone()), None
+
+    def evictable(self) -> int:
+        """The bytes that could leave the device, if nothing else were using them."""
+        can_move = self._can_move and self._watcher.has_a_refuge()
+        return sum(held.size for held in self._all if held.memory is not None and (can_move or held.cost is not None))
+
+    def next_to_go(self) -> Offer | None:
+        cheapest = self._cheapest.first(_is_unused)
+        oldest = self._oldest.first(_is_unused) if self._can_move else None
+        if cheapest is not None and (oldest is None or self._beats_a_transfer(cheapest)):
+            return Offer(cheapest.unit, self._beats_a_transfer(cheapest), functools.partial(self._drop, cheapest))
+        if oldest is not None:
+            return Offer(oldest.unit, False, functools.partial(self._move, oldest))
+        # What has come back is needed soon, so it goes last.
+        for held in sorted(self._returned, key=lambda held: held.number):
+            if held.arrival is not None or (held.memory is not None and _is_unused(held)):
+                if held.stashed is None and self._can_move:
+                    return Offer(held.unit, False, functools.partial(self._move, held))
+                if held.stashed is not None or held.cost is not None:
+                    return Offer(held.unit, False, functools.partial(self._drop, held))
+        return None
+
+    def _hold(self, tensor: torch.Tensor) -> Held:
+        storage = tensor.untyped_storage()
+        reference = self._by_storage.get(storage)
+        held = reference and reference()
+        if held is None or held.memory is None or held.size != storage.nbytes():
+            held = Held(memory_of(tensor), storage.nbytes(), next(self._numbers), self.block, self._watcher.unit)
+            self._by_storage[storage] = weakref.ref(held)
+            self._all.add(held)
+            if held.size >= self._smallest:
+                self._oldest.push(held.number, held)
+                self.saved_bytes += held.size
+        return held
+
+    def _is_untouched(self, held: Held) -> bool:
+        return held.memory is not None and held not in self._returned
+
+    def _beats_a_transfer(self, held: Held) -> bool:
+        assert held.cost is not None
+        there_and_back = 2 * self._costs.seconds("move") * self._costs.is_known("move")
+        return not self._can_move or held.cost < there_and_back
+
+    def _drop(self, held: Held) -> int:
+        if held.stashed is not None:
+            self._newest_away.push(-held.number, held)
+        elif held not in self._returned:
+            self._count(held.block, "recomputed", held.size)
+        held.memory = held.arrival = None
+        self._returned.discard(held)
+        return held.size
+
+    def _move(self, held: Held) -> int:
+        assert held.memory is not None
+        held.stashed = self._costs.run("move", functools.partial(self._stash.put, held.memory, held.block), held.size)
+        if held.stashed is None:
+            self._can_move = False
+            return 0
+        self._count(held.block, f"moved to {held.stashed.tier}", held.size)
+        return self._drop(held)
+
+    def _unpack(self, held: Held) -> torch.Tensor:
+        memory = self._fetch(held).detach()  # this alias keeps it from being evicted
+        self._read_ahead()
+        return memory
+
+    def _fetch(self, held: Held) -> torch.Tensor:
+        if held.memory is None and held.stashed is None:
+            assert held.result is not None
+            return Replay(self._device, self._fetch, self._put_back).compute(held.result)
+        if held.memory is None:
+            assert held.stashed is not None
+            arrival, held.arrival = held.arrival, None
+            if arrival is None:
+                self._watcher.expect_tensor(held.size)
+                arrival = held.stashed.start_reading()
+            self._put_back(held, arrival())
+        assert held.memory is not None
+        return held.memory.detach()
+
+    def _put_back(self, held: Held, memory: torch.Tensor) -> None:
+        held.memory, self._can_move = memory.detach(), True
+        self._watcher.gauge.note(memory)
+        self._returned.add(held)
+
+    def _read_ahead(self) -> None:
+        """Backward needs things in about the reverse of the order in which they were saved."""
+        gauge = self._watcher.gauge
+        while (held := self._newest_away.first()) is not None:
+            ahead = held.size + sum(each.size for each in self._returned if each.arrival is not None)
+            if ahead > gauge.capacity // _AHEAD or gauge.lacks(ahead + gauge.capacity // _AHEAD):
+                return
+            assert held.stashed is not None
+            held.arrival = held.stashed.start_reading()
+            self._returned.add(held)
+
+
+def _is_unused(held: Held) -> bool:
+    """Whether letting go of it would free its memory."""
+    return held.memory is not None and not private.memory_is_shared(held.memory)

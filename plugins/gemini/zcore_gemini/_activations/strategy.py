@@ -1,0 +1,156 @@
+"""The `zcore.ActivationStrategy` that is named "auto"."""
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import zcore
+from zcore_gemini import _torch_private as private
+from zcore_gemini._activations.beside import Beside
+from zcore_gemini._activations.calm import Calm, Demand, Lengths
+from zcore_gemini._activations.costs import Costs
+from zcore_gemini._activations.keeper import Keeper
+from zcore_gemini._activations.tape import Tape
+from zcore_gemini._deferred.deferrer import Deferrer
+from zcore_gemini._watcher import MemoryWatcher
+
+_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+_SLACK = 256  # one part in this many of the device: what may be in use beyond what was when a pass like this fitted
+
+
+class AutoActivations(zcore.ActivationStrategy):
+    """Fits activations and logits to the budget. docs/activations.md tells how."""
+
+    def __init__(self) -> None:
+        self._names = weakref.WeakKeyDictionary[torch.nn.Module, str]()
+        self._blocks = weakref.WeakSet[torch.nn.Module]()
+        self._calm, self._lengths = Calm(), Lengths()
+        self._running: list[str] = []
+        self._block: torch.nn.Module | None = None
+        self._tape: Tape | None = None
+        self._counts = defaultdict[str, Counter[str]](Counter)
+        self._last_counts: Mapping[str, Mapping[str, int]] = {}
+        self._shortages = 0  # the watcher's count, when it was last looked at
+        self._was_short = self._is_short = False  # in the last step, and in this one
+        self._saved_before = self._growth = 0
+
+    def setup(self, memory: zcore.Memory, stash: zcore.Stash, watcher: zcore.Watcher | None) -> zcore.Watcher:
+        memory.keep_margin()
+        own = watcher if isinstance(watcher, MemoryWatcher) else MemoryWatcher(memory, evicts=False, guards=False)
+        self._watcher, self._memory, self._stash, self._costs = own, memory, stash, Costs(memory.device)
+        self._keeper = own.activations = Keeper(own, stash, self._costs, memory.device, self._count)
+        self._deferrer = Deferrer(own, stash, memory.device, self._keeper.evictable, self._count)
+        return own if watcher is own else Beside(own, watcher)
+
+    def prepared(self, model: torch.nn.Module) -> None:
+        self._names.update({module: name or type(model).__name__ for name, module in model.named_modules()})
+        self._blocks |= set(blocks_of(model))
+        self._calm.forget()
+
+    def follows(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> bool:
+        self._running, self._block, self._tape = [], None, None
+        self._look_for_shortages()
+        self._calm.settle(only_evaluations=True)
+        gauge = self._watcher.gauge
+        demand = Demand.of(module, inputs, gauge.used())
+        if torch.is_grad_enabled():
+            self._lengths.note(demand.elements)
+        # An earlier pass that awaits its backward needs every write to be seen.
+        follows = bool(self._keeper) or not self._calm.is_known_to_fit(demand, gauge.capacity // _SLACK)
+        if follows:
+            self._calm.watch(demand)
+            self._keeper.begin_pass()
+        self._watcher.is_needed = follows
+        return follows
+
+    def enter(self, module: torch.nn.Module) -> None:
+        self._running.append(self._names.get(module, type(module).__name__))
+        if self._block is not None:
+            return
+        self._keeper.block = self._running[-1]
+        if module in self._blocks:
+            self._block, self._saved_before = module, self._keeper.saved_bytes
+            if torch.is_grad_enabled():
+                self._tape = Tape(self._keeper, self._stash, self._costs, self._memory.device)
+                self._make_room_ahead()
+
+    def leave(self, module: torch.nn.Module, output: Any) -> None:
+        del self._running[-1:]
+        if module is self._block:
+            tape, self._block, self._tape = self._tape, None, None
+            self._growth = self._keeper.saved_bytes - self._saved_before
+            if tape is not None:
+                tape.end(output)
+        if self._block is None and self._running:
+            self._keeper.block = self._running[-1]
+
+    def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        if not self._keeper.is_plain(tensor):
+            return super().pack(tensor)
+        return self._keeper.pack(tensor, self._tape and self._tape.saving(tensor))
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        deferrer, tape = self._deferrer, self._tape
+        if (deferred := deferrer.defer(op, args, kwargs, self._keeper.block, self._block is not None)) is not None:
+            return deferred
+        written = private.written_by(op, args, kwargs)
+        for tensor in written:
+            deferrer.before_write(tensor)
+        if tape is not None and tape.can_record(op, args, kwargs):
+            return tape.record(op, args, kwargs)
+        for tensor in filter(self._keeper.is_plain, written):
+            self._keeper.before_write(tensor)
+            if tape is not None:
+                tape.forget(tensor)
+        return op(*args, **kwargs)
+
+    def before_step(self) -> None:
+        self._look_for_shortages()
+        self._calm.settle()
+        self._deferrer.before_step()
+        self._was_short, self._is_short = self._is_short, False
+        self._last_counts, self._counts = self._counts, defaultdict(Counter)
+        self._watcher.is_needed = False
+        if self._lengths.have_fallen():
+            self._watcher.measure_the_next_step()
+
+    def report(self) -> Mapping[str, Mapping[str, int]]:
+        return self._last_counts
+
+    def _count(self, block: str, way: str, size: int) -> None:
+        self._counts[block][way] += size
+        self._is_short = True
+        self._calm.forget()
+
+    def _look_for_shortages(self) -> None:
+        if self._shortages != self._watcher.shortages:
+            self._shortages, self._is_short = self._watcher.shortages, True
+            self._calm.forget()
+
+    def _make_room_ahead(self) -> None:
+        """An allocator that runs out waits for the whole device. Copies that start a block early overlap instead."""
+        if self._memory.enforced and (self._is_short or self._was_short):
+            self._watcher.make_room(2 * self._growth, only_activations=True)
+
+
+def blocks_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The modules that are recomputed one at a time: the outermost members of a list that are more than one layer."""
+    for child in module.children():
+        if isinstance(module, _LISTS) and _has_children(child) and not _is_a_list_of_blocks(child):
+            yield child
+        else:
+            yield from blocks_of(child)
+
+
+def _has_children(module: torch.nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def _is_a_list_of_blocks(module: torch.nn.Module) -> bool:
+    """A Sequential may be one block, or a stage of many as in a ResNet. The other lists cannot be called."""
+    if isinstance(module, torch.nn.Sequential):
+        return all(map(_has_children, module))
+    return isinstance(module, _LISTS)

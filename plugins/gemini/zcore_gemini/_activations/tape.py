@@ -1,0 +1,160 @@
+"""Records the operators of one call of a block, so that any tensor that it saved can be computed again by itself.
+
+Only operators are run again, and never the block's Python code. So hooks, caches and counters see one call. Whatever
+cannot be trusted to repeat is left off the tape, and its results are kept as the block's inputs are.
+"""
+
+import enum
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+import zcore
+from zcore_gemini import _torch_private as private
+from zcore_gemini._activations.costs import Costs
+from zcore_gemini._activations.keeper import Keeper
+from zcore_gemini._activations.values import Operand, Result, Step, View, WeightOperand
+from zcore_gemini._deferred.tiles import is_tiled
+from zcore_gemini._retry import random_state
+
+_FILLS = {"bernoulli_", "uniform_", "normal_", "fill_", "zero_", "copy_"}
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # their schemas omit a write
+_STATEFUL = ("batch_norm", "rnn", "lstm", "rrelu")  # parts of the names of others that may
+
+
+class _Kind(enum.Enum):
+    """How an operator is recorded."""
+
+    NOT_AT_ALL = enum.auto()
+    PURE = enum.auto()
+    IN_PLACE = enum.auto()
+    FILL = enum.auto()
+    """In place, with no regard for what was there."""
+    BATCH_NORM = enum.auto()
+
+
+class Tape:
+    """It lasts for the call. Afterwards, each saved tensor keeps the steps that lead to it."""
+
+    def __init__(self, keeper: Keeper, stash: zcore.Stash, costs: Costs, device: torch.device) -> None:
+        self._keeper, self._stash, self._costs, self._device = keeper, stash, costs, device
+        self._results = weakref.WeakKeyDictionary[torch.UntypedStorage, Result]()
+        self._saved: list[Result] = []
+        self._first_node, self._steps = private.next_node_number(), 0
+
+    def saving(self, tensor: torch.Tensor) -> Result | None:
+        """Autograd saves a tensor. Returns how it was computed, if that is on the tape."""
+        result = self._results.get(tensor.untyped_storage())
+        if result is not None and result.saved is None:
+            self._saved.append(result)
+        return result
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        """Something that is not on the tape has written to it."""
+        self._results.pop(tensor.untyped_storage(), None)
+
+    def can_record(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """A custom Function runs with gradients off, so nothing in it is recorded."""
+        kind = _kind(op)
+        if kind is _Kind.NOT_AT_ALL or not torch.is_grad_enabled():
+            return False
+        tensors = private.operands(args, kwargs)
+        if not tensors or not all(map(self._can_keep, tensors)):
+            return False
+        if kind in (_Kind.IN_PLACE, _Kind.FILL):
+            target = args[0]
+            return self._keeper.is_plain(target) and (_fills(kind, target) or target.untyped_storage() in self._results)
+        return True
+
+    def record(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run an operator, and note how to run it again."""
+        step = self._step(op, args, kwargs)
+        tensors = private.operands(args, kwargs)
+        if step.in_place:
+            self._keeper.before_write(args[0])
+            self.forget(args[0])
+        work = op, *((each.dtype, *map(int.bit_length, each.shape)) for each in tensors)
+        returned = self._costs.run(work, lambda: op(*args, **kwargs))
+        step.seconds = self._costs.seconds(work)
+        for index, output in enumerate(private.tensors_in(returned)):
+            # Which index wins may hang on the last bit of a float, which some kernels do not repeat.
+            if self._keeper.is_plain(output) and (output.is_floating_point() or output.dtype == torch.bool):
+                storage = output.untyped_storage()
+                if step.in_place or all(storage is not each.untyped_storage() for each in tensors):
+                    self._results[storage] = Result(storage.nbytes(), step, index)
+        return returned
+
+    def end(self, output: Any) -> None:
+        """Offer what the block saved for recomputation, unless code has run whose writes no tape can see."""
+        outputs = private.tensors_in(output)
+        nodes = private.nodes_behind(outputs, self._first_node)
+        is_complete = bool(outputs) and not any(private.is_custom(node) and not is_tiled(node) for node in nodes)
+        for result in self._saved:
+            if (held := result.held()) is not None and is_complete:
+                self._keeper.may_recompute(held, _seconds_for(result))
+            elif held is not None:
+                held.result = None
+
+    def _can_keep(self, tensor: torch.Tensor) -> bool:
+        return self._keeper.is_plain(tensor) or self._stash.is_weight(tensor)
+
+    def _step(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step:
+        kind, reads = _kind(op), list[Result]()
+        kept = functools.partial(self._kept, reads)
+        if kind is _Kind.BATCH_NORM and args[5]:  # in training, the running statistics are only written
+            args = [*args[:3], None, None, *args[5:]]
+        if _fills(kind, args[0]):
+            first = Operand(Result(args[0].untyped_storage().nbytes()), View.of(args[0]))
+        else:
+            first = kept(args[0])
+        arguments, options = [first, *kept(args[1:])], {key: kept(value) for key, value in kwargs.items()}
+        rewind = random_state(args, kwargs, self._device) if torch.Tag.nondeterministic_seeded in op.tags else None
+        self._steps += 1
+        return Step(self._steps, op, arguments, options, reads, kind in (_Kind.IN_PLACE, _Kind.FILL), rewind)
+
+    def _kept(self, reads: list[Result], argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._kept(reads, each) for each in argument]
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        if self._stash.is_weight(argument):
+            return WeightOperand(argument, private.version_of(argument))
+        reads.append(self._results.get(argument.untyped_storage()) or self._keeper.as_input(argument))
+        return Operand(reads[-1], View.of(argument))
+
+
+@functools.cache
+def _kind(op: Any) -> _Kind:
+    name = private.name_of(op)
+    if name in _BATCH_NORMS:
+        return _Kind.BATCH_NORM
+    # Native code may be about to fill a new tensor, out of any mode's sight.
+    is_factory = name.startswith("new_") or name.endswith("_like") or name.startswith("lift_fresh")
+    if not name or op.is_view or name in private.UNDECLARED_VIEWS or is_factory or any(s in name for s in _STATEFUL):
+        return _Kind.NOT_AT_ALL
+    if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view} & set(op.tags):
+        return _Kind.NOT_AT_ALL
+    schema = private.schema_of(op)
+    written = [index for index, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
+    if not written:
+        return _Kind.PURE
+    if written != [0] or len(schema.returns) != 1 or name.startswith(("resize", "set_", "_foreach")):
+        return _Kind.NOT_AT_ALL
+    return _Kind.FILL if name in _FILLS else _Kind.IN_PLACE
+
+
+def _fills(kind: _Kind, target: torch.Tensor) -> bool:
+    return kind is _Kind.FILL and target.nbytes == target.untyped_storage().nbytes()
+
+
+def _seconds_for(result: Result) -> float:
+    """Its own step, and those before it whose results were not saved. A saved one is paid for by itself."""
+    steps, queue = set[Step](), [result]
+    for each in queue:
+        if each.step is not None and each.step not in steps and (each is result or each.held() is None):
+            steps.add(each.step)
+            queue += each.step.reads
+    return sum(step.seconds for step in steps)

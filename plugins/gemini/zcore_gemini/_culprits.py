@@ -1,0 +1,57 @@
+"""The largest live tensors and the lines that made them, for an error to name."""
+
+import inspect
+import os
+import weakref
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+
+import zcore
+from zcore import format_size
+
+_NAMED = 3  # kinds of tensor in one message
+_LIBRARIES = tuple(os.path.dirname(each) + os.sep for each in (torch.__file__, zcore.__file__, __file__))
+
+
+class _Origin(NamedTuple):
+    """What tensors have in common that one line makes in every layer."""
+
+    size: int
+    what: str
+    line: str
+
+
+def calling_line() -> str:
+    """The innermost line that is neither torch's nor zcore's. Autograd's own threads have none."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith((*_LIBRARIES, "<")):
+        frame = frame.f_back
+    return "backward" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class Culprits:
+    """Finding a line takes time, so only tensors of some size are noted."""
+
+    def __init__(self, device: torch.device, smallest: int) -> None:
+        self._type, self._smallest = device.type, smallest
+        self._origins = weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin]()
+
+    def note(self, op: Any, result: Any) -> None:
+        if isinstance(result, list | tuple):
+            for each in result:
+                self.note(op, each)
+        elif type(result) is torch.Tensor and result.layout == torch.strided and result.nbytes >= self._smallest:
+            storage = result.untyped_storage()
+            if result.device.type == self._type and not getattr(op, "is_view", True) and storage not in self._origins:
+                what = f"{str(result.dtype).removeprefix('torch.')} {list(result.shape)}"
+                self._origins[storage] = _Origin(storage.nbytes(), what, calling_line())
+
+    def describe(self) -> str:
+        counts = Counter(self._origins.values())
+        largest = sorted(counts, key=lambda origin: -origin.size * counts[origin])[:_NAMED]
+        return "; ".join(
+            f"{f'{counts[each]} of ' * (counts[each] > 1)}{format_size(each.size)}, {each.what}, from {each.line}"
+            for each in largest
+        )

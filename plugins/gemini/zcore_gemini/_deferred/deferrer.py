@@ -1,0 +1,264 @@
+"""Decides which products are not made, and carries on with the operators that work on them row by row."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+import zcore
+from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.formula import Formula, Origin, call
+from zcore_gemini._deferred.matrix import Matrix, given, without_autocast
+from zcore_gemini._deferred.reductions import reductions
+from zcore_gemini._deferred.tensor import Deferred
+from zcore_gemini._deferred.tiles import Tiling
+from zcore_gemini._watcher import MemoryWatcher
+
+aten = torch.ops.aten
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
+_OVER_A_ROW = {aten._softmax.default, aten._log_softmax.default}
+_COPIES = {aten._to_copy.default, aten.clone.default}
+_PICKS = {aten.index.Tensor, aten.index_select.default}
+_MASKS = (torch.bool, torch.uint8)
+
+HEAD_COPIES = 8
+"""A loss may need this many tensors of the logits' size. Until it is seen, they are deferred if those would not fit."""
+BLOCK_COPIES = 5
+"""Backward through an MLP needs this many of its widest tensor at once."""
+LOSS_COPIES = 3
+"""What a reduction and its backward add to the tensors that lead to it."""
+TILE_SHARE = 8
+"""A tile's tensors take one part in this many of the device."""
+_LARGEST_TILE = 1 << 31  # bytes
+_NEGLIGIBLE = 64  # a product below one part in this many of the device is always made
+
+Deferred.reductions = reductions()
+
+
+def rows_at_once(capacity: int, widest: int, stages: int) -> int:
+    """Losses compute in fp32, whatever the logits are."""
+    return max(min(capacity // TILE_SHARE, _LARGEST_TILE) // (4 * widest * (stages + LOSS_COPIES)), 1)
+
+
+class Deferrer:
+    """It is also the `Room` of every tensor that it defers."""
+
+    def __init__(
+        self,
+        watcher: MemoryWatcher,
+        stash: zcore.Stash,
+        device: torch.device,
+        evictable: Callable[[], int],
+        count: Callable[[str, str, int], None],
+    ) -> None:
+        """`evictable` gives the bytes of activations that could leave. `count` is told of each tiled product."""
+        self._watcher, self._stash, self._device = watcher, stash, device
+        self._evictable, self._count = evictable, count
+        self._matrices = weakref.WeakSet[Matrix]()
+        self._is_computing = False
+
+    def defer(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
+        """The deferred result of an operator, or None if it is to run."""
+        if op not in _PRODUCTS and not (self._matrices and _works_by_rows(op)):
+            return None
+        if private.backward_number() >= 0 or private.is_under_checkpoint() or self._is_computing:
+            return None
+        with private.no_subclass_functions():
+            if op in _PRODUCTS:
+                return self._product(op, args, kwargs, block, in_a_block)
+            if any(isinstance(each, Deferred) for each in args):
+                return self._pick(op, args) if op in _PICKS else self._by_rows(op, args, kwargs)
+        return None
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        """Whatever still needs the tensor's old values is made now, unless it has been found not to fit."""
+        for matrix in list(self._matrices):
+            formula = matrix.formula
+            if formula is None or any(origin.was_tiled for origin in formula.origins):
+                continue
+            if any(private.is_alias(tensor, each.tensor) for each in formula.given.values()):
+                matrix.make()
+
+    def before_step(self) -> None:
+        """Logits that were trained on are about to be out of date, so they need not hold on to anything."""
+        for matrix in self._matrices:
+            if matrix.formula is not None and any(origin.was_bypassed for origin in matrix.formula.origins):
+                matrix.formula = None
+
+    def tiling(self, formula: Formula, rows: int) -> Tiling:
+        at_once = rows_at_once(self._watcher.gauge.capacity, formula.widest, formula.stages)
+        return Tiling(formula.node, list(formula.given), rows, at_once, self._stash.gathered, self._computing)
+
+    def has_room_for(self, formula: Formula) -> bool:
+        if any(origin.was_tiled for origin in formula.origins):
+            return False
+        rows = max(origin.rows for origin in formula.origins)
+        copies = formula.stages + (LOSS_COPIES if torch.is_grad_enabled() else 1)
+        return not self._watcher.gauge.lacks(rows * formula.widest * formula.itemsize * copies)
+
+    def tiled(self, formula: Formula) -> None:
+        for origin in formula.origins:
+            if not origin.was_tiled:
+                origin.was_tiled = True
+                self._count(origin.block, "tiled", origin.size)
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        """A tile's own products are not deferred."""
+        before, self._is_computing = self._is_computing, True
+        try:
+            yield
+        finally:
+            self._is_computing = before
+
+    def _product(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
+        *bias, left, right = args
+        leading, width = left.shape[:-1], right.shape[-1]
+        size = math.prod(leading) * width * left.itemsize
+        if width <= left.shape[-1] or not size or kwargs:
+            return None
+        if not self._is_too_large(size, in_a_block):
+            return None
+        if not all(map(self._is_ordinary, args)) or any(each.dim() != 1 or len(each) != width for each in bias):
+            return None
+        if left.dtype != right.dtype or not left.is_floating_point() or left.shape[-1] != right.shape[-2]:
+            return None
+        function = op
+        if op is aten.bmm.default:  # matmul and einsum may repeat one matrix for a whole batch
+            is_repeated = right.stride(0) == 0 and not (right.requires_grad and torch.is_grad_enabled())
+            if len(right) != len(left) or not (len(right) == 1 or is_repeated):
+                return None
+            function = _times_the_first
+        formula = call(without_autocast(function), [*map(given, bias), given(left, leading), given(right)], width)
+        origin = Origin(block, math.prod(leading), size, private.next_node_number() - 1, torch.is_grad_enabled())
+        return self._new(attrs.evolve(formula, origins=frozenset([origin])), (*leading, width), left.dtype)
+
+    def _is_too_large(self, size: int, in_a_block: bool) -> bool:
+        """Tiles cost a head little for what they save. In a block they come last, after everything has been evicted."""
+        gauge = self._watcher.gauge
+        if size < gauge.capacity // _NEGLIGIBLE:
+            return False
+        if not in_a_block:
+            return gauge.lacks(HEAD_COPIES * size) > 0
+        wanted = BLOCK_COPIES * size + gauge.capacity // TILE_SHARE
+        return gauge.lacks(wanted) > 0 and gauge.lacks(wanted - self._evictable() - self._watcher.movable()) > 0
+
+    def _by_rows(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        places = [place for place, each in enumerate(args) if isinstance(each, torch.Tensor)]
+        wide = next(each for each in args if isinstance(each, Deferred))
+        in_place = private.schema_of(op).is_mutable
+        if not _keeps_the_rows(op, wide, args, kwargs) or (in_place and not _may_be_replaced(args[0])):
+            return None
+        operands = [self._operand(args[place], wide.shape) for place in places]
+        if None in operands:
+            return None
+        constants = [None if place in places else each for place, each in enumerate(args)]
+        if op in _OVER_A_ROW:
+            constants[1] = -1
+        function = without_autocast(functools.partial(_on_a_tile, op, constants, places, dict(kwargs)))
+        formula = call(function, list(filter(None, operands)), wide.shape[-1])
+        with private.no_dispatch():
+            dtype = function(*(_like(args[place]) for place in places)).dtype
+        if not in_place:
+            return self._new(formula, wide.shape, dtype)
+        args[0].matrix.formula = formula
+        return args[0]
+
+    def _operand(self, tensor: torch.Tensor, shape: torch.Size) -> Formula | None:
+        if isinstance(tensor, Deferred):
+            return tensor.formula() if tensor.shape == shape else None
+        if not tensor.dim() and type(tensor) is torch.Tensor:
+            return given(tensor)
+        sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+        if not self._is_ordinary(tensor) or tensor.dim() > len(shape) or any(n not in (1, m) for n, m in sizes):
+            return None
+        if math.prod(tensor.shape[:-1]) > 1:
+            return given(tensor, shape[:-1])
+        return call(torch.flatten, [given(tensor)]) if tensor.dim() > 1 else given(tensor)
+
+    def _pick(self, op: Any, args: Sequence[Any]) -> Any:
+        """As in `logits[mask]`."""
+        wide = args[0]
+        formula = wide.formula() if isinstance(wide, Deferred) else None
+        if formula is None or any(isinstance(each, Deferred) for each in private.operands(args[1:], {})):
+            return None
+        if op is aten.index_select.default:
+            used = args[1] % wide.dim() + 1
+            args = [wide, used - 1, args[2]]
+        else:
+            used = sum(each.dim() if each is not None and each.dtype in _MASKS else 1 for each in args[1])
+        if used >= wide.dim():
+            return None
+        rows = op(torch.arange(math.prod(wide.shape[:-1]), device=wide.device).view(wide.shape[:-1]), *args[1:])
+        if not rows.numel():
+            return None
+        return self._new(formula.pick(rows.reshape(-1)), (*rows.shape, wide.shape[-1]), wide.dtype)
+
+    def _is_ordinary(self, tensor: torch.Tensor) -> bool:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        return (is_plain or self._stash.is_weight(tensor)) and tensor.device == self._device
+
+    def _new(self, formula: Formula, shape: Sequence[int], dtype: torch.dtype) -> Deferred:
+        formula = attrs.evolve(formula, itemsize=max(formula.itemsize, dtype.itemsize))
+        matrix = Matrix(math.prod(shape[:-1]), shape[-1], dtype, self, formula)
+        self._matrices.add(matrix)
+        with private.no_dispatch():
+            like = torch.empty(shape, dtype=dtype, device="meta")
+        return Deferred.of(matrix, like, self._device)
+
+
+@functools.cache
+def _works_by_rows(op: Any) -> bool:
+    if op in _OVER_A_ROW or op in _COPIES or op in _PICKS:
+        return True
+    if not private.name_of(op) or torch.Tag.pointwise not in op.tags or torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    schema = private.schema_of(op)
+    return len(schema.returns) == 1 and not any(each.is_out for each in schema.arguments)
+
+
+def _keeps_the_rows(op: Any, wide: Deferred, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the real result would lie row after row, on this device."""
+    if not wide.dim() or private.operands((), kwargs) or kwargs.get("pin_memory"):
+        return False
+    if (kwargs.get("device") or wide.device) != wide.device or kwargs.get("layout") not in (None, torch.strided):
+        return False
+    if op in _OVER_A_ROW:
+        return args[1] in (-1, wide.dim() - 1)
+    if (order := kwargs.get("memory_format")) not in (None, torch.preserve_format):
+        return order is torch.contiguous_format
+    strides = [stride for size, stride in zip(wide.shape, wide.stride(), strict=True) if size > 1]
+    return strides == sorted(strides, reverse=True)
+
+
+def _may_be_replaced(target: torch.Tensor) -> bool:
+    """Whether a write to it is one to its whole matrix, and is seen by any graph that the matrix has."""
+    if not isinstance(target, Deferred) or (formula := target.matrix.formula) is None:
+        return False
+    rows, width = target.matrix.rows, target.matrix.width
+    is_all = target.is_contiguous() and target.numel() == rows * width and target.shape[-1] == width
+    has_no_graph = not any(origin.has_a_graph for origin in formula.origins)
+    return is_all and (target.requires_grad if torch.is_grad_enabled() else has_no_graph)
+
+
+def _on_a_tile(op: Any, constants: list[Any], places: list[int], kwargs: dict[str, Any], *tiles: torch.Tensor) -> Any:
+    args = list(constants)
+    for place, tile in zip(places, tiles, strict=True):
+        args[place] = tile
+    if private.schema_of(op).is_mutable:
+        args[0] = args[0].clone()
+    return op(*args, **kwargs)
+
+
+def _times_the_first(rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    return rows @ matrices[0]
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    """One that takes no memory, and gives a result of the same dtype."""
+    return torch.ones([0, 1] if tensor.dim() else [], dtype=tensor.dtype, device=tensor.device)

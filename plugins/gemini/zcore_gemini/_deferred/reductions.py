@@ -1,0 +1,222 @@
+"""The functions that take a deferred tensor in tiles: those that reduce over its last dimension.
+
+Each has the signature of the function that it replaces, and returns None for a call that it leaves to that.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.formula import Formula, call
+from zcore_gemini._deferred.matrix import given
+from zcore_gemini._deferred.tensor import Deferred
+from zcore_gemini._deferred.tiles import Tiled
+
+
+def _in_tiles(
+    function: Callable[..., Any], wide: Any, rows: Sequence[Any] = (), whole: Sequence[torch.Tensor | None] = ()
+) -> list[torch.Tensor] | None:
+    """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`."""
+    if not isinstance(wide, Deferred) or not wide.dim() or private.backward_number() >= 0:
+        return None
+    leading, whole = wide.shape[:-1], [each for each in whole if each is not None]
+    if any(each.shape[:-1] != leading for each in rows) or any(isinstance(each, Deferred) for each in whole):
+        return None
+    operands = [each.formula() if isinstance(each, Deferred) else given(each, leading) for each in (wide, *rows)]
+    if None in operands:
+        return None
+    formula = call(_with_this_autocast(function, wide.device.type), [*filter(None, operands), *map(given, whole)])
+    room = wide.matrix.room
+    if room.has_room_for(formula) or not _may_bypass(formula, [wide, *rows]):
+        return None
+    room.tiled(formula)
+    tensors = [each.tensor for each in formula.given.values()]
+    results = Tiled.apply(room.tiling(formula, math.prod(leading)), *tensors)
+    if not any(each.requires_grad for each in (wide, *rows, *whole)):
+        results = [each.detach() for each in results]
+    for origin in formula.origins:
+        origin.was_bypassed |= wide.requires_grad and any(each.requires_grad for each in results)
+    return [each.view((*leading, *each.shape[1:])) for each in results]
+
+
+def _may_bypass(formula: Formula, operands: Sequence[torch.Tensor]) -> bool:
+    """Whether gradients would flow through the operands' own graph just as they do through the formula."""
+    if not torch.is_grad_enabled():
+        return True
+    if private.is_under_checkpoint() or any(origin.is_watched for origin in formula.origins):
+        return False
+    deferred = [each for each in operands if isinstance(each, Deferred)]
+    if any(each.requires_grad and each.grad_fn is None for each in deferred):
+        return False
+    leaves = {each.tensor.grad_fn for each in formula.given.values()}
+    for node in private.nodes_behind(deferred, min(origin.first_node for origin in formula.origins), leaves):
+        if private.is_custom(node) or isinstance(getattr(node, "variable", None), Deferred):
+            return False
+    return True
+
+
+def _with_this_autocast(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+    """Backward runs it again, under whatever autocast there is then."""
+    if not torch.amp.is_autocast_available(device):
+        return function
+    dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def as_then(*operands: torch.Tensor) -> Any:
+        with torch.autocast(device, dtype, cache_enabled=False) if enabled else private.no_autocast():
+            return function(*operands)
+
+    return as_then
+
+
+def _with_last(tensor: Any, dim: Any) -> torch.Tensor | None:
+    """A deferred tensor with one of its dimensions moved to the end."""
+    dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
+    if not isinstance(tensor, Deferred) or not isinstance(dim, int) or not -tensor.dim() <= dim < tensor.dim():
+        return None
+    return tensor if dim % tensor.dim() == tensor.dim() - 1 else tensor.movedim(dim, -1)
+
+
+def _over_one_dimension(name: str, input: Any, dim: Any = None, keepdim: Any = False, **options: Any) -> Any:
+    function, kinds = functools.partial(getattr(torch, name), **options), list[type]()
+    if options.keys() - {"dtype"}:
+        return None
+    if dim is None and name in ("sum", "mean", "any", "all") and not keepdim:
+        by_row = _over_one_dimension(name, input, -1, **options)
+        return None if by_row is None else function(by_row)
+
+    def reduce(tile: torch.Tensor) -> Any:
+        kinds[:] = [type(result := function(tile, -1))]
+        return result
+
+    if (results := _in_tiles(reduce, _with_last(input, dim))) is None:
+        return None
+    if keepdim:
+        results = [each.unsqueeze(dim if isinstance(dim, int) else dim[0]) for each in results]
+    return results[0] if len(results) == 1 else kinds[0](results)
+
+
+def _topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    results = _in_tiles(lambda tile: tile.topk(k, -1, largest, sorted), _with_last(input, dim))
+    return results and torch.return_types.topk([each.movedim(-1, dim) for each in results])
+
+
+def _gather(input: Any, dim: int, index: torch.Tensor) -> Any:
+    wide = _with_last(input, dim)
+    if wide is None or index.dim() != wide.dim():
+        return None
+    results = _in_tiles(lambda tile, places: tile.gather(-1, places), wide, [index.movedim(dim, -1)])
+    return results and results[0].movedim(-1, dim)
+
+
+def _take_along_dim(input: Any, indices: torch.Tensor, dim: int | None = None) -> Any:
+    wide = _with_last(input, dim)
+    if wide is None or dim is None or indices.dim() != wide.dim():
+        return None
+    results = _in_tiles(lambda tile, places: tile.take_along_dim(places, -1), wide, [indices.movedim(dim, -1)])
+    return results and results[0].movedim(-1, dim)
+
+
+def _getitem(tensor: Any, index: Any) -> Any:
+    """As in `log_probabilities[torch.arange(n), targets]`."""
+    if not isinstance(tensor, Deferred) or not isinstance(index, tuple) or len(index) != tensor.dim() or len(index) < 2:
+        return None
+    if not all(isinstance(each, torch.Tensor) and each.dtype == torch.long and each.dim() for each in index):
+        return None
+    *rows, columns = torch.broadcast_tensors(*(each.to(tensor.device) for each in index))
+    results = _in_tiles(_one_of_each_row, tensor[tuple(rows)], [columns[..., None]])
+    return results and results[0]
+
+
+def _one_of_each_row(tile: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    return tile[torch.arange(len(tile), device=tile.device), columns[:, 0]]
+
+
+def _classification_loss(
+    loss: Callable[..., torch.Tensor],
+    input: Any,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    size_average: None = None,
+    ignore_index: int = -100,
+    reduce: None = None,
+    reduction: str = "mean",
+    **options: Any,
+) -> Any:
+    if size_average is not None or reduce is not None or reduction not in ("none", "sum", "mean") or input.dim() < 2:
+        return None
+    has_probabilities = target.shape == input.shape
+
+    def by_row(tile: torch.Tensor, targets: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        targets = targets if has_probabilities else targets[:, 0]
+        return loss(tile, targets, *weights, ignore_index=ignore_index, reduction="none", **options)
+
+    targets = target.movedim(1, -1) if has_probabilities else target[..., None]
+    if (results := _in_tiles(by_row, _with_last(input, 1), [targets], [weight])) is None:
+        return None
+    losses = results[0]
+    if reduction == "none":
+        return losses
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    if reduction == "sum":
+        return total.to(losses.dtype)
+    if has_probabilities:
+        return (total / losses.numel()).to(losses.dtype)
+    counted = target != ignore_index
+    shares = counted if weight is None else weight[target.long() * counted] * counted
+    return (total / shares.sum(dtype=total.dtype)).to(losses.dtype)
+
+
+def _kl_div(input: Any, target: Any, reduction: str = "mean", log_target: bool = False, **legacy: Any) -> Any:
+    if reduction not in ("sum", "batchmean") or any(each is not None for each in legacy.values()):
+        return None
+    terms = F.kl_div(input, target, reduction="none", log_target=log_target)
+    total = _over_one_dimension("sum", terms)
+    return (terms.sum() if total is None else total) / (len(input) if reduction == "batchmean" else 1)
+
+
+def _linear(input: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    """The way out of an MLP."""
+    if weight.dim() != 2 or (bias is not None and bias.dim() != 1) or len(weight) >= weight.shape[1]:
+        return None
+    results = _in_tiles(F.linear, input, whole=[weight, bias])
+    return results and results[0]
+
+
+def _matmul(input: Any, other: torch.Tensor) -> Any:
+    return _linear(input, other.t()) if other.dim() == 2 else None
+
+
+def _addmm(input: torch.Tensor, mat1: Any, mat2: torch.Tensor) -> Any:
+    return _linear(mat1, mat2.t(), input) if mat2.dim() == 2 else None
+
+
+def _if_it_binds(reduction: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's functions have other spellings of their arguments, and `out=`. Those take the plain way."""
+    signature = inspect.signature(reduction)
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:
+            return None
+        return reduction(*args, **kwargs)
+
+    return checked
+
+
+def reductions() -> dict[Any, Callable[..., Any]]:
+    names = "logsumexp", "sum", "mean", "argmax", "argmin", "max", "min", "amax", "amin", "any", "all"
+    by_name: dict[str, Callable[..., Any]] = {name: functools.partial(_over_one_dimension, name) for name in names}
+    by_name |= {"topk": _topk, "gather": _gather, "take_along_dim": _take_along_dim, "addmm": _addmm}
+    by_name |= dict.fromkeys(("matmul", "mm"), _matmul)
+    table = {getattr(owner, name): each for name, each in by_name.items() for owner in (torch, torch.Tensor)}
+    table |= {loss: functools.partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)}
+    table |= {F.kl_div: _kl_div, F.linear: _linear, torch.Tensor.__getitem__: _getitem}
+    table |= {torch.Tensor.__matmul__: _matmul, torch.special.logsumexp: by_name["logsumexp"]}
+    return {function: _if_it_binds(each) for function, each in table.items()}

@@ -1,0 +1,114 @@
+"""The tensor that stands for wide values that have not been computed.
+
+It is made beneath autograd, so it has the graph that the real tensor would have. Whatever is not known to work in
+tiles makes it whole, and then runs as it always does. Reductions are caught above autograd, and lead past that graph.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import zcore
+from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.formula import Formula
+from zcore_gemini._deferred.matrix import Matrix
+
+_Tensor: Any = torch.Tensor
+_READ_MEMORY = {
+    *(getattr(_Tensor, name) for name in ("numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dlpack__")),
+    *(getattr(_Tensor, f"__{name}__") for name in ("repr", "format", "reduce_ex", "deepcopy")),
+}
+_WANT_GRADIENTS = {_Tensor.register_hook, _Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
+
+
+class Deferred(torch.Tensor):
+    """A view of a `Matrix`."""
+
+    matrix: Matrix
+    reductions: dict[Any, Callable[..., Any]] = {}  # noqa: RUF012
+    """By the function that each replaces. One returns None for arguments that it cannot do in tiles."""
+
+    @staticmethod
+    def of(matrix: Matrix, like: torch.Tensor, device: torch.device) -> "Deferred":
+        tensor = private.hollow(Deferred, like, device)
+        tensor.matrix = matrix
+        return tensor
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with private.no_subclass_functions():
+            if function in cls.reductions and (result := cls.reductions[function](*args, **kwargs)) is not None:
+                return result
+            if function in _READ_MEMORY:
+                return function(args[0].made().requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
+            if function in _WANT_GRADIENTS:
+                for tensor in private.tensors_in((args, kwargs)):
+                    _before_its_gradient_is_asked_for(tensor)
+            return function(*args, **kwargs)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        with private.no_subclass_functions():
+            if op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS:
+                return _views(op, args, kwargs)
+            if torch.Tag.inplace_view in op.tags:
+                private.restride(args[0], op(args[0].layout_only(), *args[1:], **kwargs))
+                return args[0]
+            written = private.written_by(op, args, kwargs)
+
+            def real(tensor: Deferred) -> torch.Tensor:
+                return tensor.made() if any(tensor is each for each in written) else tensor.read()
+
+            real_args, real_kwargs = private.tree_map_only(Deferred, real, (args, kwargs))
+            result = op(*real_args, **real_kwargs)
+            return written[0] if len(written) == 1 and isinstance(result, torch.Tensor) else result
+
+    def layout_only(self) -> torch.Tensor:
+        with private.no_dispatch():
+            size = self.matrix.rows * self.matrix.width * self.matrix.dtype.itemsize // self.itemsize
+            flat = torch.empty(size, dtype=self.dtype, device="meta")
+            return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def formula(self) -> Formula | None:
+        """For its rows, as an operand of what is running now. None if it is not a matter of rows."""
+        formula = self.matrix.formula_for(self) if self.dtype == self.matrix.dtype else None
+        has_a_graph = torch.is_grad_enabled() and self.requires_grad and self.grad_fn is not None
+        return formula if formula is None or has_a_graph else formula.detached()
+
+    def made(self) -> torch.Tensor:
+        """Its values, in the memory that its other views have too."""
+        flat = self.matrix.make().view(-1).view(self.dtype)
+        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def read(self) -> torch.Tensor:
+        """Its values, only to be read. A small part, such as the last token's, is computed by itself."""
+        matrix = self.matrix
+        formula = self.formula() if 2 * self.numel() <= matrix.rows * matrix.width else None
+        if formula is None:
+            return self.made()
+        return matrix.compute(formula, self.numel() // self.shape[-1]).view(self.shape)
+
+
+def _views(op: Any, args: Any, kwargs: Any) -> Any:
+    tensor = args[0]
+    wrap = functools.partial(Deferred.of, tensor.matrix, device=tensor.device)
+    with private.no_dispatch():
+        layouts = op(tensor.layout_only(), *args[1:], **kwargs)
+    return private.tree_map_only(torch.Tensor, wrap, layouts)
+
+
+def _before_its_gradient_is_asked_for(tensor: torch.Tensor) -> None:
+    formula = tensor.matrix.formula if isinstance(tensor, Deferred) else None
+    for origin in formula.origins if formula is not None else ():
+        if origin.was_bypassed:
+            raise zcore.ZcoreError(
+                f"The output of {origin.block} has no gradient of its own: it did not fit, so the loss was computed "
+                'from it in tiles. Ask for its gradient before the loss is computed, or use activations="keep".'
+            )
+        origin.is_watched = True

@@ -1,0 +1,122 @@
+"""Computes a formula a few rows at a time, and its gradients likewise."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import attrs
+import torch
+
+from zcore_gemini._deferred.formula import Evaluation, Leaf, Node, Rows
+
+_Gather = Callable[[torch.Tensor], torch.Tensor]
+
+
+@attrs.frozen
+class Tiling:
+    """A formula without its tensors, and how to divide its rows."""
+
+    node: Node
+    leaves: Sequence[Leaf]
+    rows: int
+    rows_at_once: int
+    gathered: _Gather
+    """Gives any tensor as a plain one. A weight is gathered once for all tiles."""
+    computing: Callable[[], AbstractContextManager[None]]
+
+    def tiles(self) -> Iterator[slice]:
+        count = -(-self.rows // self.rows_at_once)
+        return (slice(self.rows * index // count, self.rows * (index + 1) // count) for index in range(count))
+
+    def compute(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """With no graph. Each result has the rows as its first dimension."""
+        values = self.values(tensors, self.gathered)
+        results: list[torch.Tensor] = []
+        for tile in self.tiles():
+            with self.computing():
+                parts = _as_list(Evaluation(lambda leaf, rows: _rows_of(values[leaf], leaf, rows)).of(self.node, tile))
+            results = results or [part.new_empty(self.rows, *part.shape[1:]) for part in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[tile] = part
+            del parts, part
+        return results
+
+    def values(self, tensors: Sequence[torch.Tensor], plain: _Gather) -> dict[Leaf, torch.Tensor]:
+        pairs = zip(self.leaves, map(plain, tensors), strict=True)
+        return {leaf: tensor.reshape(-1, tensor.shape[-1]) if leaf.by_rows else tensor for leaf, tensor in pairs}
+
+
+class Tiled(torch.autograd.Function):
+    """It saves only the leaves. Backward computes each tile again, and goes through that tile's own small graph."""
+
+    @staticmethod
+    def forward(ctx: Any, tiling: Tiling, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.tiling = tiling
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        results = tiling.compute(tensors)
+        ctx.mark_non_differentiable(*(each for each in results if not each.is_floating_point()))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        tiling, tensors = ctx.tiling, ctx.saved_tensors
+        wanted = {leaf for leaf, needed in zip(tiling.leaves, ctx.needs_input_grad[1:], strict=True) if needed}
+        # A second derivative has to lead back to the tensors themselves.
+        values = tiling.values(tensors, (lambda tensor: tensor) if torch.is_grad_enabled() else tiling.gathered)
+        totals: dict[Leaf, torch.Tensor] = {}
+        for tile in tiling.tiles():
+            _add_gradients(tiling.node, tile, values, wanted, incoming, totals)
+        pairs = zip(tiling.leaves, tensors, strict=True)
+        return None, *(totals.pop(leaf).to(t.dtype).view(t.shape) if leaf in totals else None for leaf, t in pairs)
+
+
+def is_tiled(node: Any) -> bool:
+    return isinstance(getattr(node, "tiling", None), Tiling)
+
+
+def _add_gradients(
+    node: Node,
+    tile: slice,
+    values: dict[Leaf, torch.Tensor],
+    wanted: set[Leaf],
+    incoming: Sequence[torch.Tensor | None],
+    totals: dict[Leaf, torch.Tensor],
+) -> None:
+    pieces: list[tuple[Leaf, Rows, torch.Tensor]] = []
+    keeps_graph = torch.is_grad_enabled()
+
+    def read(leaf: Leaf, rows: Rows) -> torch.Tensor:
+        piece = _rows_of(values[leaf], leaf, rows)
+        if leaf in wanted:
+            piece = piece.view_as(piece) if piece.requires_grad else piece.detach().requires_grad_()
+            pieces.append((leaf, rows, piece))
+        return piece
+
+    with torch.enable_grad():
+        outputs = zip(_as_list(Evaluation(read).of(node, tile)), incoming, strict=True)
+        pairs = [(output, each[tile]) for output, each in outputs if each is not None and output.requires_grad]
+    if not pairs:
+        return
+    differentiate = functools.partial(torch.autograd.grad, create_graph=keeps_graph, allow_unused=True)
+    gradients = differentiate([pair[0] for pair in pairs], [each[2] for each in pieces], [pair[1] for pair in pairs])
+    for (leaf, rows, _), gradient in zip(pieces, gradients, strict=True):
+        if gradient is None:
+            continue
+        if leaf not in totals:
+            # All tiles add to a weight's gradient, which a half would round each time.
+            exact = gradient.dtype if leaf.by_rows else torch.promote_types(gradient.dtype, torch.float32)
+            totals[leaf] = torch.zeros_like(values[leaf], dtype=exact)
+        if isinstance(rows, torch.Tensor) and leaf.by_rows:
+            totals[leaf].index_add_(0, rows, gradient)
+        else:
+            _rows_of(totals[leaf], leaf, rows).add_(gradient)
+
+
+def _rows_of(tensor: torch.Tensor, leaf: Leaf, rows: Rows) -> torch.Tensor:
+    return tensor[rows] if leaf.by_rows else tensor
+
+
+def _as_list(result: Any) -> list[torch.Tensor]:
+    return [result] if isinstance(result, torch.Tensor) else list(result)

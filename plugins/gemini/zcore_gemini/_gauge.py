@@ -1,0 +1,51 @@
+"""How much room the device has at this moment."""
+
+import torch
+
+import zcore
+from zcore_gemini._meters import LiveBytes, Meter
+
+_MARGIN = 64  # one part in this many of a process's budget stays free, for what kernels allocate inside
+_UNSEEN = 512  # and one part in this many may be allocated between two looks at its resident memory
+
+
+class Gauge:
+    """On the CPU, tensors are not all that grows in a process, so the system's own figure is heeded too."""
+
+    def __init__(self, memory: zcore.Memory, meter: Meter) -> None:
+        self._memory, self._meter = memory, meter
+        self._on_the_host = memory.device.type == "cpu"
+        self.overhead = 0
+        """What the process takes of the device's capacity for anything but tensors."""
+        self._unseen = 0
+
+    @property
+    def capacity(self) -> int:
+        return self._memory.capacities["device"]
+
+    def used(self) -> int:
+        return self.overhead + self._meter.used()
+
+    def lacks(self, size: int) -> int:
+        """The bytes that must go before this many more have room. If only the system objects, that is 1."""
+        short = self.used() + size - self.capacity
+        if short > 0 or not self._on_the_host:
+            return max(short, 0)
+        self._unseen += size
+        if self._unseen < self.capacity // _UNSEEN:
+            return 0
+        if not self._memory.has_room(size + 2 * self.capacity // _MARGIN):
+            return 1
+        self._unseen = 0
+        return 0
+
+    def would_exceed(self, size: int) -> bool:
+        """Whether that many more bytes are beyond the budget itself, as opposed to the caution of `lacks`."""
+        if self.overhead:
+            return not self._memory.has_room(size + self.capacity // _MARGIN)
+        return self.used() + size > self.capacity
+
+    def note(self, tensor: torch.Tensor) -> None:
+        """Count a tensor that no operator of this thread has made."""
+        if isinstance(self._meter, LiveBytes):
+            self._meter.note(tensor)

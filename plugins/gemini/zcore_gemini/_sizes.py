@@ -1,0 +1,66 @@
+"""How much memory an operator's results will take, known before it runs."""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from zcore_gemini import _torch_private as private
+
+_REMEMBERED = 1 << 14  # calls with different shapes
+
+
+class _Shape(NamedTuple):
+    """A tensor among the arguments."""
+
+    size: torch.Size
+    dtype: torch.dtype
+
+
+def size_of_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    """It is 0 where that depends on the values, or torch cannot say."""
+    if not _allocates(op) or (kwargs.get("device") or torch.device("cpu")).type != "cpu":
+        return 0
+    try:
+        return _on_the_meta_device(op, _shapes(args), tuple((key, _shapes(value)) for key, value in kwargs.items()))
+    except (RuntimeError, TypeError):  # a nested tensor has no shape, and an argument may have no hash
+        return 0
+
+
+@functools.cache
+def _allocates(op: Any) -> bool:
+    name = private.name_of(op)
+    if not name or name in private.UNDECLARED_VIEWS:
+        return False
+    return any("Tensor" in str(each.type) and each.alias_info is None for each in private.schema_of(op).returns)
+
+
+def _shapes(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided:
+            raise TypeError("The size of a sparse result depends on its values.")
+        return _Shape(value.shape, value.dtype)
+    if isinstance(value, list | tuple):
+        return tuple(map(_shapes, value))
+    return None if isinstance(value, torch.Generator) else value
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, _Shape):
+        return torch.empty(value.size, dtype=value.dtype, device="meta")
+    if isinstance(value, tuple):
+        return [_stand_in(each) for each in value]
+    return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+@functools.lru_cache(_REMEMBERED)
+def _on_the_meta_device(op: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> int:
+    options = {key: _stand_in(value) for key, value in kwargs if key != "pin_memory"}
+    if any(argument.name == "device" and argument.kwarg_only for argument in private.schema_of(op).arguments):
+        options["device"] = torch.device("meta")
+    try:
+        results = op(*_stand_in(args), **options)
+    except Exception:  # the operator itself will say what is wrong, if anything is
+        return 0
+    return sum(each.untyped_storage().nbytes() for each in private.tensors_in(results))

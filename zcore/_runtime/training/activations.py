@@ -1,0 +1,130 @@
+"""Shows an activation strategy the forward passes that it follows: their modules, saved tensors and operators."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from zcore._kernel.activations import ActivationStrategy
+from zcore._kernel.placement import Memory, Watcher
+from zcore._runtime.training.graph import tensors_of
+from zcore._runtime.training.stash import EngineStash
+from zcore._torch.autograd import in_backward, saved_tensor_hooks
+from zcore._torch.dynamo import uncompiled
+from zcore._torch.modes import EngineMode
+from zcore._torch.operators import Operator, decompose, is_composite
+from zcore._torch.patches import let_saved_tensor_hooks_yield
+from zcore._torch.saving import EngineHooks, can_hook_saved_tensors, remove_engine_hooks
+from zcore._torch.tensors import has_own_dispatch, version_of, version_tracker
+
+CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+class Activations:
+    """A pass that the strategy does not follow runs as if there were none."""
+
+    def __init__(self, strategy: ActivationStrategy, stash: EngineStash) -> None:
+        self._strategy, self._stash = strategy, stash
+        self._is_idle = type(strategy).follows is ActivationStrategy.follows
+        self._mode = _Operators(strategy)
+        self.followed = False
+        """Whether `enter` and `leave` need be called in this pass."""
+
+    def setup(self, memory: Memory, watcher: Watcher | None) -> Watcher | None:
+        return self._strategy.setup(memory, weakref.proxy(self._stash), watcher)
+
+    def prepared(self, model: torch.nn.Module) -> None:
+        self._strategy.prepared(model)
+
+    def begin_forward(self, module: torch.nn.Module, inputs: object) -> None:
+        if self._is_idle:
+            return
+        self.end_forward()  # Ctrl-C may have skipped that
+        self.followed = can_hook_saved_tensors() and self._strategy.follows(module, list(tensors_of(inputs, depth=4)))
+        self._mode.turn(self.followed and type(self._strategy).run is not ActivationStrategy.run)
+        if self.followed and torch.is_grad_enabled():
+            let_saved_tensor_hooks_yield()
+            _Hooks(self._strategy, saved_tensor_hooks()).push()
+
+    def enter(self, module: torch.nn.Module) -> None:
+        self._strategy.enter(module)
+
+    def leave(self, module: torch.nn.Module, output: object) -> None:
+        self._strategy.leave(module, output)
+
+    def end_forward(self) -> None:
+        if self.followed:
+            self.followed = False
+            remove_engine_hooks()
+
+    def before_step(self) -> None:
+        if not (self._is_idle or in_backward()):
+            self._strategy.before_step()
+            self._mode.turn(False)
+            self._stash.before_step()
+
+    def close(self) -> None:
+        self.end_forward()
+        self._mode.turn(False)
+        self._stash.close()
+
+
+class _Operators(EngineMode):
+    """It lies above the watcher's mode, so that the watcher sees what the strategy runs."""
+
+    height = 1
+
+    def __init__(self, strategy: ActivationStrategy) -> None:
+        super().__init__()
+        self._strategy, self._is_on = weakref.ref(strategy), False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        strategy = self._strategy()
+        if strategy is None or not self._is_on:
+            return op(*args, **kwargs or {})
+        if torch.is_inference_mode_enabled() and isinstance(op, Operator) and is_composite(op):
+            with self:  # in any other mode, autograd has taken it apart already
+                return decompose(op, args, kwargs or {})
+        return strategy.run(op, args, kwargs or {})
+
+    @property
+    def wanted(self) -> bool:
+        return self._is_on and self._strategy() is not None
+
+    def turn(self, on: bool) -> None:
+        if on or self._is_on:
+            self._is_on = on
+            self.update()
+
+
+class _Saved(NamedTuple):
+    """What autograd keeps in the place of a tensor. It checks no version once hooks have packed one."""
+
+    restore: Callable[[], Any]
+    tracker: torch.Tensor
+    version: int
+
+
+class _Hooks(EngineHooks):
+    """Hooks that the user has put around the pass come first. If they give a tensor, the strategy keeps that."""
+
+    def __init__(self, strategy: ActivationStrategy, outer: tuple[Callable[..., Any], Callable[..., Any]] | None):
+        self._strategy, self._outer = strategy, outer
+
+    @uncompiled
+    def pack(self, tensor: torch.Tensor) -> Any:
+        packed = tensor if self._outer is None else self._outer[0](tensor)
+        if not isinstance(packed, torch.Tensor) or packed.is_inference():
+            return packed
+        is_plain = packed.layout == torch.strided and not (has_own_dispatch(type(packed)) or packed.is_nested)
+        tracker = version_tracker(packed) if is_plain and not packed.is_quantized else packed.detach()
+        return _Saved(self._strategy.pack(packed), tracker, version_of(packed))
+
+    @uncompiled
+    def unpack(self, saved: Any) -> torch.Tensor:
+        if isinstance(saved, _Saved):
+            if self._outer is None and (version := version_of(saved.tracker)) != saved.version:
+                raise RuntimeError(f"{CHANGED_IN_PLACE}: it is at version {version}; expected {saved.version} instead.")
+            saved = saved.restore()
+        return saved if self._outer is None else self._outer[1](saved)
