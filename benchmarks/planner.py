@@ -16,13 +16,16 @@ import zcore
 from zcore_zoo import simdevice, spawn
 
 RANKS, BATCH, SEQUENCE = 2, 2, 64
-_COMMON = {"vocab_size": 2000, "max_position_embeddings": SEQUENCE, "bos_token_id": 1, "eos_token_id": 2}
+POSITIONS = 1024  # for the search for the longest sequence
+_COMMON = {"vocab_size": 2000, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "GPT-2": ("GPT2LMHeadModel", {"use_cache": False}),
     "BERT": ("BertForMaskedLM", {"intermediate_size": 512}),
     "Llama": ("LlamaForCausalLM", {"intermediate_size": 352, "num_key_value_heads": 2, "use_cache": False}),
+    "Mixtral": ("MixtralForCausalLM", {"intermediate_size": 176, "num_key_value_heads": 2, "use_cache": False}),
 }
+DENSE = ("GPT-2", "BERT", "Llama")
 
 
 class Row(NamedTuple):
@@ -35,37 +38,47 @@ class Row(NamedTuple):
     placement: str = "device"
     device_memory: int = 10**9
     micro_batches: int = 1
+    divides_experts: bool = False
 
 
-def configure(shape: str) -> tuple[Any, Any]:
+LONGEST = [
+    Row(shape, precision, False, 3, "auto", 16_000_000)
+    for shape, precision in (("GPT-2", "fp32"), ("BERT", "bf16"), ("Llama", "fp32"), ("Llama", "bf16-mixed"))
+]
+
+
+def configure(shape: str, positions: int = SEQUENCE) -> tuple[Any, Any]:
     name, sizes = SHAPES[shape]
     cls = getattr(transformers, name)
-    return cls, cls.config_class(**_COMMON, **_SIZES, **sizes)
+    return cls, cls.config_class(**_COMMON, **_SIZES, **sizes, max_position_embeddings=positions)
 
 
 @functools.cache
-def _plan(shape: str, *flags: str) -> list[dict[str, Any]]:
+def _plan(shape: str, *flags: str, positions: int = SEQUENCE) -> dict[str, Any]:
     command, parser = zcore.installed("commands")["plan"](), argparse.ArgumentParser()
     parser.set_defaults(json=True)
     command.add_arguments(parser)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
-        configure(shape)[1].save_pretrained(folder)
+        configure(shape, positions)[1].save_pretrained(folder)
         sizes = [f"--ranks={RANKS}", f"--batch={BATCH}", f"--sequence={SEQUENCE}"]
         command.run(parser.parse_args([folder, "--device=sim", f"--output={folder}/zcore.toml", *sizes, *flags]))
-    return json.loads(printed.getvalue())["options"]
+    return json.loads(printed.getvalue())
 
 
 def planned(row: Row) -> tuple[int, int]:
     """The device's peak, and the bytes between it and the host."""
     flags = [f"--precision={row.precision}", f"--device-memory={row.device_memory}"]
-    flags += [f"--micro-batches={row.micro_batches}", *["--checkpointing"] * row.checkpointing]
-    (option,) = (o for o in _plan(row.shape, *flags) if (o["stage"], o["placement"]) == (row.stage, row.placement))
+    flags += [f"--micro-batches={row.micro_batches}", *["--checkpointing"] * row.checkpointing, "--quick"]
+    flags += [f"--expert-size={RANKS}"] * row.divides_experts
+    (option,) = (
+        o for o in _plan(row.shape, *flags)["options"] if (o["stage"], o["placement"]) == (row.stage, row.placement)
+    )
     return option["peak"]["device"], option["moved"]["host"]
 
 
-def measured(row: Row) -> tuple[int, int]:
+def measured(row: Row, sequence: int = SEQUENCE, positions: int = SEQUENCE) -> tuple[int, int]:
     """The same, of the third step, on the rank that has most."""
-    cls, config = configure(row.shape)
+    cls, config = configure(row.shape, positions)
 
     def rank() -> tuple[int, int]:
         device = simdevice.install()
@@ -74,9 +87,9 @@ def measured(row: Row) -> tuple[int, int]:
             model.activation_checkpointing_enable()
         optimizer = torch.optim.AdamW(model.parameters())
         settings = {name: getattr(row, name) for name in ("stage", "precision", "placement", "device_memory")}
-        with zcore.launch(**settings) as engine:
+        with zcore.launch(**settings, topology="expert" if row.divides_experts else "data") as engine:
             engine.prepare(model, optimizer)
-            tokens = torch.randint(config.vocab_size, (BATCH, SEQUENCE)).to(device)
+            tokens = torch.randint(config.vocab_size, (BATCH, sequence)).to(device)
             for _ in range(3):
                 simdevice.reset_peak()
                 before = simdevice.moved()
@@ -90,24 +103,49 @@ def measured(row: Row) -> tuple[int, int]:
     return max(spawn(rank, RANKS))
 
 
+def planned_longest(row: Row) -> int:
+    flags = f"--precision={row.precision}", f"--device-memory={row.device_memory}"
+    return _plan(row.shape, *flags, positions=POSITIONS)["longest_sequence"]
+
+
+def trains(row: Row, sequence: int) -> bool:
+    try:
+        measured(row, sequence, POSITIONS)
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+def measured_longest(row: Row, near: int) -> int:
+    """To within 2%, between half of `near` and twice it."""
+    fitting, failing = near // 2, 2 * near
+    while failing > 1.02 * fitting:
+        middle = round((fitting * failing) ** 0.5)
+        fitting, failing = (middle, failing) if trains(row, middle) else (fitting, middle)
+    return fitting
+
+
 def rows() -> list[Row]:
-    table = [Row(*each) for each in itertools.product(SHAPES, ("fp32", "bf16"), (False, True), (1, 2, 3))]
-    for shape in SHAPES:
+    table = [Row(*each) for each in itertools.product(DENSE, ("fp32", "bf16"), (False, True), (1, 2, 3))]
+    for shape in DENSE:
         table += [
             Row(shape, "fp32", True, 3, "host"),
             Row(shape, "bf16", False, 2, "host"),
             Row(shape, "fp32", True, 3, "auto", 10_000_000),
             Row(shape, "bf16", False, 3, "auto"),
+            Row(shape, "fp32", False, 3, "auto", 6_000_000),
             Row(shape, "bf16-mixed", False, 3),
             Row(shape, "bf16-mixed", True, 2, "host"),
         ]
+    table += [Row("Mixtral", "fp32", False, 3, divides_experts=divides) for divides in (False, True)]
     return [*table, Row("GPT-2", "bf16", True, 1, micro_batches=2), Row("Llama", "bf16", True, 3, "static", 10**9, 3)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth row")
-    chosen = rows()[:: parser.parse_args().every]
+    arguments = parser.parse_args()
+    chosen = rows()[:: arguments.every]
     transformers.logging.set_verbosity_error()
     print("| Shape | Precision | Checkpointing | Stage | Placement | Peak, MB: planned | measured | Error ", end="")
     print(f"| Moved, MB: planned | measured |\n{'|---' * 10}|")
@@ -116,6 +154,7 @@ def main() -> None:
         (peak, moved), (real_peak, real_moved) = planned(row), measured(row)
         worst = max(worst, abs(peak / real_peak - 1))
         placement = row.placement + f" in {zcore.format_size(row.device_memory)}" * (row.placement == "auto")
+        placement += ", experts divided" * row.divides_experts
         placement += f", {row.micro_batches} micro-batches" * (row.micro_batches > 1)
         print(
             f"| {row.shape} | {row.precision} | {'yes' if row.checkpointing else 'no'} | {row.stage} | {placement} "
@@ -124,6 +163,15 @@ def main() -> None:
             flush=True,
         )
     print(f"\nThe largest error in a peak is {worst:.1%}.")
+    print(f"\n| Shape | Precision | Budget | Longest sequence: planned | measured | Error |\n{'|---' * 6}|")
+    for row in LONGEST[:: arguments.every]:
+        planned_length = planned_longest(row)
+        length = measured_longest(row, planned_length)
+        print(
+            f"| {row.shape} | {row.precision} | {zcore.format_size(row.device_memory)} | {planned_length} | {length} "
+            f"| {planned_length / length - 1:+.1%} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

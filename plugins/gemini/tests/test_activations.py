@@ -431,11 +431,13 @@ def test_weights_that_a_long_batch_pushed_off_the_device_return_when_batches_sta
 class Ruthless(AutoActivations):
     """Evicts all it can after each module, and defers every wide product, so that the zoo's small models test it."""
 
+    defers = True
+
     def setup(self, memory, stash, watcher):
         watcher = super().setup(memory, stash, watcher)
         self._keeper._smallest = 1
         self._keeper._beats_a_transfer = lambda held: True
-        self._deferrer._is_too_large = lambda *_: self._is_exact
+        self._deferrer._is_too_large = lambda *_: self._is_exact and self.defers
         self._deferrer.has_room_for = lambda formula: False
         self._deferrer.tiling = lambda *args, tiling=self._deferrer.tiling: attrs.evolve(tiling(*args), rows_at_once=3)
         return watcher
@@ -459,6 +461,7 @@ def pytest_generate_tests(metafunc):
 def test_the_zoo_trains_as_plain_pytorch_with_everything_recomputed_moved_or_tiled(entry):
     def rank():
         device = "cpu" if "cpu_only" in model_zoo[entry].tags else "sim"
+        Ruthless.defers = "moe" not in model_zoo[entry].tags  # a router's logits get a hook after their use
         zoo_compare(entry, activations=Ruthless(), device=device)
 
     model_zoo[entry].preload()

@@ -29,6 +29,10 @@ class Workload:
     """A dict of keywords, a tuple of arguments or one tensor."""
     loss_fn: Callable[[Any], torch.Tensor]
 
+    @property
+    def sequence(self) -> int | None:
+        return next((each.shape[1] for each in private.tensors_in(self.data) if _has_a_sequence(each)), None)
+
     def loss(self, call: Callable[..., Any]) -> torch.Tensor:
         data = self.data
         arguments = data if isinstance(data, tuple) else (data,)

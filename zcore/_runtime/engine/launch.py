@@ -70,8 +70,12 @@ def describe_units(
     precision: str = "fp32",
     unit_size: int | str | None = None,
     keep_fp32: Sequence[str] = (),
+    meshes: Mapping[str, Mesh] | None = None,
 ) -> list[UnitInfo]:
-    """The units that `prepare` would make on that many ranks. The model may be on the meta device."""
+    """The units that `prepare` would make on that many ranks. The model may be on the meta device.
+
+    `meshes` has those of the parameters that a topology would not shard over all ranks alike, by name.
+    """
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
         raise ZcoreError(f"world_size={world_size!r} is not valid. Give a number of ranks, 1 or more.")
     chosen: dict[str, Any] = {"precision": precision, "unit_size": unit_size, "keep_fp32": keep_fp32}
@@ -81,7 +85,7 @@ def describe_units(
         dict(model.named_parameters()),
         settings,
         compose_transforms(settings, Registry()),
-        lambda name, parameter: mesh,
+        lambda name, parameter: (meshes or {}).get(name, mesh),
     )
     states = states_per_weight(optimizer)
     return [describe_unit(group, states, Wrappers().size_of) for group in groups]

@@ -120,10 +120,15 @@ class Keeper:
         if (result := held.as_input and held.as_input()) is not None:
             result.kept, held.as_input = self._hold(held.memory.clone()), None
 
-    def evictable(self) -> int:
-        """The bytes that could leave the device, if nothing else were using them."""
-        can_move = self._can_move and self._watcher.has_a_refuge()
-        return sum(held.size for held in self._all if held.memory is not None and (can_move or held.cost is not None))
+    @property
+    def capacity(self) -> int:
+        return self._watcher.gauge.capacity
+
+    def has_room(self, size: int, after_evicting: bool = False) -> bool:
+        gauge = self._watcher.gauge
+        if not gauge.lacks(size):
+            return True
+        return after_evicting and not gauge.lacks(size - self._evictable() - self._watcher.movable())
 
     def next_to_go(self) -> Offer | None:
         cheapest = self._cheapest.first(_is_unused)
@@ -140,6 +145,11 @@ class Keeper:
                 if held.stashed is not None or held.cost is not None:
                     return Offer(held.unit, False, functools.partial(self._drop, held))
         return None
+
+    def _evictable(self) -> int:
+        """The bytes that could leave the device, if nothing else were using them."""
+        can_move = self._can_move and self._watcher.has_a_refuge()
+        return sum(held.size for held in self._all if held.memory is not None and (can_move or held.cost is not None))
 
     def _hold(self, tensor: torch.Tensor) -> Held:
         storage = tensor.untyped_storage()

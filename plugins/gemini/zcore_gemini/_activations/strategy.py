@@ -42,7 +42,7 @@ class AutoActivations(zcore.ActivationStrategy):
         own = watcher if isinstance(watcher, MemoryWatcher) else MemoryWatcher(memory, evicts=False, guards=False)
         self._watcher, self._memory, self._stash, self._costs = own, memory, stash, Costs(memory.device)
         self._keeper = own.activations = Keeper(own, stash, self._costs, memory.device, self._count)
-        self._deferrer = Deferrer(own, stash, memory.device, self._keeper.evictable, self._count)
+        self._deferrer = Deferrer(self._keeper, stash, memory.device, self._count)
         return own if watcher is own else Beside(own, watcher)
 
     def prepared(self, model: torch.nn.Module) -> None:

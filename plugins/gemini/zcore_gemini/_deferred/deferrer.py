@@ -5,7 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -17,7 +17,6 @@ from zcore_gemini._deferred.matrix import Matrix, given, without_autocast
 from zcore_gemini._deferred.reductions import reductions
 from zcore_gemini._deferred.tensor import Deferred
 from zcore_gemini._deferred.tiles import Tiling
-from zcore_gemini._watcher import MemoryWatcher
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
@@ -26,13 +25,13 @@ _COPIES = {aten._to_copy.default, aten.clone.default}
 _PICKS = {aten.index.Tensor, aten.index_select.default}
 _MASKS = (torch.bool, torch.uint8)
 
-HEAD_COPIES = 8
+_HEAD_COPIES = 8
 """A loss may need this many tensors of the logits' size. Until it is seen, they are deferred if those would not fit."""
-BLOCK_COPIES = 5
+_BLOCK_COPIES = 5
 """Backward through an MLP needs this many of its widest tensor at once."""
-LOSS_COPIES = 3
+_LOSS_COPIES = 3
 """What a reduction and its backward add to the tensors that lead to it."""
-TILE_SHARE = 8
+_TILE_SHARE = 8
 """A tile's tensors take one part in this many of the device."""
 _LARGEST_TILE = 1 << 31  # bytes
 _NEGLIGIBLE = 64  # a product below one part in this many of the device is always made
@@ -40,25 +39,28 @@ _NEGLIGIBLE = 64  # a product below one part in this many of the device is alway
 Deferred.reductions = reductions()
 
 
-def rows_at_once(capacity: int, widest: int, stages: int) -> int:
+def _rows_at_once(capacity: int, widest: int, stages: int) -> int:
     """Losses compute in fp32, whatever the logits are."""
-    return max(min(capacity // TILE_SHARE, _LARGEST_TILE) // (4 * widest * (stages + LOSS_COPIES)), 1)
+    return max(min(capacity // _TILE_SHARE, _LARGEST_TILE) // (4 * widest * (stages + _LOSS_COPIES)), 1)
+
+
+class Space(Protocol):
+    """The device, as far as deferring needs to know it."""
+
+    @property
+    def capacity(self) -> int: ...
+
+    def has_room(self, size: int, after_evicting: bool = False) -> bool: ...
 
 
 class Deferrer:
     """It is also the `Room` of every tensor that it defers."""
 
     def __init__(
-        self,
-        watcher: MemoryWatcher,
-        stash: zcore.Stash,
-        device: torch.device,
-        evictable: Callable[[], int],
-        count: Callable[[str, str, int], None],
+        self, space: Space, stash: zcore.Stash, device: torch.device, count: Callable[[str, str, int], None]
     ) -> None:
-        """`evictable` gives the bytes of activations that could leave. `count` is told of each tiled product."""
-        self._watcher, self._stash, self._device = watcher, stash, device
-        self._evictable, self._count = evictable, count
+        """`count` is told the block and the size of each product that is tiled."""
+        self._space, self._stash, self._device, self._count = space, stash, device, count
         self._matrices = weakref.WeakSet[Matrix]()
         self._is_computing = False
 
@@ -91,15 +93,15 @@ class Deferrer:
                 matrix.formula = None
 
     def tiling(self, formula: Formula, rows: int) -> Tiling:
-        at_once = rows_at_once(self._watcher.gauge.capacity, formula.widest, formula.stages)
+        at_once = _rows_at_once(self._space.capacity, formula.widest, formula.stages)
         return Tiling(formula.node, list(formula.given), rows, at_once, self._stash.gathered, self._computing)
 
     def has_room_for(self, formula: Formula) -> bool:
         if any(origin.was_tiled for origin in formula.origins):
             return False
         rows = max(origin.rows for origin in formula.origins)
-        copies = formula.stages + (LOSS_COPIES if torch.is_grad_enabled() else 1)
-        return not self._watcher.gauge.lacks(rows * formula.widest * formula.itemsize * copies)
+        copies = formula.stages + (_LOSS_COPIES if torch.is_grad_enabled() else 1)
+        return self._space.has_room(rows * formula.widest * formula.itemsize * copies)
 
     def tiled(self, formula: Formula) -> None:
         for origin in formula.origins:
@@ -140,13 +142,12 @@ class Deferrer:
 
     def _is_too_large(self, size: int, in_a_block: bool) -> bool:
         """Tiles cost a head little for what they save. In a block they come last, after everything has been evicted."""
-        gauge = self._watcher.gauge
-        if size < gauge.capacity // _NEGLIGIBLE:
+        space = self._space
+        if size < space.capacity // _NEGLIGIBLE:
             return False
         if not in_a_block:
-            return gauge.lacks(HEAD_COPIES * size) > 0
-        wanted = BLOCK_COPIES * size + gauge.capacity // TILE_SHARE
-        return gauge.lacks(wanted) > 0 and gauge.lacks(wanted - self._evictable() - self._watcher.movable()) > 0
+            return not space.has_room(_HEAD_COPIES * size)
+        return not space.has_room(_BLOCK_COPIES * size + space.capacity // _TILE_SHARE, after_evicting=True)
 
     def _by_rows(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         places = [place for place, each in enumerate(args) if isinstance(each, torch.Tensor)]

@@ -6,7 +6,8 @@ import attrs
 
 from zcore import format_size
 from zcore_gemini._plan.job import UNLIMITED, Job
-from zcore_gemini._plan.options import Option, best, options
+from zcore_gemini._plan.option import Option
+from zcore_gemini._plan.options import best, options
 from zcore_gemini._plan.recording import Recording, can_checkpoint, record
 from zcore_gemini._targets import Target
 
@@ -50,7 +51,7 @@ def remedies(target: Target, recording: Recording, job: Job, found: Sequence[Opt
     passes = {
         name: [event._replace(peak=0, live=0) for event in getattr(recording, name)] for name in ("forward", "backward")
     }
-    if fits(attrs.evolve(recording, forward=passes["forward"], backward=passes["backward"]), job):
+    if fits(attrs.evolve(recording, forward=passes["forward"], backward=passes["backward"], record_evicting=None), job):
         for flags, lighter in _lighter(recording, job):
             if fits(record(target, lighter), lighter):
                 yield flags

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 
 import zcore
@@ -15,7 +16,9 @@ from zcore import format_size
 from zcore_gemini._arguments import add_model_arguments, count, writable
 from zcore_gemini._plan.advice import remedies, shortfall
 from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, UNLIMITED, Job
-from zcore_gemini._plan.options import Option, best, options
+from zcore_gemini._plan.longest import longest_sequence
+from zcore_gemini._plan.option import Option
+from zcore_gemini._plan.options import best, options
 from zcore_gemini._plan.recording import record
 from zcore_gemini._targets import find
 
@@ -29,6 +32,7 @@ class Plan:
         add_model_arguments(parser, AUTOCAST)
         parser.add_argument("--keep-fp32", action="append", default=[], metavar="PATTERN", help="may be repeated")
         parser.add_argument("--ranks", type=count("--ranks"), default=1)
+        parser.add_argument("--expert-size", type=count("--expert-size"), help='plan topology="expert" with this size')
         parser.add_argument("--micro-batches", type=count("--micro-batches"), default=1, help="backwards in a step")
         for option, meaning in (
             ("--device-memory", "each rank's, such as 80GB (default: no limit)"),
@@ -43,6 +47,7 @@ class Plan:
         parser.add_argument("--reduce-dtype", choices=["fp32", "bf16"], default="fp32")
         parser.add_argument("--checkpointing", action="store_true", help="recompute each block's activations")
         parser.add_argument("--optimizer", choices=list(OPTIMIZERS), default="adamw")
+        parser.add_argument("--quick", action="store_true", help="do not search for the longest sequence that fits")
         parser.add_argument("-o", "--output", type=Path, help="the settings file (default: zcore.toml)")
 
     def run(self, arguments: argparse.Namespace) -> int:
@@ -67,6 +72,15 @@ class Plan:
         else:
             report |= {"shortfall": shortfall(found), "would_fit": list(remedies(target, recording, job, found))}
             verdict = "\n  ".join([f"{report['shortfall']}\nIt would fit with any one of:", *report["would_fit"]])
+        if chosen is not None and chosen.activations:
+            done = " and ".join(f"{format_size(size)} {way}" for way, size in chosen.activations.items())
+            verdict += f"\nIts activations do not fit as they are: it has {done}."
+        longest = (
+            longest_sequence(target, job, recording.sequence) if recording.sequence and not arguments.quick else None
+        )
+        report["longest_sequence"] = longest
+        if longest:
+            verdict += f"\nThe longest sequence that fits is about {longest:,}."
         text = f"{summary}\nBytes are for one rank and one step.\n\n{_table(found, chosen)}\n\n{verdict}"
         print(json.dumps(report, indent=2) if arguments.json else text)
         return int(chosen is None)
@@ -79,11 +93,11 @@ def _job(arguments: argparse.Namespace) -> Job:
     if device == "cpu" and limits.pop("device") is not None:
         raise zcore.ZcoreError("On the CPU the device is the host. Give --host-memory, and no --device-memory.")
     limits |= {} if arguments.disk is None else {"disk": arguments.disk}
-    same = "ranks batch sequence micro_batches precision keep_fp32 reduce_dtype checkpointing optimizer unit_size"
+    same = [field.name for field in attrs.fields(Job) if field.name not in ("device", "capacities", "on_disk")]
     return Job(
         device=device,
         capacities={tier: UNLIMITED if limit is None else limit for tier, limit in limits.items()},
-        **{name: getattr(arguments, name) for name in same.split()},
+        **{name: getattr(arguments, name) for name in same},
     )
 
 
@@ -100,6 +114,7 @@ def _settings(job: Job, option: Option) -> dict[str, Any]:
     settings |= {"keep_fp32": list(job.keep_fp32)} if job.keep_fp32 else {}
     settings |= {"reduce_dtype": job.reduce_dtype} if job.reduce_dtype != "fp32" else {}
     settings |= {} if option.on_disk is None else {"offload": {"name": "nvme", "fraction": option.on_disk}}
+    settings |= {} if job.expert_size is None else {"topology": {"name": "expert", "size": job.expert_size}}
     sizes = {f"{tier}_memory": job.capacities.get(tier) for tier in ("device", "host")} | {"unit_size": job.unit_size}
     return settings | {key: _exactly(size) for key, size in sizes.items() if size is not None and size != UNLIMITED}
 
@@ -115,7 +130,18 @@ def _exactly(size: int) -> str | int:
 
 
 def _described(option: Option) -> dict[str, Any]:
-    fields = ("stage", "placement", "on_disk", "fits", "tight", "peak", "holds", "moved", "between_ranks")
+    fields = (
+        "stage",
+        "placement",
+        "on_disk",
+        "fits",
+        "tight",
+        "peak",
+        "holds",
+        "moved",
+        "between_ranks",
+        "activations",
+    )
     return {name: getattr(option, name) for name in fields}
 
 

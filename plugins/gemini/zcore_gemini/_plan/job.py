@@ -74,12 +74,14 @@ class Job:
     checkpointing: bool = False
     optimizer: str = "adamw"
     unit_size: int | None = None
+    expert_size: int | None = None
+    """The `size` of `topology="expert"`, if it is used."""
 
     @property
     def state_tier(self) -> dict[str, float] | None:
         return None if self.on_disk is None else {"disk": self.on_disk, "host": 1 - self.on_disk}
 
-    def units(self, model: torch.nn.Module) -> list[zcore.UnitInfo]:
+    def units(self, model: torch.nn.Module, parts: Mapping[str, int]) -> list[zcore.UnitInfo]:
         """Those that the engine would make."""
         optimizer = OPTIMIZERS[self.optimizer].over(model.parameters())
         return zcore.describe_units(
@@ -89,6 +91,7 @@ class Job:
             precision=self.precision,
             unit_size=self.unit_size,
             keep_fp32=self.keep_fp32,
+            meshes={name: zcore.Mesh([range(self.ranks)], count) for name, count in parts.items() if count > 1},
         )
 
     def tier(self, name: str) -> str:

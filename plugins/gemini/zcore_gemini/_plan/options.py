@@ -1,69 +1,30 @@
 """Each stage and placement of a job, and the best of them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 import zcore
-from zcore_gemini._plan.job import PROCESS, Job
+from zcore_gemini._plan.fitting import with_activations_fitted
+from zcore_gemini._plan.job import Job
+from zcore_gemini._plan.option import Option, measure, placed
 from zcore_gemini._plan.recording import Recording
-from zcore_gemini._plan.replay import replay
 
 _PLACEMENTS = ("device", "static", "host", "auto")  # among equals, the simplest is best
-_TIGHT = 0.9  # of a budget, beyond which the planner's own error could decide
-_REVISIONS = 4
 _FRACTIONS = (1.0, 0.75, 0.5, 0.25)
-
-
-@attrs.frozen(kw_only=True)
-class Option:
-    """Bytes on one rank, in one step."""
-
-    stage: int
-    placement: str
-    on_disk: float | None
-    holds: Mapping[str, Mapping[str, int]]
-    """What each tier holds at its peak."""
-    moved: Mapping[str, int]
-    """Between each tier and the one before it."""
-    between_ranks: int
-    capacities: Mapping[str, int]
-
-    @property
-    def label(self) -> str:
-        offload = "" if self.on_disk is None else f" and {self.on_disk:.0%} of the optimizer's state on disk"
-        return f'stage {self.stage} with placement "{self.placement}"{offload}'
-
-    @property
-    def peak(self) -> dict[str, int]:
-        return {tier: sum(parts.values()) for tier, parts in self.holds.items()}
-
-    @property
-    def load(self) -> float:
-        """The share of its budget that the fullest tier uses."""
-        return max(size / max(self.capacities[tier], 1) for tier, size in self.peak.items())
-
-    @property
-    def fits(self) -> bool:
-        return self.load <= 1
-
-    @property
-    def tight(self) -> bool:
-        """Not "auto", which fills its budget on purpose and makes way when it must."""
-        return self.fits and self.load > _TIGHT and self.placement != "auto"
 
 
 def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -> list[Option]:
     """Where a row does not fit in memory and there is a disk, one more has the best share on it."""
-    units, strategies = job.units(recording.model), zcore.installed("placement")
+    units = job.units(recording.model, recording.parts)
     names = ("device", "auto") if job.device == "cpu" else _PLACEMENTS
     found = []
     for stage in stages:
-        working = _measure(recording, job, stage, units)
+        working = measure(recording, job, stage, units)
         for name in names:
             if name != "static" or stage == 3:  # below that, its default is the same as "host"
-                plan = functools.partial(_option, recording, stage, units, name, strategies[name](), working)
+                plan = functools.partial(_option, recording, stage, units, name, working)
                 found.append(plan(job))
                 if "disk" in job.capacities and (found[-1].tight or not found[-1].fits):
                     shares = [plan(attrs.evolve(job, on_disk=share)) for share in _FRACTIONS]
@@ -72,57 +33,23 @@ def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -
 
 
 def best(found: Sequence[Option]) -> Option | None:
-    def cost(option: Option) -> tuple[bool, int, int, int]:
+    def cost(option: Option) -> tuple[bool, bool, int, int, int]:
         traffic = sum(option.moved.values()) + option.between_ranks
-        return option.tight, traffic, _PLACEMENTS.index(option.placement), sum(option.peak.values())
+        return (
+            option.tight,
+            bool(option.activations),
+            traffic,
+            _PLACEMENTS.index(option.placement),
+            sum(option.peak.values()),
+        )
 
     return min((option for option in found if option.fits), key=cost, default=None)
 
 
-def _measure(recording: Recording, job: Job, stage: int, units: Sequence[zcore.UnitInfo]) -> int:
-    """What a placement's measuring step would find that the device needs besides shards."""
-    alone = zcore.UnitPlacement(optimizer="host", prefetch=False)
-    return replay(recording, job, stage, units, [alone] * len(units)).working
-
-
 def _option(
-    recording: Recording,
-    stage: int,
-    units: Sequence[zcore.UnitInfo],
-    name: str,
-    strategy: zcore.PlacementStrategy,
-    working: int,
-    job: Job,
+    recording: Recording, stage: int, units: Sequence[zcore.UnitInfo], name: str, working: int, job: Job
 ) -> Option:
-    device, offloads = job.tier("device"), job.on_disk is not None
-    reserved = {"host": PROCESS} | {device: working}
-    reserved["host"] += zcore.LIMITS.staging_bytes * offloads
-    capacities = {tier: size for tier, size in job.capacities.items() if offloads or tier != "disk"}
-    for _ in range(_REVISIONS):
-        budget = zcore.Budget(
-            stage=stage,
-            capacities={"device": capacities[device], **capacities},
-            reserved={"device": reserved[device], **reserved},
-            device_is_host=device == "host",
-            state_tier=job.state_tier,
-        )
-        fixed, places = budget.state_tiers(units), strategy.place(units, budget)
-        places = [
-            attrs.evolve(place, optimizer=fixed.get(index, place.optimizer)) for index, place in enumerate(places)
-        ]
-        ledger = replay(recording, job, stage, units, places)
-        option = Option(
-            stage=stage,
-            placement=name,
-            on_disk=job.on_disk,
-            holds=ledger.peaks,
-            moved={tier: ledger.moved[tier] for tier in list(job.capacities)[1:]},
-            between_ranks=ledger.received,
-            capacities=job.capacities,
-        )
-        excess = option.peak[device] - job.capacities[device]
-        if name != "auto" or excess <= 0:
-            break
-        # It evicts when the device runs out, and leaves more room from then on.
-        reserved[device] = max(reserved[device] + excess, ledger.working)
-    return option
+    option, device = placed(recording, stage, units, name, working, job), job.tier("device")
+    if name != "auto" or option.peak[device] <= job.capacities[device] or recording.record_evicting is None:
+        return option
+    return with_activations_fitted(recording.record_evicting(), stage, units, job)

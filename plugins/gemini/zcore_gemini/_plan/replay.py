@@ -23,6 +23,8 @@ class _Unit:
     always_whole: bool
     trained: list[str]
     """The parameters that get a gradient."""
+    ranks: int
+    """Those that gather it together."""
     has_gradients: bool = False
 
 
@@ -41,7 +43,13 @@ class _Replay:
         self._recording, self._sizes, self._job, self._stage = recording, recording.sizes, job, stage
         self._arrivals = Counter(event.parameter for event in recording.backward if event.kind == "gradient")
         self._units = [
-            _Unit(info, place, stage < 3 or place.keep_gathered, [p for p in info.parameters if p in self._arrivals])
+            _Unit(
+                info,
+                place,
+                always_whole=stage < 3 or place.keep_gathered,
+                trained=[name for name in info.parameters if name in self._arrivals],
+                ranks=job.ranks // recording.parts.get(info.parameters[0], 1),
+            )
             for info, place in zip(units, places, strict=True)
         ]
         self._unit_of = {name: unit for unit in self._units for name in unit.info.parameters}
@@ -75,6 +83,7 @@ class _Replay:
         return ledger
 
     def _micro_batch(self) -> None:
+        self._ledger.received += self._recording.exchanged
         self._pass(self._recording.forward)
         # The loss's own backward runs before the engine hears of it.
         first, *rest = self._recording.backward
@@ -93,7 +102,7 @@ class _Replay:
             return self._start_gather(ahead[0]) if ahead and ahead[0].place.prefetch else None
 
         gathering = prefetch()
-        for kind, name, peak, live in events:
+        for kind, name, peak, live, *_ in events:
             ledger.set("device", "activations", peak)
             ledger.set("device", "activations", live)
             if kind == "end":
@@ -135,8 +144,8 @@ class _Replay:
         self._window = window
 
     def _start_gather(self, unit: _Unit) -> Wait:
-        ledger, info, ranks = self._ledger, unit.info, self._job.ranks
-        packed = self._packed([self._sizes[name] for name in info.parameters]) * (ranks > 1)
+        ledger, info, ranks = self._ledger, unit.info, unit.ranks
+        packed = _packed([self._sizes[name] for name in info.parameters], ranks) * (ranks > 1)
         fetched = info.weights * (ledger.apart(unit.place.weights, "device") and ranks > 1)
         ledger.move(unit.place.weights, "device", info.weights)
         if unit.place.weights == "disk" and ledger.apart("host", "device"):
@@ -171,17 +180,17 @@ class _Replay:
         self._ledger.add("device", "whole gradients", size - before)
 
     def _start_reduce(self, unit: _Unit) -> Wait:
-        ledger, ranks, travel = self._ledger, self._job.ranks, DTYPES[self._job.reduce_dtype].itemsize
+        ledger, ranks, travel = self._ledger, unit.ranks, DTYPES[self._job.reduce_dtype].itemsize
         numels = [self._sizes[name][0] for name in unit.trained]
         for name, numel in zip(unit.trained, numels, strict=True):
             held = self._unreduced.pop(name)
             ledger.briefly("device", "whole gradients", numel * travel * (held != numel * travel))
             ledger.add("device", "whole gradients", numel * travel - held)
-        shard, alone = sum(map(self._shard, numels)), LIMITS.bucketed_bytes
-        padded = sum(self._shard(numel) * ranks for numel in numels if numel % ranks and numel * travel >= alone)
+        shard, alone = sum(_shard(numel, ranks) for numel in numels), LIMITS.bucketed_bytes
+        padded = sum(_shard(numel, ranks) * ranks for numel in numels if numel % ranks and numel * travel >= alone)
         # On gloo the other ranks' parts arrive side by side, and are summed afterwards.
         parts = max(ranks - 1, 1) if self._job.device == "cpu" else 1
-        buffers = self._packed([(numel, travel) for numel in numels]) + (padded + shard * parts) * travel
+        buffers = _packed([(numel, travel) for numel in numels], ranks) + (padded + shard * parts) * travel
         ledger.add("device", "transfers", buffers)
         ledger.received += shard * travel * (ranks - 1)
 
@@ -213,7 +222,7 @@ class _Replay:
             foreach = KERNELS[self._job.device].foreach and site == "device"
             for name in unit.trained:
                 numel, itemsize = self._sizes[name]
-                shard = self._shard(numel)
+                shard = _shard(numel, unit.ranks)
                 size = shard * _EXACT
                 ledger.move(place.gradients, site, size)
                 ledger.move(place.weights, site, shard * itemsize * (1 if info.masters else 2))
@@ -231,19 +240,20 @@ class _Replay:
 
     def _gathered(self, unit: _Unit) -> int:
         """On one rank, a shard that is on the device is the whole."""
-        return self._whole(unit) * (self._job.ranks > 1 or self._ledger.apart(unit.place.weights, "device"))
+        return self._whole(unit) * (unit.ranks > 1 or self._ledger.apart(unit.place.weights, "device"))
 
     def _whole(self, unit: _Unit) -> int:
-        return unit.info.weights * self._job.ranks
+        return unit.info.weights * unit.ranks
 
-    def _shard(self, numel: int) -> int:
-        return -(-numel // self._job.ranks)
 
-    def _packed(self, tensors: Sequence[tuple[int, int]]) -> int:
-        """The bytes that are copied into a bucket."""
-        alone = LIMITS.bucketed_bytes
-        small = [self._shard(numel) * self._job.ranks * size for numel, size in tensors if numel * size < alone]
-        return sum(small) * (len(small) > 1)
+def _shard(numel: int, ranks: int) -> int:
+    return -(-numel // ranks)
+
+
+def _packed(tensors: Sequence[tuple[int, int]], ranks: int) -> int:
+    """The bytes that are copied into a bucket."""
+    small = [_shard(numel, ranks) * ranks * size for numel, size in tensors if numel * size < LIMITS.bucketed_bytes]
+    return sum(small) * (len(small) > 1)
 
 
 def _beside(window: list[_Unit], unit: _Unit) -> list[_Unit]:

@@ -1,0 +1,159 @@
+"""Does to a recorded pass the most that `activations="auto"` could, and counts what that took off the device."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import attrs
+import torch
+
+from zcore_gemini import _torch_private as private
+from zcore_gemini._activations.strategy import blocks_of
+from zcore_gemini._deferred.deferrer import Deferrer
+from zcore_gemini._deferred.formula import Formula
+from zcore_gemini._deferred.tiles import Tiling
+from zcore_gemini._plan.shapes import Shape
+
+_Way = Literal["moved", "recomputed"]
+
+
+class _Saved:
+    """One storage that autograd has saved. It is away whenever nothing else keeps it."""
+
+    def __init__(self, meta: torch.Tensor, away: Counter[_Way]) -> None:
+        self.size, self._away = meta.untyped_storage().nbytes(), away
+        self.way: _Way = "moved"
+        self.inputs: list[_Saved] = []
+        """Those of its block, which are kept for as long as it may be recomputed."""
+        self._watch(meta.untyped_storage())
+
+    def __del__(self) -> None:
+        self._away[self.way] -= self.size * (self._storage() is None)
+
+    def can_be_recomputed(self, inputs: list["_Saved"]) -> None:
+        size = self.size * (self._storage() is None)
+        self._away.update({"moved": -size, "recomputed": size})
+        self.way, self.inputs = "recomputed", inputs
+
+    def storage(self) -> torch.UntypedStorage:
+        if (storage := self._storage()) is None:
+            self._away[self.way] -= self.size
+            self._watch(storage := torch.UntypedStorage(self.size, device="meta"))
+        return storage
+
+    def _watch(self, storage: torch.UntypedStorage) -> None:
+        me = weakref.ref(self)
+
+        def gone(_: object) -> None:
+            if (saved := me()) is not None:
+                saved._away[saved.way] += saved.size
+
+        self._storage = weakref.ref(storage, gone)
+
+
+class _Packed(NamedTuple):
+    """What autograd keeps in the place of a view of such a storage."""
+
+    saved: _Saved
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]
+
+
+@attrs.frozen
+class _FewTiles(Tiling):
+    """The later tiles need what the second does."""
+
+    def tiles(self) -> Iterator[slice]:
+        return (tile for _, tile in zip(range(2), super().tiles(), strict=False))
+
+
+class _EagerDeferrer(Deferrer):
+    """The engine's own, with no thought of making a deferred tensor whole."""
+
+    def has_room_for(self, formula: Formula) -> bool:
+        return False
+
+    def tiling(self, formula: Formula, rows: int) -> Tiling:
+        return _FewTiles(**attrs.asdict(super().tiling(formula, rows), recurse=False))
+
+
+class Eviction(private.TorchDispatchMode):
+    """It is its deferrer's `Space` and `zcore.Stash` too."""
+
+    def __init__(self, capacity: int, used: Callable[[], int], note: Callable[[torch.Tensor], None]) -> None:
+        """`used` gives the device's bytes that cannot leave. `note` is shown each tensor that comes back."""
+        super().__init__()
+        self.capacity, self._used, self._note = capacity, used, note
+        self.away = Counter[_Way]()
+        self.tiled = 0
+        self._is_weight: Callable[[torch.Tensor], bool] = lambda _: False
+        self._saved = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Saved]]()
+        self._inputs: list[_Saved] | None = None  # of the running block
+        self._in_the_block: list[weakref.ref[_Saved]] = []
+        self._deferrer = _EagerDeferrer(self, self, torch.device("cpu"), self._count)  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def applied_to(self, model: torch.nn.Module, is_weight: Callable[[torch.Tensor], bool]) -> Iterator[None]:
+        self._is_weight = is_weight
+        with contextlib.ExitStack() as stack:
+            for block in blocks_of(model):
+                stack.enter_context(block.register_forward_pre_hook(self._enter))
+                stack.enter_context(block.register_forward_hook(self._leave))
+            stack.enter_context(self)
+            yield
+
+    def saving(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        """As in the engine, only what the model itself saves can be evicted."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+                return model(*args, **kwargs)
+
+        return call
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        deferred = self._deferrer.defer(op, args, kwargs or {}, "", self._inputs is not None)
+        return op(*args, **kwargs or {}) if deferred is None else deferred
+
+    def has_room(self, size: int, after_evicting: bool = False) -> bool:
+        return after_evicting and self._used() + size <= self.capacity
+
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, Shape)
+
+    def gathered(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.detach()
+
+    def _count(self, block: str, way: str, size: int) -> None:
+        self.tiled += size
+
+    def _enter(self, block: torch.nn.Module, args: Any) -> None:
+        if private.backward_number() < 0:
+            packed = map(self._pack, private.tensors_in(args))
+            self._inputs, self._in_the_block = [each.saved for each in packed if isinstance(each, _Packed)], []
+
+    def _leave(self, block: torch.nn.Module, args: Any, output: Any) -> None:
+        for reference in self._in_the_block if self._inputs is not None else ():
+            if (saved := reference()) is not None:
+                saved.can_be_recomputed(self._inputs or [])
+        self._inputs, self._in_the_block = None, []
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        if not isinstance(tensor, Shape) or self._is_weight(tensor):
+            return tensor.detach()
+        meta, reference = tensor.meta, self._saved.get(tensor.meta.untyped_storage())
+        if (saved := reference and reference()) is None:
+            saved = _Saved(meta, self.away)
+            self._saved[meta.untyped_storage()] = weakref.ref(saved)
+            self._in_the_block.append(weakref.ref(saved))
+        return _Packed(saved, meta.dtype, (meta.storage_offset(), meta.shape, meta.stride()))
+
+    def _unpack(self, packed: Any) -> torch.Tensor:
+        if not isinstance(packed, _Packed):
+            return packed
+        with private.no_dispatch():
+            meta = torch.empty(0, dtype=packed.dtype, device="meta").set_(packed.saved.storage(), *packed.geometry)
+        self._note(tensor := Shape.of(meta))
+        return tensor

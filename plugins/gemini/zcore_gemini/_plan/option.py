@@ -1,0 +1,110 @@
+"""One stage and placement of a job, and the bytes that it holds and moves."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+import zcore
+from zcore_gemini._plan.job import PROCESS, Job
+from zcore_gemini._plan.recording import Recording
+from zcore_gemini._plan.replay import replay
+
+_TIGHT = 0.9  # of a budget, beyond which the planner's own error could decide
+_REVISIONS = 4
+
+
+@attrs.frozen(kw_only=True)
+class Option:
+    """Bytes on one rank, in one step."""
+
+    stage: int
+    placement: str
+    on_disk: float | None
+    holds: Mapping[str, Mapping[str, int]]
+    """What each tier holds at its peak."""
+    moved: Mapping[str, int]
+    """Between each tier and the one before it."""
+    between_ranks: int
+    capacities: Mapping[str, int]
+    activations: Mapping[str, int] = attrs.Factory(dict)
+    """What `activations="auto"` has to do: the bytes that are "tiled", and that are "evicted" at the peak."""
+    spare: Mapping[str, int] = attrs.Factory(dict)
+    """The activations among what a tier holds that could go elsewhere, or be recomputed."""
+
+    @property
+    def label(self) -> str:
+        offload = "" if self.on_disk is None else f" and {self.on_disk:.0%} of the optimizer's state on disk"
+        return f'stage {self.stage} with placement "{self.placement}"{offload}'
+
+    @property
+    def peak(self) -> dict[str, int]:
+        return {tier: sum(parts.values()) for tier, parts in self.holds.items()}
+
+    @property
+    def load(self) -> float:
+        """The share of its budget that the fullest tier uses."""
+        return max(size / max(self.capacities[tier], 1) for tier, size in self.peak.items())
+
+    @property
+    def least_load(self) -> float:
+        """The same, with all evicted that can be."""
+        return max((size - self.spare.get(t, 0)) / max(self.capacities[t], 1) for t, size in self.peak.items())
+
+    @property
+    def fits(self) -> bool:
+        return self.load <= 1
+
+    @property
+    def tight(self) -> bool:
+        """Not "auto", which fills its budget on purpose and makes way when it must."""
+        return self.fits and self.load > _TIGHT and self.placement != "auto"
+
+
+def measure(recording: Recording, job: Job, stage: int, units: Sequence[zcore.UnitInfo]) -> int:
+    """What a placement's measuring step would find that the device needs besides shards."""
+    alone = zcore.UnitPlacement(optimizer="host", prefetch=False)
+    return replay(recording, job, stage, units, [alone] * len(units)).working
+
+
+def placed(
+    recording: Recording,
+    stage: int,
+    units: Sequence[zcore.UnitInfo],
+    name: str,
+    working: int,
+    job: Job,
+) -> Option:
+    """With the real placement of that name, which is to leave `working` bytes of the device free."""
+    strategy = zcore.installed("placement")[name]()
+    device, offloads = job.tier("device"), job.on_disk is not None
+    reserved = {"host": PROCESS} | {device: working}
+    reserved["host"] += zcore.LIMITS.staging_bytes * offloads
+    capacities = {tier: size for tier, size in job.capacities.items() if offloads or tier != "disk"}
+    for _ in range(_REVISIONS):
+        budget = zcore.Budget(
+            stage=stage,
+            capacities={"device": capacities[device], **capacities},
+            reserved={"device": reserved[device], **reserved},
+            device_is_host=device == "host",
+            state_tier=job.state_tier,
+        )
+        fixed, places = budget.state_tiers(units), strategy.place(units, budget)
+        places = [
+            attrs.evolve(place, optimizer=fixed.get(index, place.optimizer)) for index, place in enumerate(places)
+        ]
+        ledger = replay(recording, job, stage, units, places)
+        option = Option(
+            stage=stage,
+            placement=name,
+            on_disk=job.on_disk,
+            holds=ledger.peaks,
+            moved={tier: ledger.moved[tier] for tier in list(job.capacities)[1:]},
+            between_ranks=ledger.received,
+            capacities=job.capacities,
+        )
+        excess = option.peak[device] - job.capacities[device]
+        if name != "auto" or excess <= 0:
+            break
+        # It evicts when the device runs out, and leaves more room from then on.
+        reserved[device] = max(reserved[device] + excess, ledger.working)
+    return option
