@@ -1,11 +1,13 @@
 """What `activations="auto"` fits into a budget, and what that costs in time. docs/activations.md has the results."""
 
 import argparse
-import functools
+import contextlib
 import itertools
+import multiprocessing
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +20,8 @@ from zcore import format_size
 from zcore_zoo import simdevice, spawn
 
 BUDGET, BATCH, LENGTH = 70_000_000, 64, 128
-TIMED_SHAPE, SHARES = (8, 256), (0.1, 0.35, 0.5, 0.75, 1.1)  # of the unchanged model's peak
+TIMED_SHAPE, SHARES = (8, 256), (0.1, 0.2, 0.5, 0.75, 1.15)  # of the unchanged model's peak
+_WARM_UP = 2  # steps
 _LONG = 3600  # seconds
 
 
@@ -85,16 +88,40 @@ def on_the_cpu(options: argparse.Namespace) -> None:
             print(f"| {name} | {budget} | {peaks} | {difference(ours, plain)} | {times} |", flush=True)
 
 
+@contextlib.contextmanager
+def stepping(way: str, budget: int) -> Iterator[Callable[[], float]]:
+    """A job in a process of its own. Each call takes one step, and gives its seconds."""
+
+    def serve() -> None:
+        torch.set_num_threads(1)
+        simdevice.install()
+        steps = training("timed", TIMED_SHAPE, way, "sim", device_memory=budget)
+        while theirs.recv():
+            start = time.perf_counter()
+            next(steps)
+            theirs.send(time.perf_counter() - start)
+
+    def step() -> float:
+        ours.send(True)
+        return ours.recv()
+
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=serve, daemon=True)
+    process.start()
+    theirs.close()
+    yield step
+    ours.send(False)
+    process.join()
+
+
 def speed(options: argparse.Namespace) -> None:
-    """The ways take turns, and each round's times are compared among themselves."""
-    timed = functools.partial(run, "timed", TIMED_SHAPE, device="sim", steps=4)
-    peaks = {way: timed(way, steps=2).peak for way in ("unchanged", "checkpointing", "save_on_cpu")}
+    """The jobs take turns, a step at a time, and each round's times are compared among themselves."""
+    peaks = {way: run("timed", TIMED_SHAPE, way, "sim").peak for way in ("unchanged", "checkpointing", "save_on_cpu")}
     budgets = sorted([peaks["checkpointing"], *(int(share * peaks["unchanged"]) for share in SHARES)])
     jobs = [*peaks.items(), *(("zcore", budget) for budget in budgets)]
-    rounds = [
-        {(way, size): min(timed(way, device_memory=size).seconds[2:]) for way, size in jobs}
-        for _ in range(options.rounds)
-    ]
+    with contextlib.ExitStack() as stack:
+        steps = {job: stack.enter_context(stepping(*job)) for job in jobs}
+        rounds = [{job: step() for job, step in steps.items()} for _ in range(_WARM_UP + options.rounds)][_WARM_UP:]
     by_hand = "checkpointing", peaks["checkpointing"]
     ratios = {job: [each[by_hand] / each[job] for each in rounds] for job in jobs}
     print(f"| Way | Device memory | Speed over checkpointing's | Range |\n{'|---' * 4}|")
@@ -126,7 +153,7 @@ PARTS = {"device": on_the_device, "tokens": most_tokens, "cpu": on_the_cpu, "spe
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3, help="of the timing")
+    parser.add_argument("--rounds", type=int, default=7, help="of the timing")
     parser.add_argument("--plot", type=Path, help="an image file to draw the speeds in")
     parser.add_argument("--dir", help="a folder on a real disk (default: the temporary one)")
     options = parser.parse_args()

@@ -18,6 +18,16 @@ class _Shape(NamedTuple):
     dtype: torch.dtype
 
 
+def is_only_a_view(op: Any) -> bool:
+    """Most operators are. Some that say so may copy, or wrap new memory."""
+    return _declares_a_view(op) and not torch.is_inference_mode_enabled()  # only there does reshape arrive whole
+
+
+@functools.cache
+def _declares_a_view(op: Any) -> bool:
+    return getattr(op, "is_view", False) and op is not torch.ops.aten.lift_fresh.default
+
+
 def size_of_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
     """It is 0 where that depends on the values, or torch cannot say."""
     if not _allocates(op) or (kwargs.get("device") or torch.device("cpu")).type != "cpu":

@@ -14,7 +14,7 @@ from zcore_gemini._gauge import Gauge
 from zcore_gemini._meters import LiveBytes
 from zcore_gemini._retry import checkpoint
 from zcore_gemini._route import Route, Stop
-from zcore_gemini._sizes import size_of_results
+from zcore_gemini._sizes import is_only_a_view, size_of_results
 from zcore_gemini._stats import MemStatsCollector
 
 _LONGEST = 1 << 16  # periods that are remembered, where no step ever comes
@@ -156,6 +156,8 @@ class MemoryWatcher(zcore.Watcher):
         def call() -> Any:
             return op(*args, **kwargs) if inner is None else inner.run(op, args, kwargs)
 
+        if is_only_a_view(op):
+            return call()
         expected = 0
         if self._device.type == "cpu":
             if expected := size_of_results(op, args, kwargs):

@@ -12,7 +12,7 @@ import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.replay import Replay
-from zcore_gemini._activations.values import Held, Result, View, memory_of
+from zcore_gemini._activations.values import Held, Result, View, alias, memory_of
 from zcore_gemini._watcher import MemoryWatcher, Offer
 
 _SMALLEST = 1 << 10  # bytes of a storage that is worth evicting
@@ -91,7 +91,7 @@ class Keeper:
     def pack(self, tensor: torch.Tensor, result: Result | None) -> Callable[[], torch.Tensor]:
         """`result` says how the running block computed it, if it did."""
         if result is None and tensor.untyped_storage().nbytes() < self._smallest:
-            return tensor.detach().detach
+            return functools.partial(alias, alias(tensor))
         held, view = self._hold(tensor), View.of(tensor)
         if result is not None:
             held.result, result.saved = result, weakref.ref(held)
@@ -191,7 +191,7 @@ class Keeper:
         return self._drop(held)
 
     def _unpack(self, held: Held) -> torch.Tensor:
-        memory = self._fetch(held).detach()  # this alias keeps it from being evicted
+        memory = self._fetch(held)
         self._read_ahead()
         return memory
 
@@ -207,10 +207,10 @@ class Keeper:
                 arrival = held.stashed.start_reading()
             self._put_back(held, arrival())
         assert held.memory is not None
-        return held.memory.detach()
+        return alias(held.memory)  # which keeps it from being evicted
 
     def _put_back(self, held: Held, memory: torch.Tensor) -> None:
-        held.memory, self._can_move = memory.detach(), True
+        held.memory, self._can_move = alias(memory), True
         self._watcher.gauge.note(memory)
         self._returned.add(held)
 

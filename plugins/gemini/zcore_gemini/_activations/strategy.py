@@ -15,6 +15,7 @@ from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.keeper import Keeper
 from zcore_gemini._activations.tape import Tape
 from zcore_gemini._deferred.deferrer import Deferrer
+from zcore_gemini._sizes import is_only_a_view
 from zcore_gemini._watcher import MemoryWatcher
 
 _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
@@ -93,6 +94,8 @@ class AutoActivations(zcore.ActivationStrategy):
         return self._keeper.pack(tensor, self._tape and self._tape.saving(tensor))
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if is_only_a_view(op):
+            return op(*args, **kwargs)
         deferrer, tape = self._deferrer, self._tape
         if (deferred := deferrer.defer(op, args, kwargs, self._keeper.block, self._block is not None)) is not None:
             return deferred

@@ -35,6 +35,12 @@ class View(NamedTuple):
             return tensor.set_(memory.untyped_storage(), offset, self.shape, self.strides)
 
 
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """`detach`, without the time that it takes to show that to every mode."""
+    with private.no_dispatch():
+        return tensor.detach()
+
+
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """All of a tensor's storage, as flat bytes."""
     with private.no_dispatch():

@@ -94,7 +94,9 @@ class Deferrer:
 
     def tiling(self, formula: Formula, rows: int) -> Tiling:
         at_once = _rows_at_once(self._space.capacity, formula.widest, formula.stages)
-        return Tiling(formula.node, list(formula.given), rows, at_once, self._stash.gathered, self._computing)
+        return Tiling(
+            formula.node, list(formula.given), rows, at_once, self._device, self._stash.gathered, self._computing
+        )
 
     def has_room_for(self, formula: Formula) -> bool:
         if any(origin.was_tiled for origin in formula.origins):

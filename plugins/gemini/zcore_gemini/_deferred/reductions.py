@@ -16,13 +16,20 @@ from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.formula import Formula, call
 from zcore_gemini._deferred.matrix import given
 from zcore_gemini._deferred.tensor import Deferred
-from zcore_gemini._deferred.tiles import Tiled
+from zcore_gemini._deferred.tiles import Tiled, TiledSum, exact_sum
 
 
 def _in_tiles(
-    function: Callable[..., Any], wide: Any, rows: Sequence[Any] = (), whole: Sequence[torch.Tensor | None] = ()
+    function: Callable[..., Any],
+    wide: Any,
+    rows: Sequence[Any] = (),
+    whole: Sequence[torch.Tensor | None] = (),
+    summed: bool = False,
 ) -> list[torch.Tensor] | None:
-    """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`."""
+    """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`.
+
+    With `summed`, the result is the sum over all rows, in at least fp32.
+    """
     if not isinstance(wide, Deferred) or not wide.dim() or private.backward_number() >= 0:
         return None
     leading, whole = wide.shape[:-1], [each for each in whole if each is not None]
@@ -37,12 +44,16 @@ def _in_tiles(
         return None
     room.tiled(formula)
     tensors = [each.tensor for each in formula.given.values()]
-    results = Tiled.apply(room.tiling(formula, math.prod(leading)), *tensors)
-    if not any(each.requires_grad for each in (wide, *rows, *whole)):
-        results = [each.detach() for each in results]
+    tiling = room.tiling(formula, math.prod(leading))
+    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in (wide, *rows, *whole))
     for origin in formula.origins:
-        origin.was_bypassed |= wide.requires_grad and any(each.requires_grad for each in results)
-    return [each.view((*leading, *each.shape[1:])) for each in results]
+        origin.was_bypassed |= needs_gradient
+    # In fp16, gradients vanish unless the loss's scale is known first.
+    if summed and needs_gradient and all(each.dtype != torch.float16 for each in tensors):
+        return [TiledSum.apply(tiling, *tensors)]
+    with torch.set_grad_enabled(needs_gradient):
+        results = Tiled.apply(tiling, *tensors)
+    return [exact_sum(each) if summed else each.view((*leading, *each.shape[1:])) for each in results]
 
 
 def _may_bypass(formula: Formula, operands: Sequence[torch.Tensor]) -> bool:
@@ -150,26 +161,24 @@ def _classification_loss(
 ) -> Any:
     if size_average is not None or reduce is not None or reduction not in ("none", "sum", "mean") or input.dim() < 2:
         return None
-    has_probabilities = target.shape == input.shape
+    has_probabilities, dtypes = target.shape == input.shape, list[torch.dtype]()
 
     def by_row(tile: torch.Tensor, targets: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
         targets = targets if has_probabilities else targets[:, 0]
-        return loss(tile, targets, *weights, ignore_index=ignore_index, reduction="none", **options)
+        losses = loss(tile, targets, *weights, ignore_index=ignore_index, reduction="none", **options)
+        dtypes[:] = [losses.dtype]
+        return losses
 
     targets = target.movedim(1, -1) if has_probabilities else target[..., None]
-    if (results := _in_tiles(by_row, _with_last(input, 1), [targets], [weight])) is None:
+    if (results := _in_tiles(by_row, _with_last(input, 1), [targets], [weight], reduction != "none")) is None:
         return None
-    losses = results[0]
-    if reduction == "none":
-        return losses
-    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-    if reduction == "sum":
-        return total.to(losses.dtype)
-    if has_probabilities:
-        return (total / losses.numel()).to(losses.dtype)
-    counted = target != ignore_index
-    shares = counted if weight is None else weight[target.long() * counted] * counted
-    return (total / shares.sum(dtype=total.dtype)).to(losses.dtype)
+    total = results[0]
+    if reduction == "mean" and has_probabilities:
+        total = total / targets.shape[:-1].numel()
+    elif reduction == "mean":
+        counted = target != ignore_index
+        total = total / exact_sum(counted if weight is None else weight[target.long() * counted] * counted)
+    return total.to(dtypes[0])
 
 
 def _kl_div(input: Any, target: Any, reduction: str = "mean", log_target: bool = False, **legacy: Any) -> Any:

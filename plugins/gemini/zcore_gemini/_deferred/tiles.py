@@ -21,6 +21,7 @@ class Tiling:
     leaves: Sequence[Leaf]
     rows: int
     rows_at_once: int
+    device: torch.device
     gathered: _Gather
     """Gives any tensor as a plain one. A weight is gathered once for all tiles."""
     computing: Callable[[], AbstractContextManager[None]]
@@ -61,19 +62,64 @@ class Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        tiling, tensors = ctx.tiling, ctx.saved_tensors
-        wanted = {leaf for leaf, needed in zip(tiling.leaves, ctx.needs_input_grad[1:], strict=True) if needed}
-        # A second derivative has to lead back to the tensors themselves.
-        values = tiling.values(tensors, (lambda tensor: tensor) if torch.is_grad_enabled() else tiling.gathered)
-        totals: dict[Leaf, torch.Tensor] = {}
-        for tile in tiling.tiles():
-            _add_gradients(tiling.node, tile, values, wanted, incoming, totals)
-        pairs = zip(tiling.leaves, tensors, strict=True)
-        return None, *(totals.pop(leaf).to(t.dtype).view(t.shape) if leaf in totals else None for leaf, t in pairs)
+        tensors = ctx.saved_tensors
+        return None, *_like(tensors, _gradients(ctx, tensors, incoming))
+
+
+class TiledSum(torch.autograd.Function):
+    """The sum over all rows, as a loss is. Its gradients are known but for one factor, so they are found at once.
+
+    That saves computing each tile twice. A second backward, and a second derivative, do as `Tiled` does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tiling: Tiling, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.tiling = tiling
+        ctx.save_for_backward(*tensors)
+        ones, results = torch.ones((), device=tiling.device).expand(tiling.rows), list[torch.Tensor]()
+        # A tile's graph is gone again at once, so nobody's hooks need to move what it saves.
+        with tiling.computing(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
+            ctx.gradients = _gradients(ctx, tensors, [ones], results.append)
+        return exact_sum(torch.cat(results))
+
+    @staticmethod
+    def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tensors, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None
+        if gradients is None or torch.is_grad_enabled():
+            return None, *_like(tensors, _gradients(ctx, tensors, [factor.expand(ctx.tiling.rows)]))
+        return None, *_like(
+            tensors, [None if each is None else each.mul_(factor.to(each.device)) for each in gradients]
+        )
+
+
+def exact_sum(values: torch.Tensor) -> torch.Tensor:
+    return values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
 
 
 def is_tiled(node: Any) -> bool:
     return isinstance(getattr(node, "tiling", None), Tiling)
+
+
+def _like(tensors: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    pairs = zip(tensors, gradients, strict=True)
+    return [None if gradient is None else gradient.to(like.dtype).view(like.shape) for like, gradient in pairs]
+
+
+def _gradients(
+    ctx: Any,
+    tensors: Sequence[torch.Tensor],
+    incoming: Sequence[torch.Tensor | None],
+    seen: Callable[[torch.Tensor], None] = lambda _: None,
+) -> list[torch.Tensor | None]:
+    """Those of the leaves. `seen` is given the first result of each tile."""
+    tiling = ctx.tiling
+    wanted = {leaf for leaf, needed in zip(tiling.leaves, ctx.needs_input_grad[1:], strict=True) if needed}
+    # A second derivative has to lead back to the tensors themselves.
+    values = tiling.values(tensors, (lambda tensor: tensor) if torch.is_grad_enabled() else tiling.gathered)
+    totals: dict[Leaf, torch.Tensor] = {}
+    for tile in tiling.tiles():
+        seen(_add_gradients(tiling.node, tile, values, wanted, incoming, totals))
+    return [totals.get(leaf) for leaf in tiling.leaves]
 
 
 def _add_gradients(
@@ -83,7 +129,8 @@ def _add_gradients(
     wanted: set[Leaf],
     incoming: Sequence[torch.Tensor | None],
     totals: dict[Leaf, torch.Tensor],
-) -> None:
+) -> torch.Tensor:
+    """Returns the tile's first result."""
     pieces: list[tuple[Leaf, Rows, torch.Tensor]] = []
     keeps_graph = torch.is_grad_enabled()
 
@@ -95,10 +142,10 @@ def _add_gradients(
         return piece
 
     with torch.enable_grad():
-        outputs = zip(_as_list(Evaluation(read).of(node, tile)), incoming, strict=True)
-        pairs = [(output, each[tile]) for output, each in outputs if each is not None and output.requires_grad]
+        outputs = _as_list(Evaluation(read).of(node, tile))
+    pairs = [(o, each[tile]) for o, each in zip(outputs, incoming, strict=True) if each is not None and o.requires_grad]
     if not pairs:
-        return
+        return outputs[0].detach()
     differentiate = functools.partial(torch.autograd.grad, create_graph=keeps_graph, allow_unused=True)
     gradients = differentiate([pair[0] for pair in pairs], [each[2] for each in pieces], [pair[1] for pair in pairs])
     for (leaf, rows, _), gradient in zip(pieces, gradients, strict=True):
@@ -112,6 +159,7 @@ def _add_gradients(
             totals[leaf].index_add_(0, rows, gradient)
         else:
             _rows_of(totals[leaf], leaf, rows).add_(gradient)
+    return outputs[0].detach()
 
 
 def _rows_of(tensor: torch.Tensor, leaf: Leaf, rows: Rows) -> torch.Tensor:
