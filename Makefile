@@ -59,6 +59,7 @@ bench: .venv/peers
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/report_cost.py
+	$(BIN)/python benchmarks/activations.py --parts speed --plot docs/activations.png
 
 # DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
 bench-disk: .venv/peers

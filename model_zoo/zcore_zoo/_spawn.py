@@ -20,7 +20,6 @@ import torch
 import torch.distributed as dist
 
 import zcore
-from zcore_zoo._kit import KINDS
 
 _inherited: list[object] = []
 
@@ -66,7 +65,16 @@ def spawn(
 def _import_for_all_ranks() -> None:
     """Forked ranks inherit the engine and the strategies. Importing them would take longer than most tests do."""
     zcore.launch  # noqa: B018
-    for kind in (*KINDS, "transforms", "observers", "checkpoints"):
+    for kind in (
+        "sharding",
+        "placement",
+        "activations",
+        "offload",
+        "topology",
+        "transforms",
+        "observers",
+        "checkpoints",
+    ):
         for name in (factories := zcore.installed(kind)):
             with contextlib.suppress(zcore.ZcoreError):  # a launch that names it will say what is wrong
                 factories[name]

@@ -166,7 +166,7 @@ class Watcher(abc.ABC):
 class PlacementStrategy(abc.ABC):
     """Decides where things live. It knows nothing of collectives."""
 
-    activations: str = "keep"
+    default_activations: str = "keep"
     """The default of the setting `activations` under this placement."""
 
     @abc.abstractmethod

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+from pathlib import Path
 
 import attrs
 import pytest
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import zcore
-from support import Evicting, prepared, sgd, spawn_on_sim, spawn_on_strict_sim
+from support import Evicting, guide, prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 from zcore_gemini._activations.strategy import AutoActivations
 from zcore_zoo import compare as zoo_compare
 from zcore_zoo import conformance, model_zoo, simdevice, spawn
@@ -130,6 +131,27 @@ class ChangesABuffer(nn.Module):
         return x.sin()
 
 
+class ChangesAWeight(nn.Module):
+    """As a codebook does, behind autograd's back."""
+
+    def __init__(self, assigns):
+        super().__init__()
+        self.shift, self.assigns = nn.Parameter(torch.zeros(4 * WIDTH)), assigns
+
+    def forward(self, x):
+        x = x + self.shift
+        if self.assigns:
+            self.shift.data = self.shift.data + 1
+        else:
+            self.shift.data.add_(1)
+        return x.sin()
+
+
+class ReadsItsStatistics(nn.BatchNorm1d):
+    def forward(self, x):
+        return (x + 100 * self.running_mean).sin() + super().forward(x)
+
+
 class RoundsBehindAutogradsBack(nn.Module):
     def forward(self, x):
         x = x.sigmoid()
@@ -151,6 +173,9 @@ MIDDLES = {
     "batch norm": lambda: nn.BatchNorm1d(4 * WIDTH),
     "writes in place": InPlace,
     "a buffer that changes": ChangesABuffer,
+    "a weight that is written": lambda: ChangesAWeight(assigns=False),
+    "a weight that is assigned": lambda: ChangesAWeight(assigns=True),
+    "statistics that are read first": lambda: ReadsItsStatistics(4 * WIDTH),
     "a write through data": RoundsBehindAutogradsBack,
     "a generator": WithItsOwnGenerator,
 }
@@ -178,6 +203,18 @@ def test_recomputing_keeps_to_autocast():
         assert done.keys() == {"recomputed"}
 
     spawn(rank, 1)
+
+
+def test_what_a_collective_has_written_to_is_not_recomputed_without_it():
+    class Summed(nn.Module):
+        def forward(self, x):
+            torch.distributed.all_reduce(x.data)
+            return x.sin()
+
+    def rank():
+        assert compare(lambda: net(lambda: Block(Summed)), device_memory=UNTOUCHED)["recomputed"]
+
+    spawn(rank, 2)
 
 
 class Native(torch.autograd.Function):
@@ -466,3 +503,59 @@ def test_the_zoo_trains_as_plain_pytorch_with_everything_recomputed_moved_or_til
 
     model_zoo[entry].preload()
     spawn_on_sim(rank, 2)
+
+
+def test_the_guides_strategy_moves_what_is_saved():
+    def rank():
+        compare(device="sim", placement="device", activations=guide()["MoveEverything"]())
+
+    spawn_on_sim(rank, 1)
+
+
+@pytest.mark.slow
+def test_lora_under_a_budget_gives_the_plain_result():
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+
+    def trained(**settings):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 112, "num_hidden_layers": 6, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2000, use_cache=False, **sizes))
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", lora_dropout=0.1))
+        optimizer = sgd(model)
+        engine = zcore.launch(**settings) if settings else None
+        if engine is not None:
+            engine.prepare(model, optimizer)
+        for _ in range(2):
+            tokens = torch.randint(2000, (8, 64))
+            model(input_ids=tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict(), engine and ways(engine).keys()
+
+    def rank():
+        expected, _ = trained()
+        actual, done = trained(placement="auto", device_memory="6MB")
+        assert_close(actual, expected)
+        assert done == {"recomputed", "tiled"}
+
+    spawn(rank, 1)
+
+
+@pytest.mark.slow
+def test_a_process_stays_inside_host_memory_and_is_refused_before_it_would_not():
+    def peak():
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    def rank():
+        with zcore.launch(placement="auto") as engine:  # what a first step imports is no part of the test
+            train(*engine.prepare(model := net(), sgd(model)))
+        Path("/proc/self/clear_refs").write_text("5")
+        rows, budget = 64 * ROWS, peak() + 64 * UNTOUCHED // 2
+        engine, model, optimizer = prepared(net(), placement="auto", host_memory=budget)
+        train(model, optimizer, rows=lambda step, rank: rows)
+        assert ways(engine)["recomputed"]
+        with pytest.raises(zcore.ZcoreError, match=r"host_memory=.* is too small"):
+            torch.ones(64 * UNTOUCHED, dtype=torch.uint8)
+        assert peak() <= budget
+
+    spawn(rank, 1)

@@ -70,6 +70,13 @@ def test_trace_takes_a_function_a_batch_and_a_precision(command):
     assert report["non_model_data"][0] == 2 * (6 + 20 + 20)
 
 
+def test_trace_shows_what_a_budget_does_to_each_block():
+    line = "trace models.py:build --batch 512 --device cpu --device-memory 26MB --json"
+    assert spawn(lambda: main(line.split()), 1) == [0]
+    blocks = json.loads(Path("trace.json").read_text())["activations"]
+    assert blocks.keys() <= set(map(str, range(12))) and blocks["0"]["recomputed"] % (512 * 256 * 4) == 0
+
+
 def test_plot_says_how_to_get_matplotlib(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "zcore-gemini[plot]" in command("trace simple_net --plot", status=2)
@@ -128,13 +135,20 @@ def test_the_settings_of_the_best_plan_train_within_the_budget(command):
 
 
 def test_when_nothing_fits_each_remedy_does(command):
-    line = "plan models.py:build --ranks 2 --batch 512 --device-memory 15MB --json"
+    line = "plan models.py:build --ranks 2 --batch 4096 --device-memory 15MB --json"
     report = command(line, status=1)
     assert "--device-memory 15MB is too small" in report["shortfall"] and "activations" in report["shortfall"]
     assert report["best"] is None and not Path("zcore.toml").exists()
-    assert [remedy.split()[0] for remedy in report["would_fit"]] == ["--device-memory", "--checkpointing"]
+    assert [remedy.split()[0] for remedy in report["would_fit"]] == ["--device-memory", "--batch"]
     for remedy in report["would_fit"]:
         assert command(f"{line} {remedy}")["best"]["fits"]
+
+
+def test_a_plan_says_what_is_done_to_the_activations(command):
+    report = command("plan models.py:build --ranks 2 --batch 512 --device-memory 15MB --json")
+    assert report["settings"]["placement"] == "auto" and report["best"]["peak"]["device"] == 15_000_000
+    saved = 12 * 3 * 512 * 256 * 4
+    assert saved - 15_000_000 < report["best"]["activations"]["evicted"] < saved
 
 
 def test_more_ranks_are_a_remedy_for_too_much_state(command):

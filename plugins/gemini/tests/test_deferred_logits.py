@@ -183,6 +183,17 @@ def test_any_other_use_gets_the_real_tensor():
     spawn(rank, 1)
 
 
+@pytest.mark.slow
+def test_a_compiled_loss_gives_the_plain_result():
+    def rank():
+        loss = torch.compile(cross_entropy, backend="aot_eager")
+        expected = cross_entropy(Model()(batch()), batch()).item()
+        _, model, _ = prepared(Model(), placement="auto", device_memory=FITS_ONCE_OR_TWICE)
+        assert loss(model(batch()), batch()).item() == pytest.approx(expected)
+
+    spawn(rank, 1)
+
+
 def test_a_use_that_needs_them_whole_is_refused_with_its_line():
     def rank():
         _, model, _ = prepared(Model(), placement="auto", device_memory=TIGHT)

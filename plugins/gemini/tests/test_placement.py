@@ -283,7 +283,8 @@ def test_a_budget_below_one_unit_is_refused_at_prepare_and_the_model_is_left_who
 @pytest.mark.parametrize(("device", "placement"), [("sim", "auto"), ("sim", "host"), ("cpu", "auto")])
 def test_activations_beyond_the_budget_are_refused_and_a_smaller_batch_then_trains(device, placement):
     def rank():
-        reference, (_, model, optimizer) = stack(LAYERS, WIDTH), job(sgd, placement=placement, device_memory=4 * MODEL)
+        reference = stack(LAYERS, WIDTH)
+        _, model, optimizer = job(sgd, placement=placement, activations="keep", device_memory=4 * MODEL)
         with pytest.raises(zcore.ZcoreError, match=r"device_memory=1.065MB is too small: \d+ needs at least .*activ"):
             step(model, optimizer, rows=500)
         for each in (reference, sgd(reference)), (model, optimizer):

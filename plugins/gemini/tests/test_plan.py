@@ -37,12 +37,13 @@ def test_the_peak_and_traffic_are_within_a_tenth_of_the_engines(request):
     benchmark = runpy.run_path(str(ROOT / "benchmarks" / "planner.py"))
     row = benchmark["Row"]
     few = [row("GPT-2", "fp32", False, 1), row("BERT", "bf16", True, 2), row("Llama", "fp32", True, 3, "host")]
-    few += [row("Llama", "bf16-mixed", True, 2, "host")]
+    few += [row("Llama", "bf16-mixed", True, 2, "host"), row("Llama", "fp32", False, 3, "auto", 6_000_000)]
     for each in benchmark["rows"]() if request.config.getoption("--zcore-all") else few:
         (peak, moved), (real_peak, real_moved) = benchmark["planned"](each), benchmark["measured"](each)
         assert peak == pytest.approx(real_peak, rel=0.1), each
         # "auto" places whole units, so one that only just fits changes the traffic by more than the peak.
-        assert each.placement == "auto" or moved == pytest.approx(real_moved, rel=0.1), each
+        # A router's counts, which the host reads, are a few kilobytes that no plan has.
+        assert each.placement == "auto" or moved == pytest.approx(real_moved, rel=0.1, abs=10_000), each
 
 
 def test_a_layer_that_is_kept_in_fp32_is_planned_so():
@@ -150,10 +151,35 @@ def test_native_code_is_refused_before_it_reads_a_null_address():
 def test_every_zoo_model_can_be_planned(request):
     names = model_zoo.get_sub_registry("model" if request.config.getoption("--zcore-all") else "small")
     for name, entry in names.items():
-        if "moe" in entry.tags:  # its shapes depend on its weights' values
-            continue
         recording, model = record(find(name), JOB), entry.model_fn()
         entry.loss_fn(model(**entry.data_fn())).backward()
         trained = {name for name, parameter in model.named_parameters() if parameter.grad is not None}
         assert {event.parameter for event in recording.backward if event.kind == "gradient"} == trained
         assert best(options(recording, JOB))
+
+
+@pytest.mark.slow
+def test_the_longest_sequence_is_within_a_tenth_of_what_the_engine_trains_on(request):
+    pytest.importorskip("transformers")
+    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "planner.py"))
+    for row in benchmark["LONGEST"] if request.config.getoption("--zcore-all") else benchmark["LONGEST"][2:3]:
+        longest = benchmark["planned_longest"](row)
+        assert benchmark["trains"](row, round(longest / 1.1)), row
+        assert not benchmark["trains"](row, round(longest / 0.9)), row
+
+
+@pytest.mark.needs("zcore-moe-ep")
+def test_divided_experts_are_gathered_and_reduced_only_among_their_holders():
+    from zcore_moe_ep import MoE
+
+    experts, hidden, rows = 8, 64, 32
+
+    def layer():
+        return Workload(MoE(WIDTH, hidden, experts, top_k=2), torch.ones(rows, WIDTH, requires_grad=True), torch.sum)
+
+    weights, router = 3 * experts * WIDTH * hidden * 4, experts * WIDTH * 4
+    whole, divided = (plan(layer, expert_size=size)[1, "device"] for size in (None, 4))
+    assert whole.holds["device"]["weights"] == weights + router
+    assert divided.holds["device"]["weights"] == weights // 4 + router
+    tokens_sent = 4 * (2 * rows * 3 // 4) * WIDTH * 4  # there and back, in both passes
+    assert divided.between_ranks == tokens_sent + 2 * router * 3 // 4

@@ -107,7 +107,7 @@ class HostPlacement(StaticPlacement):
 class AutoPlacement(_Policy):
     """What fits beside the activations stays on the device. With `guard`, it makes way when they grow."""
 
-    activations = "auto"
+    default_activations = "auto"
     _evicts = True
 
     def __init__(self, guard: bool = True) -> None:

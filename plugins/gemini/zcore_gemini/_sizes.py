@@ -32,6 +32,8 @@ def size_of_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     """It is 0 where that depends on the values, or torch cannot say."""
     if not _allocates(op) or (kwargs.get("device") or torch.device("cpu")).type != "cpu":
         return 0
+    if _ignores_floats(op):  # a learning rate would make each step's calls new ones
+        args = [1.0 if type(each) is float else each for each in args]
     try:
         return _on_the_meta_device(op, _shapes(args), tuple((key, _shapes(value)) for key, value in kwargs.items()))
     except (RuntimeError, TypeError):  # a nested tensor has no shape, and an argument may have no hash
@@ -44,6 +46,11 @@ def _allocates(op: Any) -> bool:
     if not name or name in private.UNDECLARED_VIEWS:
         return False
     return any("Tensor" in str(each.type) and each.alias_info is None for each in private.schema_of(op).returns)
+
+
+@functools.cache
+def _ignores_floats(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags
 
 
 def _shapes(value: Any) -> Hashable:

@@ -1,5 +1,6 @@
 """Every private name of torch that this package uses."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ NEEDS_VALUES: tuple[Any, ...] = (DataDependentOutputException, DynamicOutputShap
 LAZY_VIEWS = {torch.ops.aten._conj.default, torch.ops.aten._neg_view.default}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 no_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 no_autocast: Any = torch._C._DisableAutocast
@@ -80,11 +82,26 @@ def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     return tensors_in([given.get(a.name) for a in formal if a.alias_info is not None and a.alias_info.is_write])
 
 
+def may_write_to(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """`written_by`, and what collectives and batch norms write although their schemas do not say so."""
+    if getattr(op, "namespace", "") == "c10d":
+        return tensors_in(args)
+    if name_of(op) in BATCH_NORMS:
+        return tensors_in(args[3:5]) if args[5] else []
+    return written_by(op, args, kwargs)
+
+
+def is_in_a_custom_function() -> bool:
+    """Its forward runs with forward-mode AD off, as otherwise only inference mode does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def schema_of(op: Any) -> Any:
     """None for a higher-order operator."""
     return getattr(op, "_schema", None)
 
 
+@functools.cache
 def name_of(op: Any) -> str:
     """An ATen operator's name without its overload. It is empty for any other operator."""
     schema = schema_of(op)

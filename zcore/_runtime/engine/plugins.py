@@ -91,7 +91,7 @@ def compose(settings: Settings, registry: Registry) -> Plugins:
     for kind in [kind for kind in _BASES if kind not in _ALWAYS]:
         chosen = getattr(settings, kind)
         if kind == "activations" and chosen is None:
-            chosen = Named(singles["placement"].activations, {})
+            chosen = Named(singles["placement"].default_activations, {})
         singles[kind] = _create(kind, chosen, registry)
     observers = _stack("observers", settings, registry)
     return Plugins(**singles, transforms=compose_transforms(settings, registry), observers=observers)

@@ -12,7 +12,7 @@ import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.replay import Replay
-from zcore_gemini._activations.values import Held, Result, View, alias, memory_of
+from zcore_gemini._activations.values import Held, Result, View, WeightOperand, alias, if_alive, memory_of
 from zcore_gemini._watcher import MemoryWatcher, Offer
 
 _SMALLEST = 1 << 10  # bytes of a storage that is worth evicting
@@ -61,6 +61,7 @@ class Keeper:
         self._smallest = max(_SMALLEST, watcher.gauge.capacity // _NEGLIGIBLE)
         self._numbers = itertools.count()
         self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Held]]()
+        self._weights = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[WeightOperand]]()
         self._all = weakref.WeakSet[Held]()
         self._returned = weakref.WeakSet[Held]()
         self._cheapest = _Queue(lambda held: self._is_untouched(held) and held.cost is not None)
@@ -100,10 +101,15 @@ class Keeper:
     def as_input(self, tensor: torch.Tensor) -> Result:
         """Keep a tensor for as long as anything may be recomputed from it."""
         held = self._hold(tensor)
-        if (result := held.as_input and held.as_input()) is None:
+        if (result := if_alive(held.as_input)) is None:
             result = Result(held.size, kept=held)
             held.as_input, held.cost = weakref.ref(result), None  # or recomputing would reach back through every block
         return result
+
+    def as_weight(self, weight: torch.Tensor) -> WeightOperand:
+        operand = WeightOperand(weight.detach(), private.version_of(weight))
+        self._weights.setdefault(weight.untyped_storage(), weakref.WeakSet()).add(operand)
+        return operand
 
     def may_recompute(self, held: Held, seconds: float) -> None:
         if held.as_input is None and held.size >= self._smallest:
@@ -112,12 +118,15 @@ class Keeper:
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Autograd goes on seeing the storage, as it would with no hooks. Recipes need the values that it had."""
-        reference = self._by_storage.get(tensor.untyped_storage())
-        if (held := reference and reference()) is None or held.memory is None:
+        if self._stash.is_weight(tensor):
+            for operand in self._weights.pop(tensor.untyped_storage(), ()):
+                operand.weight, operand.version = self._stash.gathered(operand.weight).clone(), 0
+        held = if_alive(self._by_storage.get(tensor.untyped_storage())) if self.is_plain(tensor) else None
+        if held is None or held.memory is None:
             return
         if held.result is not None:
             held.result.saved = held.result = held.cost = None
-        if (result := held.as_input and held.as_input()) is not None:
+        if (result := if_alive(held.as_input)) is not None:
             result.kept, held.as_input = self._hold(held.memory.clone()), None
 
     @property
@@ -153,8 +162,7 @@ class Keeper:
 
     def _hold(self, tensor: torch.Tensor) -> Held:
         storage = tensor.untyped_storage()
-        reference = self._by_storage.get(storage)
-        held = reference and reference()
+        held = if_alive(self._by_storage.get(storage))
         if held is None or held.memory is None or held.size != storage.nbytes():
             held = Held(memory_of(tensor), storage.nbytes(), next(self._numbers), self.block, self._watcher.unit)
             self._by_storage[storage] = weakref.ref(held)

@@ -91,7 +91,7 @@ class AutoActivations(zcore.ActivationStrategy):
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         if not self._keeper.is_plain(tensor):
             return super().pack(tensor)
-        return self._keeper.pack(tensor, self._tape and self._tape.saving(tensor))
+        return self._keeper.pack(tensor, None if self._tape is None else self._tape.saving(tensor))
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if is_only_a_view(op):
@@ -99,16 +99,14 @@ class AutoActivations(zcore.ActivationStrategy):
         deferrer, tape = self._deferrer, self._tape
         if (deferred := deferrer.defer(op, args, kwargs, self._keeper.block, self._block is not None)) is not None:
             return deferred
-        written = private.written_by(op, args, kwargs)
-        for tensor in written:
+        is_recorded = tape is not None and tape.can_record(op, args, kwargs)
+        for tensor in private.may_write_to(op, args, kwargs):
             deferrer.before_write(tensor)
-        if tape is not None and tape.can_record(op, args, kwargs):
-            return tape.record(op, args, kwargs)
-        for tensor in filter(self._keeper.is_plain, written):
-            self._keeper.before_write(tensor)
-            if tape is not None:
-                tape.forget(tensor)
-        return op(*args, **kwargs)
+            if not (is_recorded and tensor is args[0]):  # the tape needs those values first
+                self._keeper.before_write(tensor)
+                if tape is not None:
+                    tape.forget(tensor)
+        return tape.record(op, args, kwargs) if tape is not None and is_recorded else op(*args, **kwargs)
 
     def before_step(self) -> None:
         self._look_for_shortages()

@@ -16,13 +16,17 @@ import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.keeper import Keeper
-from zcore_gemini._activations.values import Operand, Result, Step, View, WeightOperand
+from zcore_gemini._activations.values import Operand, Result, Step, View
 from zcore_gemini._deferred.tiles import is_tiled
 from zcore_gemini._retry import random_state
 
 _FILLS = {"bernoulli_", "uniform_", "normal_", "fill_", "zero_", "copy_"}
-_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # their schemas omit a write
-_STATEFUL = ("batch_norm", "rnn", "lstm", "rrelu")  # parts of the names of others that may
+_STATEFUL = (
+    "batch_norm",
+    "rnn",
+    "lstm",
+    "rrelu",
+)  # parts of the names of operators that may write to what they are given
 
 
 class _Kind(enum.Enum):
@@ -54,7 +58,8 @@ class Tape:
 
     def forget(self, tensor: torch.Tensor) -> None:
         """Something that is not on the tape has written to it."""
-        self._results.pop(tensor.untyped_storage(), None)
+        if self._keeper.is_plain(tensor):
+            self._results.pop(tensor.untyped_storage(), None)
 
     def can_record(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """A custom Function runs with gradients off, so nothing in it is recorded."""
@@ -121,7 +126,7 @@ class Tape:
         if not isinstance(argument, torch.Tensor):
             return argument
         if self._stash.is_weight(argument):
-            return WeightOperand(argument, private.version_of(argument))
+            return self._keeper.as_weight(argument)
         reads.append(self._results.get(argument.untyped_storage()) or self._keeper.as_input(argument))
         return Operand(reads[-1], View.of(argument))
 
@@ -129,7 +134,7 @@ class Tape:
 @functools.cache
 def _kind(op: Any) -> _Kind:
     name = private.name_of(op)
-    if name in _BATCH_NORMS:
+    if name in private.BATCH_NORMS:
         return _Kind.BATCH_NORM
     # Native code may be about to fill a new tensor, out of any mode's sight.
     is_factory = name.startswith("new_") or name.endswith("_like") or name.startswith("lift_fresh")

@@ -7,13 +7,15 @@ Each arrow is a strong reference, and none leads back. So whatever backward has 
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
+
+_T = TypeVar("_T")
 
 
 class View(NamedTuple):
@@ -33,6 +35,10 @@ class View(NamedTuple):
         with private.no_dispatch():
             tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
             return tensor.set_(memory.untyped_storage(), offset, self.shape, self.strides)
+
+
+def if_alive(reference: "weakref.ref[_T] | None") -> _T | None:
+    return None if reference is None else reference()
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,7 +88,7 @@ class Result:
     saved: "weakref.ref[Held] | None" = None
 
     def held(self) -> Held | None:
-        return self.kept or (self.saved and self.saved())
+        return self.kept or if_alive(self.saved)
 
 
 class Operand(NamedTuple):
@@ -92,7 +98,8 @@ class Operand(NamedTuple):
     view: View
 
 
-class WeightOperand(NamedTuple):
+@attrs.define(eq=False)
+class WeightOperand:
     """A weight among a step's arguments. The engine gathers it when it is used."""
 
     weight: torch.Tensor

@@ -70,6 +70,8 @@ class Deferrer:
             return None
         if private.backward_number() >= 0 or private.is_under_checkpoint() or self._is_computing:
             return None
+        if private.is_in_a_custom_function():  # its results are likely to go to native code
+            return None
         with private.no_subclass_functions():
             if op in _PRODUCTS:
                 return self._product(op, args, kwargs, block, in_a_block)
@@ -81,9 +83,11 @@ class Deferrer:
         """Whatever still needs the tensor's old values is made now, unless it has been found not to fit."""
         for matrix in list(self._matrices):
             formula = matrix.formula
-            if formula is None or any(origin.was_tiled for origin in formula.origins):
+            if formula is None or not any(private.is_alias(tensor, each.tensor) for each in formula.given.values()):
                 continue
-            if any(private.is_alias(tensor, each.tensor) for each in formula.given.values()):
+            if any(origin.was_tiled for origin in formula.origins):
+                matrix.formula = None
+            else:
                 matrix.make()
 
     def before_step(self) -> None:

@@ -59,9 +59,12 @@ class Evaluation:
             return self._read(node, rows)
         if isinstance(node, Call):
             return node.function(*(self.of(operand, rows) for operand in node.operands))
-        if isinstance(node.rows, int) and isinstance(rows, slice):
+        if not isinstance(node.rows, int):
+            self._indices.append(node.rows[rows])
+        elif isinstance(rows, slice):
             return self.of(node.source, slice(rows.start + node.rows, rows.stop + node.rows))
-        self._indices.append(rows + node.rows if isinstance(node.rows, int) else node.rows[rows])  # type: ignore[operator]
+        else:
+            self._indices.append(rows + node.rows)
         return self.of(node.source, self._indices[-1])
 
 

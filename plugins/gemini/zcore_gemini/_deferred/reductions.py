@@ -114,7 +114,7 @@ def _over_one_dimension(name: str, input: Any, dim: Any = None, keepdim: Any = F
 
 def _topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     results = _in_tiles(lambda tile: tile.topk(k, -1, largest, sorted), _with_last(input, dim))
-    return results and torch.return_types.topk([each.movedim(-1, dim) for each in results])
+    return results and torch.return_types.topk((results[0].movedim(-1, dim), results[1].movedim(-1, dim)))
 
 
 def _gather(input: Any, dim: int, index: torch.Tensor) -> Any:

@@ -52,7 +52,7 @@ class Deferred(torch.Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with private.no_subclass_functions():
             if op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS:
@@ -60,7 +60,7 @@ class Deferred(torch.Tensor):
             if torch.Tag.inplace_view in op.tags:
                 private.restride(args[0], op(args[0].layout_only(), *args[1:], **kwargs))
                 return args[0]
-            written = private.written_by(op, args, kwargs)
+            written = private.may_write_to(op, args, kwargs)
 
             def real(tensor: Deferred) -> torch.Tensor:
                 return tensor.made() if any(tensor is each for each in written) else tensor.read()

@@ -8,7 +8,7 @@ from zcore import format_size
 from zcore_gemini._plan.job import UNLIMITED, Job
 from zcore_gemini._plan.option import Option
 from zcore_gemini._plan.options import best, options
-from zcore_gemini._plan.recording import Recording, can_checkpoint, record
+from zcore_gemini._plan.recording import Recording, record
 from zcore_gemini._targets import Target
 
 _MOST_RANKS = 4096
@@ -47,26 +47,10 @@ def remedies(target: Target, recording: Recording, job: Job, found: Sequence[Opt
     if counts and fits(recording, attrs.evolve(job, ranks=counts[-1])):
         yield f"--ranks {next(count for count in counts if fits(recording, attrs.evolve(job, ranks=count)))}"
 
-    # A recording takes time, so first see whether the job would fit with no activations at all.
-    passes = {
-        name: [event._replace(peak=0, live=0) for event in getattr(recording, name)] for name in ("forward", "backward")
-    }
-    if fits(attrs.evolve(recording, forward=passes["forward"], backward=passes["backward"], record_evicting=None), job):
-        for flags, lighter in _lighter(recording, job):
-            if fits(record(target, lighter), lighter):
-                yield flags
-                break
-
-
-def _lighter(recording: Recording, job: Job) -> Iterator[tuple[str, Job]]:
-    """The same samples in a step, with fewer activations at a time."""
-    flags = ""
-    if not job.checkpointing and can_checkpoint(recording.model):
-        flags, job = "--checkpointing ", attrs.evolve(job, checkpointing=True)
-        yield flags.strip(), job
-    if (batch := job.batch or 1) > 1:
-        count = job.micro_batches * batch
-        yield f"{flags}--batch 1 --micro-batches {count}", attrs.evolve(job, batch=1, micro_batches=count)
+    if (batch := job.batch or 1) > 1:  # the same samples in a step, with fewer activations at a time
+        lighter = attrs.evolve(job, batch=1, micro_batches=job.micro_batches * batch)
+        if fits(record(target, lighter), lighter):
+            yield f"--batch 1 --micro-batches {lighter.micro_batches}"
 
 
 def _flag(tier: str) -> str:

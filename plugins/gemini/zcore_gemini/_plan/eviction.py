@@ -11,6 +11,7 @@ import torch
 
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.strategy import blocks_of
+from zcore_gemini._activations.values import if_alive
 from zcore_gemini._deferred.deferrer import Deferrer
 from zcore_gemini._deferred.formula import Formula
 from zcore_gemini._deferred.tiles import Tiling
@@ -143,8 +144,8 @@ class Eviction(private.TorchDispatchMode):
     def _pack(self, tensor: torch.Tensor) -> Any:
         if not isinstance(tensor, Shape) or self._is_weight(tensor):
             return tensor.detach()
-        meta, reference = tensor.meta, self._saved.get(tensor.meta.untyped_storage())
-        if (saved := reference and reference()) is None:
+        meta = tensor.meta
+        if (saved := if_alive(self._saved.get(meta.untyped_storage()))) is None:
             saved = _Saved(meta, self.away)
             self._saved[meta.untyped_storage()] = weakref.ref(saved)
             self._in_the_block.append(weakref.ref(saved))

@@ -179,7 +179,7 @@ class _Recorder(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(each is not Shape for each in types):
+        if not all(issubclass(each, Shape) for each in types):
             return NotImplemented  # a deferred tensor comes back here in tiles
         if not types and self._routing.concerns(private.operands(args, kwargs)):
             self._routing.follow(list(_flat([result := op(*args, **kwargs)])))
@@ -301,12 +301,12 @@ def _quietly() -> Iterator[None]:
         logger.disabled = before
 
 
-def can_checkpoint(model: torch.nn.Module) -> bool:
+def _can_checkpoint(model: torch.nn.Module) -> bool:
     return bool(getattr(model, "supports_gradient_checkpointing", False) or _blocks(model))
 
 
 def _checkpoint_blocks(model: Any, name: str) -> None:
-    if not can_checkpoint(model):
+    if not _can_checkpoint(model):
         raise zcore.ZcoreError(
             f"--checkpointing found no ModuleList or Sequential of blocks in {name}. Leave it out, and call "
             "torch.utils.checkpoint in the model itself."
