@@ -81,8 +81,8 @@ def on_the_cpu(options: argparse.Namespace) -> None:
     print(f"| Model | Budget | Peak RSS | Unconstrained | Losses differ by | Seconds a step |\n{'|---' * 6}|")
     with tempfile.TemporaryDirectory(dir=options.dir) as folder:
         for name, budget, offload in (("small", "1GB", "none"), ("SmolLM2", "2.5GB", {"name": "nvme", "dir": folder})):
-            ours = run(name, (1, 4096), "zcore", "cpu", 3, host_memory=budget, offload=offload)
-            plain = run(name, (1, 4096), "unchanged", "cpu", 3)
+            ours = run(name, (1, 4096), "zcore", "cpu", host_memory=budget, offload=offload)
+            plain = run(name, (1, 4096), "unchanged", "cpu")
             peaks = f"{format_size(ours.peak)} | {format_size(plain.peak)}"
             times = f"{ours.seconds[-1]:.1f} against {plain.seconds[-1]:.1f}"
             print(f"| {name} | {budget} | {peaks} | {difference(ours, plain)} | {times} |", flush=True)

@@ -84,6 +84,16 @@ def loss_and_gradients(model):
     return loss.detach(), {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
+def within(budget, kind):
+    """The result, and the bytes that were tiled. None if it is refused."""
+    model = build(kind)
+    with zcore.launch(placement="auto", device_memory=budget) as engine, contextlib.suppress(torch.OutOfMemoryError):
+        _, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters()))
+        result = loss_and_gradients(model)
+        optimizer.step()
+        return result, sum(ways.get("tiled", 0) for ways in engine.report()["activations"].values())
+
+
 def outcome(kind):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
@@ -94,16 +104,10 @@ def outcome(kind):
         return "does not run in plain PyTorch once it is shrunk"
     state = 5 * sum(each.nbytes for each in reference.parameters())
     largest = max(each.abs().max().item() for each in expected[1].values())
-    for budget in (state + 2 * LOGITS, state + 7 * LOGITS, None):
-        with zcore.launch(placement="auto", device_memory=budget) as engine:
-            model = build(kind)
-            _, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters()))
-            with contextlib.suppress(torch.OutOfMemoryError):
-                assert_close(loss_and_gradients(model), expected, rtol=1e-4, atol=1e-5 * largest)
-                optimizer.step()
-                tiled = sum(ways.get("tiled", 0) for ways in engine.report()["activations"].values())
-                return "tiled" if tiled > LOGITS / 2 else "whole"
-    raise AssertionError("It ran out of memory with no budget.")
+    budgets = state + 2 * LOGITS, state + 7 * LOGITS, None
+    actual, tiled = next(filter(None, (within(budget, kind) for budget in budgets)))
+    assert_close(actual, expected, rtol=1e-4, atol=1e-5 * largest)
+    return "tiled" if tiled > LOGITS / 2 else "whole"
 
 
 @pytest.mark.slow

@@ -175,11 +175,11 @@ def test_divided_experts_are_gathered_and_reduced_only_among_their_holders():
     experts, hidden, rows = 8, 64, 32
 
     def layer():
-        return Workload(MoE(WIDTH, hidden, experts, top_k=2), torch.ones(rows, WIDTH, requires_grad=True), torch.sum)
+        return Workload(MoE(WIDTH, hidden, experts, top_k=2), torch.ones(rows, WIDTH), torch.sum)
 
     weights, router = 3 * experts * WIDTH * hidden * 4, experts * WIDTH * 4
     whole, divided = (plan(layer, expert_size=size)[1, "device"] for size in (None, 4))
     assert whole.holds["device"]["weights"] == weights + router
     assert divided.holds["device"]["weights"] == weights // 4 + router
-    tokens_sent = 4 * (2 * rows * 3 // 4) * WIDTH * 4  # there and back, in both passes
+    tokens_sent = 3 * (2 * rows * 3 // 4) * WIDTH * 4  # there, back, and the results' gradient
     assert divided.between_ranks == tokens_sent + 2 * router * 3 // 4

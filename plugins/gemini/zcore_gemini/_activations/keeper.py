@@ -107,7 +107,7 @@ class Keeper:
         return result
 
     def as_weight(self, weight: torch.Tensor) -> WeightOperand:
-        operand = WeightOperand(weight.detach(), private.version_of(weight))
+        operand = WeightOperand(weight.detach(), weight, private.version_of(weight))
         self._weights.setdefault(weight.untyped_storage(), weakref.WeakSet()).add(operand)
         return operand
 
@@ -120,7 +120,7 @@ class Keeper:
         """Autograd goes on seeing the storage, as it would with no hooks. Recipes need the values that it had."""
         if self._stash.is_weight(tensor):
             for operand in self._weights.pop(tensor.untyped_storage(), ()):
-                operand.weight, operand.version = self._stash.gathered(operand.weight).clone(), 0
+                operand.values, operand.original = self._stash.gathered(operand.values).clone(), None
         held = if_alive(self._by_storage.get(tensor.untyped_storage())) if self.is_plain(tensor) else None
         if held is None or held.memory is None:
             return

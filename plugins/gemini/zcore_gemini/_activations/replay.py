@@ -99,10 +99,10 @@ def _rebuilt(argument: Any, memories: dict[Result, torch.Tensor]) -> Any:
     if isinstance(argument, Operand):
         return argument.view.over(memories[argument.result])
     if isinstance(argument, WeightOperand):
-        if private.version_of(argument.weight) != argument.version:
+        if argument.original is not None and private.version_of(argument.original) != argument.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a weight of shape {list(argument.weight.shape)}, from which an activation is recomputed."
+                f"a weight of shape {list(argument.values.shape)}, from which an activation is recomputed."
             )
-        return argument.weight
+        return argument.values
     return [_rebuilt(each, memories) for each in argument] if isinstance(argument, list) else argument

@@ -102,7 +102,9 @@ class Operand(NamedTuple):
 class WeightOperand:
     """A weight among a step's arguments. The engine gathers it when it is used."""
 
-    weight: torch.Tensor
+    values: torch.Tensor
+    """A view of it, which assigning to its `.data` leaves as it is. It becomes a copy if the model writes to it."""
+    original: torch.Tensor | None
     version: int
 
 
