@@ -62,8 +62,9 @@ class ActivationStrategy:
         """Run an operator, before its weights are gathered. This goes on after the pass, until the next or a step."""
         return op(*args, **kwargs)
 
-    def before_step(self) -> None:
-        """The gradients are complete, and weights are about to change."""
+    def before_step(self) -> bool:
+        """Weights are about to change. Returns whether `run` is to go on, as for another model's pending backward."""
+        return False
 
     def report(self) -> Mapping[str, Mapping[str, int]]:
         """For the last step: the bytes that were treated in each way, by module."""

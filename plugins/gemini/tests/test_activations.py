@@ -406,6 +406,33 @@ def test_a_saved_tensor_or_a_weight_that_was_changed_in_place_is_still_caught():
     spawn(rank, 1)
 
 
+def test_another_optimizers_step_does_not_hide_a_later_write_from_a_pending_backward():
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("shift", torch.zeros(4 * WIDTH))
+
+        def forward(self, x):
+            return (x + self.shift).sin()
+
+    def gradients(prepare):
+        model, other = net(lambda: Block(Shifted)), net(layers=1)
+        (model, _), (other, optimizer) = (prepare(each, sgd(each)) for each in (model, other))
+        loss = model(batch(0)).square().mean()
+        other(batch(1, 4)).sum().backward()
+        optimizer.step()
+        for block in model:
+            block.middle.shift.add_(1)
+        loss.backward()
+        return [each.grad.clone() for each in model.parameters()]
+
+    def rank():
+        expected = gradients(lambda *pair: pair)
+        assert_close(gradients(zcore.launch(placement="auto", device_memory=UNTOUCHED * 3 // 4).prepare), expected)
+
+    spawn(rank, 1)
+
+
 def test_a_graph_that_is_kept_can_be_gone_through_again_and_differentiated_again():
     def gradients(model):
         x = batch(0).requires_grad_()
@@ -475,7 +502,7 @@ class Ruthless(AutoActivations):
         self._keeper._smallest = 1
         self._keeper._beats_a_transfer = lambda held: True
         self._deferrer._is_too_large = lambda *_: self._is_exact and self.defers
-        self._deferrer.has_room_for = lambda formula: False
+        self._deferrer.make_if_it_fits = lambda formula: False
         self._deferrer.tiling = lambda *args, tiling=self._deferrer.tiling: attrs.evolve(tiling(*args), rows_at_once=3)
         return watcher
 

@@ -54,6 +54,17 @@ def scaled_in_place(logits, tokens):
     return cross_entropy(logits.add_(class_weights(tokens)), tokens)
 
 
+def centred(logits, tokens):
+    centre = class_weights(tokens)
+    loss = (logits - centre).logsumexp(-1).mean()
+    centre.zero_()
+    return loss
+
+
+def few(logits):
+    return logits[..., 5].std() + logits.abs().max() + max(logits[0, -1].tolist())
+
+
 def entropy(logits, tokens):
     return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
 
@@ -83,6 +94,10 @@ LOSSES = {
     "argmax": lambda x, t: cross_entropy(x, t) + x.argmax(-1).float().mean() + x.max(-1).values.mean(),
     "top k": lambda x, t: x.topk(3).values.mean() + x.mean(),
     "entropy": entropy,
+    "nothing but ignored targets": lambda x, t: cross_entropy(x, torch.full_like(t, -100)).nan_to_num(),
+    "squared error": lambda x, t: F.mse_loss(x, x.detach().tanh()),
+    "a centre that moves before backward": centred,
+    "a few values": lambda x, t: cross_entropy(x, t) * x[0, 0, 0].item() + few(x.detach()),
     "a distribution": lambda x, t: torch.distributions.Categorical(logits=x).entropy().mean(),
     "divergence": lambda x, t: F.kl_div(x.log_softmax(-1), (x.detach() * 2).softmax(-1), reduction="batchmean") / 99,
 }
@@ -276,6 +291,56 @@ def test_after_the_step_they_cost_nothing_and_reading_them_is_a_named_error():
                 each.argmax(-1)
 
     gc.collect()
+    spawn(rank, 1)
+
+
+def test_logits_that_fit_after_all_can_be_read_after_the_step():
+    def rank():
+        expected = Model()(batch()).detach()
+        engine, model, optimizer = prepared(Model(), placement="auto", device_memory=FITS_ONCE_OR_TWICE)
+        logits = model(batch())
+        cross_entropy(logits[:, :-1].contiguous(), batch()[:, 1:]).backward()
+        with torch.no_grad():
+            never_used = model(batch())
+        optimizer.step()
+        engine.close()
+        assert_close((logits.detach() + 0, never_used + 0), (expected, expected))
+
+    spawn(rank, 1)
+
+
+def test_a_pass_that_fits_only_because_its_logits_are_never_used_goes_on_fitting():
+    def rank():
+        expected = Model()(batch())[:, -1].sort(-1).values
+        _, model, _ = prepared(Model(), placement="auto", device_memory=TIGHT)
+        for _ in range(4):
+            with torch.no_grad():
+                assert_close(model(batch())[:, -1].sort(-1).values, expected)
+
+    spawn(rank, 1)
+
+
+def test_a_teacher_that_changes_behind_autograds_back_is_never_read_with_its_new_weights():
+    def rank():
+        teacher, (_, model, optimizer) = Model(), prepared(Model(), placement="auto", device_memory=TIGHT)
+        with torch.no_grad():
+            model(batch())
+            later = teacher(batch())
+        optimizer.step()
+        teacher.head.weight.data.mul_(0.5)
+        with pytest.raises(zcore.ZcoreError, match="never made whole"):
+            later.logsumexp(-1)
+        logits = model(batch())
+        with torch.no_grad():
+            targets, later = teacher(batch()), teacher(batch())
+        loss = (logits.log_softmax(-1) * targets.softmax(-1)).sum(-1).mean()
+        teacher.head.bias.data = teacher.head.bias.data + 1
+        with pytest.raises(zcore.ZcoreError, match="never made whole"):
+            later.logsumexp(-1)
+        teacher.head.weight.data.mul_(0.5)
+        with pytest.raises(zcore.ZcoreError, match="written to between the loss and its backward"):
+            loss.backward()
+
     spawn(rank, 1)
 
 

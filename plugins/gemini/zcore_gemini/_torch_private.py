@@ -113,10 +113,6 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
-
-
 def memory_is_shared(tensor: torch.Tensor) -> bool:
     """Whether any other tensor is a view of the same storage."""
     storage = tensor.untyped_storage()

@@ -60,8 +60,8 @@ class Activations:
 
     def before_step(self) -> None:
         if not (self._is_idle or in_backward()):
-            self._strategy.before_step()
-            self._mode.turn(False)
+            if not self._strategy.before_step():
+                self._mode.turn(False)
             self._stash.before_step()
 
     def close(self) -> None:

@@ -53,6 +53,10 @@ class Calm:
         self._fitted += [each for each in self._open if each not in still_open]
         self._open = deque(still_open, _REMEMBERED)
 
+    def doubt(self) -> None:
+        """A tensor was deferred, so nothing shows that these passes would have fitted with it made."""
+        self._open.clear()
+
     def forget(self) -> None:
         """Room was short."""
         self._fitted.clear()

@@ -59,8 +59,7 @@ class AutoActivations(zcore.ActivationStrategy):
         demand = Demand.of(module, inputs, gauge.used())
         if torch.is_grad_enabled():
             self._lengths.note(demand.elements)
-        # An earlier pass that awaits its backward needs every write to be seen.
-        follows = bool(self._keeper) or not self._calm.is_known_to_fit(demand, gauge.capacity // _SLACK)
+        follows = self._is_pending() or not self._calm.is_known_to_fit(demand, gauge.capacity // _SLACK)
         if follows:
             self._calm.watch(demand)
             self._keeper.begin_pass()
@@ -97,7 +96,9 @@ class AutoActivations(zcore.ActivationStrategy):
         if is_only_a_view(op):
             return op(*args, **kwargs)
         deferrer, tape = self._deferrer, self._tape
-        if (deferred := deferrer.defer(op, args, kwargs, self._keeper.block, self._block is not None)) is not None:
+        block, in_a_block = self._keeper.block, self._block is not None
+        if not self._memory.busy and (deferred := deferrer.defer(op, args, kwargs, block, in_a_block)) is not None:
+            self._calm.doubt()
             return deferred
         is_recorded = tape is not None and tape.can_record(op, args, kwargs)
         for tensor in private.may_write_to(op, args, kwargs):
@@ -108,18 +109,23 @@ class AutoActivations(zcore.ActivationStrategy):
                     tape.forget(tensor)
         return tape.record(op, args, kwargs) if tape is not None and is_recorded else op(*args, **kwargs)
 
-    def before_step(self) -> None:
+    def before_step(self) -> bool:
         self._look_for_shortages()
         self._calm.settle()
         self._deferrer.before_step()
         self._was_short, self._is_short = self._is_short, False
         self._last_counts, self._counts = self._counts, defaultdict(Counter)
-        self._watcher.is_needed = False
         if self._lengths.have_fallen():
             self._watcher.measure_the_next_step()
+        self._watcher.is_needed = self._is_pending()
+        return self._watcher.is_needed
 
     def report(self) -> Mapping[str, Mapping[str, int]]:
         return self._last_counts
+
+    def _is_pending(self) -> bool:
+        """Whether anything is yet to be computed from an earlier pass, so that every write has to be seen."""
+        return bool(self._keeper) or self._deferrer.is_pending()
 
     def _count(self, block: str, way: str, size: int) -> None:
         self._counts[block][way] += size

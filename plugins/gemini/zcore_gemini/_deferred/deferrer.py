@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
-from zcore_gemini._deferred.formula import Formula, Origin, call
+from zcore_gemini._deferred.formula import Formula, Node, Origin, call
 from zcore_gemini._deferred.matrix import Matrix, given, without_autocast
 from zcore_gemini._deferred.reductions import reductions
 from zcore_gemini._deferred.tensor import Deferred
@@ -61,7 +62,8 @@ class Deferrer:
     ) -> None:
         """`count` is told the block and the size of each product that is tiled."""
         self._space, self._stash, self._device, self._count = space, stash, device, count
-        self._matrices = weakref.WeakSet[Matrix]()
+        self._matrices, self._numbers = weakref.WeakValueDictionary[int, Matrix](), itertools.count()
+        self._tilings = weakref.WeakKeyDictionary[Tiling, weakref.WeakSet[torch.UntypedStorage]]()
         self._is_computing = False
 
     def defer(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
@@ -79,22 +81,31 @@ class Deferrer:
                 return self._pick(op, args) if op in _PICKS else self._by_rows(op, args, kwargs)
         return None
 
+    def is_pending(self) -> bool:
+        """Whether any deferred tensor may yet be computed."""
+        return any(matrix.is_pending() for matrix in self._matrices.values())
+
     def before_write(self, tensor: torch.Tensor) -> None:
-        """Whatever still needs the tensor's old values is made now, unless it has been found not to fit."""
-        for matrix in list(self._matrices):
-            formula = matrix.formula
-            if formula is None or not any(private.is_alias(tensor, each.tensor) for each in formula.given.values()):
-                continue
-            if any(origin.was_tiled for origin in formula.origins):
+        """Whatever still needs the tensor's old values is made now, or else can no longer be."""
+        if not (self._matrices or self._tilings) or isinstance(tensor, Deferred) or tensor.layout != torch.strided:
+            return
+        storage = tensor.untyped_storage()
+        for tiling, storages in self._tilings.items():
+            tiling.is_spoiled |= storage in storages
+        for matrix in list(self._matrices.values()):
+            if matrix.formula is not None and any(each.storage is storage for each in matrix.formula.given.values()):
+                if matrix.is_pending() and not any(origin.was_tiled for origin in matrix.origins):
+                    with contextlib.suppress(torch.OutOfMemoryError):
+                        matrix.make()
                 matrix.formula = None
-            else:
-                matrix.make()
 
     def before_step(self) -> None:
-        """Logits that were trained on are about to be out of date, so they need not hold on to anything."""
-        for matrix in self._matrices:
-            if matrix.formula is not None and any(origin.was_bypassed for origin in matrix.formula.origins):
+        """Weights are about to change. Logits that fit after all are made, and those that were trained on let go."""
+        for matrix in list(self._matrices.values()):
+            if any(origin.was_bypassed for origin in matrix.origins):
                 matrix.formula = None
+            elif matrix.is_pending():
+                self.make_if_it_fits(matrix.valid_formula())
 
     def tiling(self, formula: Formula, rows: int) -> Tiling:
         at_once = _rows_at_once(self._space.capacity, formula.widest, formula.stages)
@@ -102,14 +113,22 @@ class Deferrer:
             formula.node, list(formula.given), rows, at_once, self._device, self._stash.gathered, self._computing
         )
 
-    def has_room_for(self, formula: Formula) -> bool:
+    def make_if_it_fits(self, formula: Formula) -> bool:
         if any(origin.was_tiled for origin in formula.origins):
             return False
         rows = max(origin.rows for origin in formula.origins)
         copies = formula.stages + (_LOSS_COPIES if torch.is_grad_enabled() else 1)
-        return self._space.has_room(rows * formula.widest * formula.itemsize * copies)
+        if not self._space.has_room(rows * formula.widest * formula.itemsize * copies):
+            return False
+        made: dict[Node, torch.Tensor] = {}
+        for matrix in list(self._matrices.values()):  # the earlier ones first, since the later follow from them
+            if matrix.origins <= formula.origins and matrix.is_pending():
+                node = matrix.valid_formula().node
+                made[node] = matrix.make(made)
+        return True
 
-    def tiled(self, formula: Formula) -> None:
+    def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None:
+        self._tilings[tiling] = weakref.WeakSet(each.untyped_storage() for each in tensors)
         for origin in formula.origins:
             if not origin.was_tiled:
                 origin.was_tiled = True
@@ -173,7 +192,7 @@ class Deferrer:
             dtype = function(*(_like(args[place]) for place in places)).dtype
         if not in_place:
             return self._new(formula, wide.shape, dtype)
-        args[0].matrix.formula = formula
+        args[0].matrix.formula, args[0].matrix.origins = formula, formula.origins
         return args[0]
 
     def _operand(self, tensor: torch.Tensor, shape: torch.Size) -> Formula | None:
@@ -212,8 +231,8 @@ class Deferrer:
 
     def _new(self, formula: Formula, shape: Sequence[int], dtype: torch.dtype) -> Deferred:
         formula = attrs.evolve(formula, itemsize=max(formula.itemsize, dtype.itemsize))
-        matrix = Matrix(math.prod(shape[:-1]), shape[-1], dtype, self, formula)
-        self._matrices.add(matrix)
+        matrix = Matrix(math.prod(shape[:-1]), shape[-1], dtype, self, formula, formula.origins)
+        self._matrices[next(self._numbers)] = matrix
         with private.no_dispatch():
             like = torch.empty(shape, dtype=dtype, device="meta")
         return Deferred.of(matrix, like, self._device)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
+from zcore_gemini import _torch_private as private
+
 Rows = slice | torch.Tensor
 """A range of rows, or their numbers."""
 
@@ -42,8 +44,10 @@ Node = Leaf | Call | Pick
 class Evaluation:
     """Computes nodes for one tile. A node that is used twice is computed once."""
 
-    def __init__(self, read: Callable[[Leaf, Rows], torch.Tensor]) -> None:
-        self._read = read
+    def __init__(
+        self, read: Callable[[Leaf, Rows], torch.Tensor], made: Mapping[Node, torch.Tensor] | None = None
+    ) -> None:
+        self._read, self._made = read, made or {}
         self._known: dict[tuple[Node, object], Any] = {}
         self._indices: list[torch.Tensor] = []  # so that their identities stay their own
 
@@ -55,6 +59,8 @@ class Evaluation:
         return self._known[key]
 
     def _compute(self, node: Node, rows: Rows) -> Any:
+        if node in self._made:
+            return self._made[node][rows]
         if isinstance(node, Leaf):
             return self._read(node, rows)
         if isinstance(node, Call):
@@ -73,6 +79,15 @@ class Given(NamedTuple):
 
     tensor: torch.Tensor
     version: int
+    storage: torch.UntypedStorage
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Given":
+        return Given(tensor, private.version_of(tensor), tensor.untyped_storage())
+
+    def has_changed(self) -> bool:
+        """In place, or by an assignment to its `.data`."""
+        return private.version_of(self.tensor) != self.version or self.tensor.untyped_storage() is not self.storage
 
 
 @attrs.define(eq=False)

@@ -1,7 +1,7 @@
 """The storage that a deferred tensor and its views share: a formula at first, and values if it has to be made."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -9,7 +9,7 @@ import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
-from zcore_gemini._deferred.formula import Call, Formula, Given, Leaf
+from zcore_gemini._deferred.formula import Call, Formula, Given, Leaf, Node, Origin
 from zcore_gemini._deferred.tiles import Tiling
 
 STALE = (
@@ -24,10 +24,10 @@ class Room(Protocol):
 
     def tiling(self, formula: Formula, rows: int) -> Tiling: ...
 
-    def has_room_for(self, formula: Formula) -> bool:
-        """Whether it could be made whole, and differentiated, with nothing evicted."""
+    def make_if_it_fits(self, formula: Formula) -> bool:
+        """Make all that leads to it, if that could be differentiated with nothing evicted. Returns whether it did."""
 
-    def tiled(self, formula: Formula) -> None: ...
+    def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None: ...
 
 
 @attrs.define(eq=False)
@@ -40,24 +40,28 @@ class Matrix:
     room: Room
     formula: Formula | None
     """None once it has been made, or can no longer be."""
+    origins: frozenset[Origin]
     values: torch.Tensor | None = None
 
-    def make(self) -> torch.Tensor:
+    def make(self, made: Mapping[Node, torch.Tensor] | None = None) -> torch.Tensor:
         if self.values is None:
-            self.values, self.formula = self.compute(self.valid_formula(), self.rows), None
+            self.values, self.formula = self.compute(self.valid_formula(), self.rows, made), None
         return self.values
 
-    def compute(self, formula: Formula, rows: int) -> torch.Tensor:
+    def compute(self, formula: Formula, rows: int, made: Mapping[Node, torch.Tensor] | None = None) -> torch.Tensor:
         with torch.inference_mode(False), torch.no_grad():
-            return self.room.tiling(formula, rows).compute([each.tensor for each in formula.given.values()])[0]
+            return self.room.tiling(formula, rows).compute([each.tensor for each in formula.given.values()], made)[0]
+
+    def is_pending(self) -> bool:
+        """Whether it has not been made, and still could be."""
+        return self.formula is not None and not any(each.has_changed() for each in self.formula.given.values())
 
     def valid_formula(self) -> Formula:
-        formula = self.formula
-        if formula is None or any(private.version_of(tensor) != version for tensor, version in formula.given.values()):
+        if self.formula is None or not self.is_pending():
             raise zcore.ZcoreError(STALE)
-        return formula
+        return self.formula
 
-    def formula_for(self, view: torch.Tensor) -> Formula | None:
+    def formula_for(self, view: torch.Tensor, device: torch.device) -> Formula | None:
         """For a view whose last dimension lies within one row. Its other dimensions, flattened, are the rows."""
         if self.values is not None or not view.dim() or not view.numel():
             return None
@@ -68,7 +72,7 @@ class Matrix:
             return None
         if any(stride % self.width for stride in strides[:-1]):
             return None
-        formula = _pick(self.valid_formula(), leading, [stride // self.width for stride in strides[:-1]], row, view)
+        formula = _pick(self.valid_formula(), leading, [stride // self.width for stride in strides[:-1]], row, device)
         if width < self.width:
             formula = attrs.evolve(formula, node=Call(lambda tile: tile[:, column : column + width], [formula.node]))
         return formula
@@ -77,22 +81,22 @@ class Matrix:
 def given(tensor: torch.Tensor, leading: Any = None) -> Formula:
     """A tensor that exists. With `leading`, it has rows, which are repeated to that shape. Else it is used whole."""
     leaf = Leaf(by_rows=leading is not None)
-    formula = Formula(leaf, {leaf: Given(tensor, private.version_of(tensor))})
+    formula = Formula(leaf, {leaf: Given.of(tensor)})
     if not (torch.is_grad_enabled() and tensor.requires_grad):
         formula = formula.detached()
     if leading is None:
         return formula
     own = [1] * (len(leading) + 1 - tensor.dim()) + list(tensor.shape[:-1])
     strides = [math.prod(own[index + 1 :]) * (size > 1) for index, size in enumerate(own)]
-    return _pick(formula, leading, strides, 0, tensor)
+    return _pick(formula, leading, strides, 0, tensor.device)
 
 
-def _pick(formula: Formula, sizes: Any, strides: list[int], first: int, like: torch.Tensor) -> Formula:
+def _pick(formula: Formula, sizes: Any, strides: list[int], first: int, device: torch.device) -> Formula:
     """The rows that lie as the elements of a strided tensor would."""
     if all(size == 1 or strides[index] == math.prod(sizes[index + 1 :]) for index, size in enumerate(sizes)):
         return formula.pick(first) if first else formula
     last = first + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return formula.pick(torch.arange(last + 1, device=like.device).as_strided(sizes, strides, first).reshape(-1))
+    return formula.pick(torch.arange(last + 1, device=device).as_strided(sizes, strides, first).reshape(-1))
 
 
 def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:

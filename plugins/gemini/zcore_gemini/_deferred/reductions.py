@@ -40,11 +40,12 @@ def _in_tiles(
         return None
     formula = call(_with_this_autocast(function, wide.device.type), [*filter(None, operands), *map(given, whole)])
     room = wide.matrix.room
-    if room.has_room_for(formula) or not _may_bypass(formula, [wide, *rows]):
+    if room.make_if_it_fits(formula) or not _may_bypass(formula, [wide, *rows]):
         return None
-    room.tiled(formula)
-    tensors = [each.tensor for each in formula.given.values()]
-    tiling = room.tiling(formula, math.prod(leading))
+    tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
+    # A copy of what is small leaves the user free to change it before backward, as a running mean is.
+    tensors = [t.clone() if t.numel() <= small else t for t in (each.tensor for each in formula.given.values())]
+    room.tiled(formula, tiling, tensors)
     needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in (wide, *rows, *whole))
     for origin in formula.origins:
         origin.was_bypassed |= needs_gradient
@@ -97,9 +98,8 @@ def _over_one_dimension(name: str, input: Any, dim: Any = None, keepdim: Any = F
     function, kinds = functools.partial(getattr(torch, name), **options), list[type]()
     if options.keys() - {"dtype"}:
         return None
-    if dim is None and name in ("sum", "mean", "any", "all") and not keepdim:
-        by_row = _over_one_dimension(name, input, -1, **options)
-        return None if by_row is None else function(by_row)
+    if dim is None and not keepdim:
+        return _over_everything(name, input, **options)
 
     def reduce(tile: torch.Tensor) -> Any:
         kinds[:] = [type(result := function(tile, -1))]
@@ -110,6 +110,23 @@ def _over_one_dimension(name: str, input: Any, dim: Any = None, keepdim: Any = F
     if keepdim:
         results = [each.unsqueeze(dim if isinstance(dim, int) else dim[0]) for each in results]
     return results[0] if len(results) == 1 else kinds[0](results)
+
+
+def _over_everything(name: str, input: Any, dtype: torch.dtype | None = None) -> Any:
+    if name in ("sum", "mean") and input.is_floating_point() and dtype in (None, input.dtype):
+        results = _in_tiles(_sum_of_each_row, input, summed=True)
+        return results and (results[0] / (input.numel() if name == "mean" else 1)).to(input.dtype)
+    # A maximum that several rows reach would have its gradient shared out in another way.
+    is_an_extreme = name in ("max", "min", "amax", "amin") and not (input.requires_grad and torch.is_grad_enabled())
+    if dtype is not None or not (is_an_extreme or name in ("sum", "any", "all")):
+        return None
+    name = f"a{name}" if name in ("max", "min") else name
+    by_row = _over_one_dimension(name, input, -1)
+    return None if by_row is None else getattr(torch, name)(by_row)
+
+
+def _sum_of_each_row(tile: torch.Tensor) -> torch.Tensor:
+    return tile.sum(-1, dtype=torch.promote_types(tile.dtype, torch.float32))
 
 
 def _topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
@@ -177,16 +194,30 @@ def _classification_loss(
         total = total / targets.shape[:-1].numel()
     elif reduction == "mean":
         counted = target != ignore_index
-        total = total / exact_sum(counted if weight is None else weight[target.long() * counted] * counted)
+        shares = exact_sum(counted if weight is None else weight[target.long() * counted] * counted)
+        # With every target ignored, the mean is NaN and yet its gradients are zero.
+        total = total / torch.where(shares == 0, 1, shares) + torch.where(shares == 0, torch.nan, 0)
     return total.to(dtypes[0])
 
 
-def _kl_div(input: Any, target: Any, reduction: str = "mean", log_target: bool = False, **legacy: Any) -> Any:
-    if reduction not in ("sum", "batchmean") or any(each is not None for each in legacy.values()):
+def _elementwise_loss(
+    loss: Callable[..., torch.Tensor], input: Any, target: Any, *, reduction: str = "mean", **options: Any
+) -> Any:
+    divisors = {"sum": 1, "mean": input.numel()} | (
+        {"batchmean": len(input)} if loss is F.kl_div and input.dim() else {}
+    )
+    if reduction not in divisors or target.shape != input.shape:
         return None
-    terms = F.kl_div(input, target, reduction="none", log_target=log_target)
-    total = _over_one_dimension("sum", terms)
-    return (terms.sum() if total is None else total) / (len(input) if reduction == "batchmean" else 1)
+    if any(options.get(name) is not None for name in ("size_average", "reduce", "weight")):
+        return None
+    dtypes = list[torch.dtype]()
+
+    def by_row(tile: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        dtypes[:] = [(terms := loss(tile, targets, reduction="none", **options)).dtype]
+        return _sum_of_each_row(terms)
+
+    results = _in_tiles(by_row, input, [target], summed=True)
+    return results and (results[0] / divisors[reduction]).to(dtypes[0])
 
 
 def _linear(input: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
@@ -226,6 +257,7 @@ def reductions() -> dict[Any, Callable[..., Any]]:
     by_name |= dict.fromkeys(("matmul", "mm"), _matmul)
     table = {getattr(owner, name): each for name, each in by_name.items() for owner in (torch, torch.Tensor)}
     table |= {loss: functools.partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)}
-    table |= {F.kl_div: _kl_div, F.linear: _linear, torch.Tensor.__getitem__: _getitem}
+    table |= {loss: functools.partial(_elementwise_loss, loss) for loss in (F.kl_div, F.mse_loss)}
+    table |= {F.linear: _linear, torch.Tensor.__getitem__: _getitem}
     table |= {torch.Tensor.__matmul__: _matmul, torch.special.logsumexp: by_name["logsumexp"]}
     return {function: _if_it_binds(each) for function, each in table.items()}

@@ -16,10 +16,10 @@ from zcore_gemini._deferred.formula import Formula
 from zcore_gemini._deferred.matrix import Matrix
 
 _Tensor: Any = torch.Tensor
-_READ_MEMORY = {
-    *(getattr(_Tensor, name) for name in ("numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dlpack__")),
-    *(getattr(_Tensor, f"__{name}__") for name in ("repr", "format", "reduce_ex", "deepcopy")),
+_READ_VALUES = {
+    getattr(_Tensor, name) for name in ("tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__")
 }
+_TAKE_MEMORY = {getattr(_Tensor, name) for name in ("numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__")}
 _WANT_GRADIENTS = {_Tensor.register_hook, _Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
 
 
@@ -43,8 +43,9 @@ class Deferred(torch.Tensor):
         with private.no_subclass_functions():
             if function in cls.reductions and (result := cls.reductions[function](*args, **kwargs)) is not None:
                 return result
-            if function in _READ_MEMORY:
-                return function(args[0].made().requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
+            if function in _READ_VALUES or function in _TAKE_MEMORY:
+                values = args[0].read() if function in _READ_VALUES else args[0].made()
+                return function(values.requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
             if function in _WANT_GRADIENTS:
                 for tensor in private.tensors_in((args, kwargs)):
                     _before_its_gradient_is_asked_for(tensor)
@@ -77,7 +78,7 @@ class Deferred(torch.Tensor):
 
     def formula(self) -> Formula | None:
         """For its rows, as an operand of what is running now. None if it is not a matter of rows."""
-        formula = self.matrix.formula_for(self) if self.dtype == self.matrix.dtype else None
+        formula = self.matrix.formula_for(self, self.device) if self.dtype == self.matrix.dtype else None
         has_a_graph = torch.is_grad_enabled() and self.requires_grad and self.grad_fn is not None
         return formula if formula is None or has_a_graph else formula.detached()
 
@@ -89,10 +90,13 @@ class Deferred(torch.Tensor):
     def read(self) -> torch.Tensor:
         """Its values, only to be read. A small part, such as the last token's, is computed by itself."""
         matrix = self.matrix
-        formula = self.formula() if 2 * self.numel() <= matrix.rows * matrix.width else None
-        if formula is None:
-            return self.made()
-        return matrix.compute(formula, self.numel() // self.shape[-1]).view(self.shape)
+        if 2 * self.numel() <= matrix.rows * matrix.width and self.dtype == matrix.dtype:
+            with private.no_dispatch():
+                layouts = self.layout_only(), self.layout_only().unsqueeze(-1)  # a column is rows of one element
+            for layout in layouts:
+                if (formula := matrix.formula_for(layout, self.device)) is not None:
+                    return matrix.compute(formula, layout.numel() // layout.shape[-1]).view(self.shape)
+        return self.made()
 
 
 def _views(op: Any, args: Any, kwargs: Any) -> Any:
@@ -104,8 +108,7 @@ def _views(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _before_its_gradient_is_asked_for(tensor: torch.Tensor) -> None:
-    formula = tensor.matrix.formula if isinstance(tensor, Deferred) else None
-    for origin in formula.origins if formula is not None else ():
+    for origin in tensor.matrix.origins if isinstance(tensor, Deferred) else ():
         if origin.was_bypassed:
             raise zcore.ZcoreError(
                 f"The output of {origin.block} has no gradient of its own: it did not fit, so the loss was computed "

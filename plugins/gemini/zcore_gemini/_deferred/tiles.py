@@ -1,19 +1,20 @@
 """Computes a formula a few rows at a time, and its gradients likewise."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
 import torch
 
+import zcore
 from zcore_gemini._deferred.formula import Evaluation, Leaf, Node, Rows
 
 _Gather = Callable[[torch.Tensor], torch.Tensor]
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Tiling:
     """A formula without its tensors, and how to divide its rows."""
 
@@ -25,18 +26,24 @@ class Tiling:
     gathered: _Gather
     """Gives any tensor as a plain one. A weight is gathered once for all tiles."""
     computing: Callable[[], AbstractContextManager[None]]
+    is_spoiled: bool = False
+    """Whether one of its tensors has been written to since."""
 
     def tiles(self) -> Iterator[slice]:
         count = -(-self.rows // self.rows_at_once)
         return (slice(self.rows * index // count, self.rows * (index + 1) // count) for index in range(count))
 
-    def compute(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """With no graph. Each result has the rows as its first dimension."""
+    def compute(
+        self, tensors: Sequence[torch.Tensor], made: Mapping[Node, torch.Tensor] | None = None
+    ) -> list[torch.Tensor]:
+        """With no graph. Each result has the rows as its first dimension. `made` has nodes whose values exist."""
         values = self.values(tensors, self.gathered)
         results: list[torch.Tensor] = []
         for tile in self.tiles():
             with self.computing():
-                parts = _as_list(Evaluation(lambda leaf, rows: _rows_of(values[leaf], leaf, rows)).of(self.node, tile))
+                parts = _as_list(
+                    Evaluation(lambda leaf, rows: _rows_of(values[leaf], leaf, rows), made).of(self.node, tile)
+                )
             results = results or [part.new_empty(self.rows, *part.shape[1:]) for part in parts]
             for result, part in zip(results, parts, strict=True):
                 result[tile] = part
@@ -113,6 +120,11 @@ def _gradients(
 ) -> list[torch.Tensor | None]:
     """Those of the leaves. `seen` is given the first result of each tile."""
     tiling = ctx.tiling
+    if tiling.is_spoiled:
+        raise zcore.ZcoreError(
+            "A weight or an input of logits that did not fit was written to between the loss and its backward, which "
+            'has to compute them again. Write to it after backward, or use activations="keep".'
+        )
     wanted = {leaf for leaf, needed in zip(tiling.leaves, ctx.needs_input_grad[1:], strict=True) if needed}
     # A second derivative has to lead back to the tensors themselves.
     values = tiling.values(tensors, (lambda tensor: tensor) if torch.is_grad_enabled() else tiling.gathered)

@@ -62,7 +62,6 @@ class _Packed(NamedTuple):
     geometry: tuple[Any, ...]
 
 
-@attrs.frozen
 class _FewTiles(Tiling):
     """The later tiles need what the second does."""
 
@@ -73,7 +72,7 @@ class _FewTiles(Tiling):
 class _EagerDeferrer(Deferrer):
     """The engine's own, with no thought of making a deferred tensor whole."""
 
-    def has_room_for(self, formula: Formula) -> bool:
+    def make_if_it_fits(self, formula: Formula) -> bool:
         return False
 
     def tiling(self, formula: Formula, rows: int) -> Tiling:
