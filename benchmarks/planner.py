@@ -111,7 +111,9 @@ def planned_longest(row: Row) -> int:
 def trains(row: Row, sequence: int) -> bool:
     try:
         measured(row, sequence, POSITIONS)
-    except torch.OutOfMemoryError:
+    except zcore.ZcoreError as error:
+        if "nothing left to evict" not in str(error):  # one rank's error may quote another's
+            raise
         return False
     return True
 

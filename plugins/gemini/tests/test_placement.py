@@ -307,7 +307,7 @@ def test_on_the_cpu_weights_stay_gathered_as_far_as_the_budget_goes():
         shards = 4 / 2  # with the last step's gradients, which the other rank may still read
         assert held(None) == pytest.approx(shards + 1 / 2, abs=0.01)
         assert shards + 0.05 < held(int(3.25 * MODEL)) < shards + 0.45
-        assert held(int(3.75 * MODEL), rows=(2, 2, 85, 85)) < shards + 0.45
+        assert held(int(3.75 * MODEL), rows=(2, 2, 91, 91)) < shards + 0.45
 
     spawn(rank, 2)
 
