@@ -568,16 +568,36 @@ def test_lora_under_a_budget_gives_the_plain_result():
     spawn(rank, 1)
 
 
+def peak():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def resident_after_a_first_job(device):
+    """What a first step imports is no part of a test."""
+    with zcore.launch(placement="auto") as engine:
+        train(*engine.prepare(model := net(), sgd(model)), device)
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak()
+
+
+@pytest.mark.slow
+def test_what_the_host_has_no_room_for_is_recomputed():
+    def rank():
+        rows, device = 64 * ROWS, 64 * BUDGET
+        # The simulated device's own memory is in this process too.
+        budget = resident_after_a_first_job("sim") + device + 64 * UNTOUCHED // 4
+        engine, model, optimizer = prepared(net(), placement="auto", device_memory=device, host_memory=budget)
+        engine.activations._keeper._costs.seconds = lambda kind: float(kind != "move")
+        train(model, optimizer, "sim", rows=lambda step, rank: rows)
+        assert ways(engine)["recomputed"] and 0 < ways(engine)["moved to host"] < 64 * UNTOUCHED // 2
+
+    spawn_on_sim(rank, 1)
+
+
 @pytest.mark.slow
 def test_a_process_stays_inside_host_memory_and_is_refused_before_it_would_not():
-    def peak():
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
     def rank():
-        with zcore.launch(placement="auto") as engine:  # what a first step imports is no part of the test
-            train(*engine.prepare(model := net(), sgd(model)))
-        Path("/proc/self/clear_refs").write_text("5")
-        rows, budget = 64 * ROWS, peak() + 64 * UNTOUCHED // 2
+        rows, budget = 64 * ROWS, resident_after_a_first_job("cpu") + 64 * UNTOUCHED // 2
         engine, model, optimizer = prepared(net(), placement="auto", host_memory=budget)
         train(model, optimizer, rows=lambda step, rank: rows)
         assert ways(engine)["recomputed"]

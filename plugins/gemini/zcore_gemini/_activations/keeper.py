@@ -13,7 +13,8 @@ from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.replay import Replay
 from zcore_gemini._activations.values import Held, Result, View, WeightOperand, alias, if_alive, memory_of
-from zcore_gemini._watcher import MemoryWatcher, Offer
+from zcore_gemini._evictor import Offer
+from zcore_gemini._watcher import MemoryWatcher
 
 _SMALLEST = 1 << 10  # bytes of a storage that is worth evicting
 _NEGLIGIBLE = 1 << 16  # nor is one below one part in this many of the device
@@ -137,7 +138,7 @@ class Keeper:
         gauge = self._watcher.gauge
         if not gauge.lacks(size):
             return True
-        return after_evicting and not gauge.lacks(size - self._evictable() - self._watcher.movable())
+        return after_evicting and not gauge.lacks(size - self._evictable() - self._watcher.evictor.movable())
 
     def next_to_go(self) -> Offer | None:
         cheapest = self._cheapest.first(_is_unused)
@@ -157,7 +158,7 @@ class Keeper:
 
     def _evictable(self) -> int:
         """The bytes that could leave the device, if nothing else were using them."""
-        can_move = self._can_move and self._watcher.has_a_refuge()
+        can_move = self._can_move and self._watcher.evictor.has_a_refuge()
         return sum(held.size for held in self._all if held.memory is not None and (can_move or held.cost is not None))
 
     def _hold(self, tensor: torch.Tensor) -> Held:

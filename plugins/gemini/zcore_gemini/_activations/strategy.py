@@ -42,7 +42,7 @@ class AutoActivations(zcore.ActivationStrategy):
         memory.keep_margin()
         own = watcher if isinstance(watcher, MemoryWatcher) else MemoryWatcher(memory, evicts=False, guards=False)
         self._watcher, self._memory, self._stash, self._costs = own, memory, stash, Costs(memory.device)
-        self._keeper = own.activations = Keeper(own, stash, self._costs, memory.device, self._count)
+        self._keeper = own.evictor.activations = Keeper(own, stash, self._costs, memory.device, self._count)
         self._deferrer = Deferrer(self._keeper, stash, memory.device, self._count)
         return own if watcher is own else Beside(own, watcher)
 
@@ -133,8 +133,8 @@ class AutoActivations(zcore.ActivationStrategy):
         self._calm.forget()
 
     def _look_for_shortages(self) -> None:
-        if self._shortages != self._watcher.shortages:
-            self._shortages, self._is_short = self._watcher.shortages, True
+        if self._shortages != self._watcher.evictor.shortages:
+            self._shortages, self._is_short = self._watcher.evictor.shortages, True
             self._calm.forget()
 
     def _make_room_ahead(self) -> None:

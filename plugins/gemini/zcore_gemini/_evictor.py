@@ -1,0 +1,135 @@
+"""The one order in which activations, weights, gradients and optimizer state leave the device."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import zcore
+from zcore_gemini._stats import MemStatsCollector
+
+_FIRST_TO_GO = ("gathered", "weights", "optimizer", "gradients")  # among parts that are needed at the same time
+
+NextUse = Callable[[int, str], float]
+"""How far ahead a unit's part is needed."""
+
+
+class Offer(NamedTuple):
+    """An activation that could leave the device."""
+
+    unit: int
+    """Backward needs it with this unit's gradients."""
+    beats_a_transfer: bool
+    """Whether having it again costs less than moving as many bytes away and back."""
+    evict: Callable[[], int]
+    """Returns the bytes that it freed."""
+
+
+class _Part(NamedTuple):
+    """One of a unit's that is on the device."""
+
+    unit: int
+    name: str
+    size: int
+
+
+class Activations(Protocol):
+    """What competes with the units' parts for the device."""
+
+    def next_to_go(self) -> Offer | None: ...
+
+
+class Evictor:
+    """Activations that are cheap to recompute go first.
+
+    The rest cost a transfer, as the units' parts do. So among all of those, what is needed furthest ahead goes first.
+    """
+
+    def __init__(self, memory: zcore.Memory, stats: MemStatsCollector, moves_parts: bool) -> None:
+        self._memory, self._stats, self.moves_parts = memory, stats, moves_parts
+        self._on_the_host = memory.device.type == "cpu"
+        self.activations: Activations | None = None
+        self.overhead = 0
+        """What the process takes of the host for anything but tensors."""
+        self.shortages = 0
+        """How often it has been asked for room."""
+        self.is_at_work = False
+        self.has_moved_a_part = False
+        self.is_out_of_parts = False
+
+    def free(self, size: int, next_use: NextUse, only_activations: bool = False) -> bool:
+        """Evict that many bytes, or all that can go. Returns whether there was anything."""
+        if self.is_at_work:
+            return False
+        self.shortages += 1
+        self.is_at_work = True
+        try:
+            return self._free(size, next_use, only_activations)
+        finally:
+            self.is_at_work = False
+
+    def has_a_refuge(self) -> bool:
+        return self._refuge(1) is not None
+
+    def movable(self) -> int:
+        """The bytes of the units' parts that could still leave the device."""
+        return sum(part.size for part in self._parts() if self._destination(part) is not None)
+
+    def immovable(self) -> int:
+        """The bytes of the units' parts that no placement would take off the device."""
+        if self.moves_parts and self.has_a_refuge():
+            return 0
+        return sum(size for (_, name), size in self._memory.placed("device").items() if name != "gathered")
+
+    def _free(self, size: int, next_use: NextUse, only_activations: bool) -> bool:
+        def lateness(part: _Part) -> tuple[float, int, int]:
+            return next_use(part.unit, part.name), -_FIRST_TO_GO.index(part.name), -part.unit
+
+        freed = 0
+        parts: list[_Part] | None = [] if only_activations else None  # listing them takes time. The last goes first.
+        while freed < size:
+            offer = None if self.activations is None else self.activations.next_to_go()
+            if offer is not None and offer.beats_a_transfer:
+                freed += offer.evict()
+                continue
+            if parts is None:
+                parts = sorted(self._parts(), key=lateness)
+            if offer is not None and (not parts or next_use(offer.unit, "gradients") > lateness(parts[-1])[0]):
+                freed += offer.evict()
+            elif not parts:
+                return freed > 0 or (not only_activations and self._release())
+            elif self._evict(parts.pop()):
+                break  # it may not have been made yet, so what it freed has to be measured
+        return True
+
+    def _parts(self) -> list[_Part]:
+        placed = self._memory.placed("device") if self.moves_parts and not self.is_out_of_parts else {}
+        return [_Part(unit, name, size) for (unit, name), size in placed.items()]
+
+    def _evict(self, part: _Part) -> bool:
+        if (tier := self._destination(part)) is None:
+            return False
+        with self._stats._holdings_change():
+            self._memory.evict(part.unit, part.name, tier)
+        self.has_moved_a_part = True
+        return True
+
+    def _release(self) -> bool:
+        self.is_out_of_parts = True
+        with self._stats._holdings_change():
+            return self._memory.release()
+
+    def _destination(self, part: _Part) -> str | None:
+        if part.name == "gathered" and self._on_the_host:
+            return "device"
+        # Activations that have moved are in no placement, so the host itself is asked too.
+        return self._refuge(part.size, skips_the_host=self._on_the_host or not self._memory.has_room(part.size))
+
+    def _refuge(self, size: int, skips_the_host: bool = False) -> str | None:
+        """The nearest other tier that has room."""
+        memory = self._memory
+        for tier, capacity in memory.capacities.items():
+            if tier == "device" or (tier == "host" and (self._on_the_host or skips_the_host)):
+                continue
+            taken = self.overhead + self._stats._needs["host"] if tier == "host" else 0
+            if taken + sum(memory.placed(tier).values()) + size <= capacity:
+                return tier
+        return None
