@@ -4,10 +4,11 @@ import argparse
 import contextlib
 import itertools
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from zcore import format_size
 from zcore_zoo import simdevice, spawn
 
 BUDGET, BATCH, LENGTH = 70_000_000, 64, 128
-TIMED_SHAPE, SHARES = (8, 256), (0.1, 0.2, 0.5, 0.75, 1.15)  # of the unchanged model's peak
+TIMED_SHAPE, SHARES = (16, 256), (0.1, 0.5, 0.75, 1.15)  # of the unchanged model's peak
 _WARM_UP = 2  # steps
 _LONG = 3600  # seconds
 
@@ -88,40 +89,42 @@ def on_the_cpu(options: argparse.Namespace) -> None:
             print(f"| {name} | {budget} | {peaks} | {difference(ours, plain)} | {times} |", flush=True)
 
 
-@contextlib.contextmanager
-def stepping(way: str, budget: int) -> Iterator[Callable[[], float]]:
-    """A job in a process of its own. Each call takes one step, and gives its seconds."""
+def serve(way: str, budget: int, orders: Connection) -> None:
+    """Takes a step for each set of cores that it is sent, and answers with the CPU time of all its threads."""
+    torch.set_num_threads(1)
+    simdevice.install()
+    steps = training("timed", TIMED_SHAPE, way, "sim", device_memory=budget)
+    while cores := orders.recv():
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
+        start = time.process_time()
+        next(steps)
+        orders.send(time.process_time() - start)
 
-    def serve() -> None:
-        torch.set_num_threads(1)
-        simdevice.install()
-        steps = training("timed", TIMED_SHAPE, way, "sim", device_memory=budget)
-        while theirs.recv():
-            start = time.perf_counter()
-            next(steps)
-            theirs.send(time.perf_counter() - start)
 
-    def step() -> float:
-        ours.send(True)
-        return ours.recv()
-
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=serve, daemon=True)
-    process.start()
-    theirs.close()
-    yield step
-    ours.send(False)
-    process.join()
+def timed_together(jobs: list[tuple[str, int]], rounds: int) -> list[dict[tuple[str, int], float]]:
+    """In a round all jobs take a step at once on one core, so that whatever slows the machine slows them alike."""
+    pipes, cores = {}, os.sched_getaffinity(0)
+    for job in jobs:
+        pipes[job], theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=serve, args=(*job, theirs), daemon=True).start()
+        theirs.close()
+    seconds = []
+    for allowed in [cores] * _WARM_UP + [{min(cores)}] * rounds:
+        for pipe in pipes.values():
+            pipe.send(allowed)
+        seconds.append({job: pipe.recv() for job, pipe in pipes.items()})
+    for pipe in pipes.values():
+        pipe.send(None)
+    return seconds[_WARM_UP:]
 
 
 def speed(options: argparse.Namespace) -> None:
-    """The jobs take turns, a step at a time, and each round's times are compared among themselves."""
     peaks = {way: run("timed", TIMED_SHAPE, way, "sim").peak for way in ("unchanged", "checkpointing", "save_on_cpu")}
     budgets = sorted([peaks["checkpointing"], *(int(share * peaks["unchanged"]) for share in SHARES)])
     jobs = [*peaks.items(), *(("zcore", budget) for budget in budgets)]
-    with contextlib.ExitStack() as stack:
-        steps = {job: stack.enter_context(stepping(*job)) for job in jobs}
-        rounds = [{job: step() for job, step in steps.items()} for _ in range(_WARM_UP + options.rounds)][_WARM_UP:]
+    rounds = timed_together(jobs, options.rounds)
     by_hand = "checkpointing", peaks["checkpointing"]
     ratios = {job: [each[by_hand] / each[job] for each in rounds] for job in jobs}
     print(f"| Way | Device memory | Speed over checkpointing's | Range |\n{'|---' * 4}|")
@@ -153,7 +156,7 @@ PARTS = {"device": on_the_device, "tokens": most_tokens, "cpu": on_the_cpu, "spe
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=7, help="of the timing")
+    parser.add_argument("--rounds", type=int, default=3, help="of the timing")
     parser.add_argument("--plot", type=Path, help="an image file to draw the speeds in")
     parser.add_argument("--dir", help="a folder on a real disk (default: the temporary one)")
     options = parser.parse_args()

@@ -30,6 +30,7 @@ from zcore_zoo import simdevice, spawn
 CHECKS_SECONDS, BENCHMARK_SECONDS = 380, 95  # for all the checks; for each of the two benchmarks
 PER_JOB = 12  # checks that share their processes, which take seconds to start on a GPU
 JOB_SECONDS, WAIT_SECONDS = 120, 30  # for such a job; for a rank that waits for another
+SIMULATION_SLOWDOWN = 5  # of all those but the wait: it computes on CPU cores, which other work may share
 MOST_RANKS = 4
 
 
@@ -41,6 +42,9 @@ class Machine(NamedTuple):
     """How many are used."""
     backend: str
     description: str
+
+    def allow(self, seconds: float) -> float:
+        return seconds * (SIMULATION_SLOWDOWN if self.device == "sim" else 1)
 
 
 class Arrangement(NamedTuple):
@@ -104,7 +108,7 @@ def run_checks(machine: Machine, arrangement: Arrangement, checks: Sequence[Chec
                 spawn(
                     functools.partial(run_in_turn, job, arrangement.settings, folder),
                     len(arrangement.devices),
-                    timeout=min(left, JOB_SECONDS),
+                    timeout=min(left, machine.allow(JOB_SECONDS)),
                     backend=backend if backend == "gloo" else f"cpu:gloo,{machine.device}:{backend}",
                     setup=functools.partial(take_device, machine, arrangement),
                 )
@@ -126,7 +130,7 @@ def run_checks(machine: Machine, arrangement: Arrangement, checks: Sequence[Chec
 def run_all_checks(machine: Machine, has_transformers: bool) -> list[str]:
     """The arrangements share the zoo and the time, so that one that hangs leaves the others theirs."""
     chosen, zoo = list(arrangements(machine)), list(device_checks.zoo(has_transformers))
-    failures, deadline = [], time.monotonic() + CHECKS_SECONDS
+    failures, deadline = [], time.monotonic() + machine.allow(CHECKS_SECONDS)
     for index, arrangement in enumerate(chosen):
         print(f"\n{arrangement.title}, over {arrangement.backend}", flush=True)
         essentials = device_checks.essentials(len(arrangement.devices), arrangement.backend, has_transformers)
@@ -142,7 +146,7 @@ def run_benchmarks(machine: Machine, has_transformers: bool) -> list[str]:
     for trainers in ("FSDP2 zcore", "FSDP2-offload zcore-offload"):
         job = Job(trainers=trainers, shape=shape, tokens=tokens, ranks=machine.devices, device=machine.device, rounds=5)
         try:
-            standard_job.report(job, time.monotonic() + BENCHMARK_SECONDS)
+            standard_job.report(job, time.monotonic() + machine.allow(BENCHMARK_SECONDS))
         except Exception as error:
             print(f"FAIL  {error}", flush=True)
             failures.append(f"the benchmark of {trainers}")

@@ -93,9 +93,9 @@ def torchrun(*arguments, ranks=2, python=sys.executable):
     return [*launcher, f"--nproc-per-node={ranks}", *arguments]
 
 
-def run(command, *, check=True, env=None, **options):
+def run(command, *, check=True, env=None, timeout=900, **options):
     env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env, timeout=900, **options)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env, timeout=timeout, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -110,5 +110,5 @@ def test_the_whole_check_passes_with_only_torch_and_the_requirements(tmp_path, r
     if not request.config.getoption("--zcore-all"):
         pytest.skip("takes minutes, so it runs with --zcore-all")
     python = environment_with(tmp_path / "node", REQUIRED)
-    printed = run(["make", "gpu-check", f"PYTHON={python}"], cwd=ROOT, env=OFFLINE).stdout
+    printed = run(["make", "gpu-check", f"PYTHON={python}"], cwd=ROOT, env=OFFLINE, timeout=3000).stdout
     assert "Skipping the language models" in printed and "times FSDP2's speed" in printed and "\n0 failed" in printed
