@@ -37,6 +37,11 @@ def is_interrupt(error: BaseException) -> bool:
     return not isinstance(error, Exception)
 
 
+def as_raised(error: BaseException) -> str:
+    """An interrupt at the very edge of a `with` block skips its generator, which learns only that it is closed."""
+    return "an interrupt such as KeyboardInterrupt" if isinstance(error, GeneratorExit) else repr(error)
+
+
 def reentry(doing: str, busy_with: str) -> ZcoreError:
     return ZcoreError(
         f"Refused {doing} in the middle of {busy_with}, as from a signal handler or a hook. Nothing has changed. "

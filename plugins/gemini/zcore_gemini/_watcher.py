@@ -175,6 +175,8 @@ class MemoryWatcher(zcore.Watcher):
         """Where no allocator refuses, there must be room for an operator's results before it runs."""
         if self.evictor.is_at_work or self.make_room(size) or not self.gauge.would_exceed(size):
             return
+        if not self._stops and 0 < size < self.gauge.capacity // _NOTABLE:
+            return  # between steps, a full process must still be able to log and to save. The next pass looks again.
         if may_refuse and not self._memory.busy:
             raise self._too_small(max(self.gauge.used(), self.gauge.capacity + 1 - size), size)
         self._excess = max(self._excess, self.gauge.used() + size - self.gauge.capacity, 1)

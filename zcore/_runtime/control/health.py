@@ -11,7 +11,7 @@ from zcore._runtime.control.coordinator import Coordinator
 from zcore._runtime.control.meetings import contrast
 from zcore._runtime.control.rpc import Buffers, Message, Rpc, Unreachable
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator, TrainingThread
-from zcore._runtime.messages import CLOSED, is_interrupt
+from zcore._runtime.messages import CLOSED, as_raised, is_interrupt
 from zcore._torch.modes import unobserved
 
 _LONG_PAUSE = 30.0  # seconds for which native code may keep a living rank's threads from running
@@ -61,7 +61,7 @@ class Health:
             if self.failure or self.closed or (transient and self.survives(error)):
                 raise
             lost = isinstance(error, Unreachable) or _is_transport_error(error)
-            reason = self._diagnose() if lost else f"rank {self._rank} raised {error!r} during {subject}"
+            reason = self._diagnose() if lost else f"rank {self._rank} raised {as_raised(error)} during {subject}"
             message = self.stop(reason, subject if lost else None)
             self.on_break()
             if lost:
@@ -104,7 +104,7 @@ class Health:
         if self._coordinator is not None and self.survives(error):
             self._coordinator.forget_arrivals()
             return True
-        self.stop(f"rank {self._rank} raised {error!r} inside the engine")
+        self.stop(f"rank {self._rank} raised {as_raised(error)} inside the engine")
         self.on_break()
         return False
 

@@ -22,7 +22,7 @@ from zcore._runtime.control.rpc import Buffers, Message, Rpc, Unreachable
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator, RankStatus, TrainingThread
 from zcore._runtime.control.threads import engine_thread, using_device
 from zcore._runtime.control.user_collectives import UserCollectives
-from zcore._runtime.messages import CLOSED, reentry
+from zcore._runtime.messages import CLOSED, as_raised, reentry
 
 _WATCH_SECONDS = 0.1
 
@@ -193,7 +193,7 @@ class Peers:
         if self._leaving is None and not self.health.closed and self.is_this_process():
             with using_device(self.device), contextlib.suppress(ZcoreError):  # any thread may drop an engine
                 if error is not None:
-                    self.health.stop(f"rank {self.rank} raised {error!r}")
+                    self.health.stop(f"rank {self.rank} raised {as_raised(error)}")
                 self._tell_participant(lambda participant: participant.wind_up())
             self._leaving = engine_thread(self.device, self._leave)
             self._leaving.start()
@@ -247,7 +247,7 @@ class Peers:
             return Answer(verdict=Verdict.ALONE, error=str(error), fatal=True)
         except BaseException as error:
             if not self.health.survives(error):
-                self.health.stop(f"rank {self.rank} raised {error!r} while it waited for {request.subject}")
+                self.health.stop(f"rank {self.rank} raised {as_raised(error)} while it waited for {request.subject}")
             raise
 
     def _status(self) -> RankStatus:
