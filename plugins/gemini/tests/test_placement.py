@@ -154,6 +154,7 @@ def test_transfers_run_ahead_on_their_own_stream_from_pinned_buffers_of_exact_si
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("told", [True, False], ids=["a budget", "a device that runs out"])
+@pytest.mark.needs("zcore-shard-bucket")
 def test_a_larger_batch_on_one_rank_makes_room_and_changes_nothing(told):
     def rank():
         reference, limit = stack(LAYERS, WIDTH), 3 * MODEL

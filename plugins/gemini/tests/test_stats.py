@@ -44,6 +44,7 @@ def test_colossalais_published_case(device):
 
 
 @pytest.mark.parametrize("device", ON)
+@pytest.mark.needs("zcore-shard-bucket")
 def test_non_model_data_is_exact(device):
     """One rank gathers in place, so a forward period adds only its two outputs to the earlier activations."""
 
