@@ -79,6 +79,7 @@ def test_a_tensor_of_several_blocks_is_updated_in_pieces(optimizer, precision):
 
 
 @pytest.mark.parametrize(("fraction", "stage"), [(0, 3), (0.25, 1), (1, 2)])
+@pytest.mark.needs("zcore-shard-bucket")
 def test_that_share_is_on_disk_and_each_byte_of_it_moves_once_each_way(fraction, stage):
     def rank():
         model = stack(5, WIDTH)
