@@ -24,12 +24,12 @@ class Demand(NamedTuple):
     @staticmethod
     def of(module: torch.nn.Module, inputs: Sequence[torch.Tensor], used: int) -> "Demand":
         inputs = [each for each in inputs if not each.is_nested]
-        kind = id(module), module.training, torch.is_grad_enabled(), *((each.dtype, each.dim()) for each in inputs)
+        kind = id(module), module.training, *((each.dtype, each.dim()) for each in inputs)
         sizes = tuple(size for each in inputs for size in each.shape)
         return Demand(torch.is_grad_enabled(), kind, sizes, sum(each.numel() for each in inputs), used)
 
     def is_within(self, other: "Demand", slack: int) -> bool:
-        if self.kind != other.kind or not self.sizes or self.used > other.used + slack:
+        if (self.trains, self.kind) != (other.trains, other.kind) or not self.sizes or self.used > other.used + slack:
             return False
         return all(mine <= theirs for mine, theirs in zip(self.sizes, other.sizes, strict=True))
 

@@ -96,10 +96,11 @@ class AutoActivations(zcore.ActivationStrategy):
         if is_only_a_view(op):
             return op(*args, **kwargs)
         deferrer, tape = self._deferrer, self._tape
-        block, in_a_block = self._keeper.block, self._block is not None
-        if not self._memory.busy and (deferred := deferrer.defer(op, args, kwargs, block, in_a_block)) is not None:
-            self._calm.doubt()
-            return deferred
+        if deferrer.may_defer(op) and not self._memory.busy:
+            deferred = deferrer.defer(op, args, kwargs, self._keeper.block, in_a_block=self._block is not None)
+            if deferred is not None:
+                self._calm.doubt()
+                return deferred
         is_recorded = tape is not None and tape.can_record(op, args, kwargs)
         for tensor in private.may_write_to(op, args, kwargs):
             deferrer.before_write(tensor)

@@ -66,10 +66,12 @@ class Deferrer:
         self._tilings = weakref.WeakKeyDictionary[Tiling, weakref.WeakSet[torch.UntypedStorage]]()
         self._is_computing = False
 
+    def may_defer(self, op: Any) -> bool:
+        """Every operator is asked, so this is quick."""
+        return op in _PRODUCTS or (bool(self._matrices) and _works_by_rows(op))
+
     def defer(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
-        """The deferred result of an operator, or None if it is to run."""
-        if op not in _PRODUCTS and not (self._matrices and _works_by_rows(op)):
-            return None
+        """The deferred result of an operator that it `may_defer`, or None if that is to run after all."""
         if private.backward_number() >= 0 or private.is_under_checkpoint() or self._is_computing:
             return None
         if private.is_in_a_custom_function():  # its results are likely to go to native code

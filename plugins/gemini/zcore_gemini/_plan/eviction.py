@@ -114,7 +114,8 @@ class Eviction(private.TorchDispatchMode):
         return call
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        deferred = self._deferrer.defer(op, args, kwargs or {}, "", self._inputs is not None)
+        deferrer, in_a_block = self._deferrer, self._inputs is not None
+        deferred = deferrer.defer(op, args, kwargs or {}, "", in_a_block) if deferrer.may_defer(op) else None
         return op(*args, **kwargs or {}) if deferred is None else deferred
 
     def has_room(self, size: int, after_evicting: bool = False) -> bool:
