@@ -23,7 +23,7 @@ if sys.version_info < (3, 11):  # noqa: UP036  # this runs under whichever inter
 import tomllib
 
 ROOT = Path(__file__).resolve().parents[1]
-OPTIONAL = ("zcore-transformers",)
+OPTIONAL = ("zcore-transformers", "zcore-lightning")
 
 
 def unmet(requirement: str) -> str | None:

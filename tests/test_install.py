@@ -21,6 +21,7 @@ PLUGINS = [
     "plugins/gemini",
     "plugins/moe_ep",
     "plugins/transformers",
+    "plugins/lightning",
 ]
 TRAIN = """
 import torch, zcore

@@ -44,7 +44,8 @@ if TYPE_CHECKING:
     from zcore._kernel.topology import Mesh, TopologyStrategy, World
     from zcore._kernel.transform import Graph, Transform
     from zcore._runtime.engine.handle import Engine
-    from zcore._runtime.engine.launch import describe_units, launch
+    from zcore._runtime.engine.launch import describe_units, launch, load_settings
+    from zcore._runtime.engine.recipe import Recipe
     from zcore._runtime.model.mixed_dtypes import match_input_dtypes
 
 __all__ = [
@@ -69,6 +70,7 @@ __all__ = [
     "OffloadStrategy",
     "Period",
     "PlacementStrategy",
+    "Recipe",
     "Run",
     "ShardUpdate",
     "ShardedParam",
@@ -96,6 +98,7 @@ __all__ = [
     "hookimpl",
     "installed",
     "launch",
+    "load_settings",
     "local_path",
     "match_input_dtypes",
     "parse_size",

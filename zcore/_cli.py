@@ -60,14 +60,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     chooser = argparse.ArgumentParser(prog="zcore", description="Tools of zcore and its plugins.")
     chooser.add_argument("command", choices=registry.names("commands"))
     chooser.add_argument("arguments", nargs=argparse.REMAINDER, help="see zcore COMMAND --help")
-    chosen = chooser.parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    chosen = chooser.parse_args(argv[:1])
     try:
         # Only the chosen command is imported, so a broken one spoils no other.
         command = registry.create("commands", chosen.command, {})
-        parser = argparse.ArgumentParser(prog=f"zcore {chosen.command}", description=command.__doc__)
-        parser.add_argument("--json", action="store_true", help="print JSON")
+        parser = getattr(command, "parser", None)
+        if not isinstance(parser, argparse.ArgumentParser):
+            parser = argparse.ArgumentParser()
+            parser.add_argument("--json", action="store_true", help="print JSON")
+        parser.prog, parser.description = f"zcore {chosen.command}", command.__doc__
         command.add_arguments(parser)
-        return command.run(parser.parse_args(chosen.arguments))
+        return command.run(parser.parse_args(argv[1:]))
     except ZcoreError as error:
         print(f"zcore: {error}", file=sys.stderr)
         return 2

@@ -52,5 +52,14 @@ def zcore_checkpoints() -> dict[str, str]:
 
 
 @zcore.hookimpl
+def zcore_formats() -> dict[str, str]:
+    return {"json": "zcore._builtin.deepspeed.convert:read_json"}
+
+
+@zcore.hookimpl
 def zcore_commands() -> dict[str, str]:
-    return {"plugins": "zcore._cli:Plugins", "export": "zcore._builtin.checkpoints.export:Export"}
+    return {
+        "plugins": "zcore._cli:Plugins",
+        "export": "zcore._builtin.checkpoints.export:Export",
+        "settings": "zcore._builtin.settings_command:PrintSettings",
+    }

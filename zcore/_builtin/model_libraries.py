@@ -16,7 +16,7 @@ CONFIGS = ("config", "generation_config")
 
 
 class ModelLibraries(Transform):
-    """Reads a model's own declarations of what must stay in fp32."""
+    """Reads a model's own declarations of what must stay in fp32, and knows `generate`."""
 
     def kept_in_fp32(self, module: torch.nn.Module, low: torch.dtype) -> Iterable[str]:
         """diffusers has one list for both dtypes. transformers has a strict one for both, and the other is for fp16."""
@@ -26,6 +26,9 @@ class ModelLibraries(Transform):
 
     def cast_by_autocast(self, module: torch.nn.Module) -> bool:
         return type(module).__name__ == "Conv1D"  # GPT-2's linear layer
+
+    def looping_methods(self, module: torch.nn.Module) -> Iterable[str]:
+        return ["generate"] if hasattr(type(module), "can_generate") and hasattr(type(module), "generate") else []
 
 
 def export_notes(model: Any) -> dict[str, Any]:

@@ -20,7 +20,10 @@ _hookspec = pluggy.HookspecMarker("zcore")
 
 
 class Command(Protocol):
-    """A subcommand of `zcore`. Its docstring is its help."""
+    """A subcommand of `zcore`. Its docstring is its help.
+
+    One that passes options on to another tool may have that tool's `ArgumentParser` as its attribute `parser`.
+    """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         """Add the subcommand's own arguments. `--json` is already there."""
@@ -63,6 +66,10 @@ class Hooks(Protocol):
     @_hookspec
     def zcore_checkpoints(self) -> Mapping[str, Factory]:
         """Factories of `zcore.CheckpointFormat`, for the setting `checkpoints`."""
+
+    @_hookspec
+    def zcore_formats(self) -> Mapping[str, Factory]:
+        """Readers of settings files, by suffix. Each takes the text, and gives the settings and the unneeded keys."""
 
     @_hookspec
     def zcore_commands(self) -> Mapping[str, Factory]:

@@ -1,12 +1,10 @@
 """Reads and checks the settings of a launch."""
 
-import codecs
 import contextlib
 import datetime
 import math
 import os
 import re
-import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,14 +13,14 @@ import torch
 import torch.distributed as dist
 
 from zcore._kernel.errors import ZcoreError, suggestion
-from zcore._kernel.paths import local_path
+from zcore._kernel.settings_files import read_file
 from zcore._kernel.sizes import parse_size
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-AUTOCAST = "bf16-mixed"
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
 
 _OTHER_NAMES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
-_OTHER_NAMES |= {"bfloat16-mixed": AUTOCAST}
+_OTHER_NAMES |= {"bfloat16-mixed": "bf16-mixed", "float16-mixed": "fp16-mixed"}
 _SECONDS_IN = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _LONGEST_WAIT = 2e6  # seconds, or 23 days. Sockets and gloo count milliseconds in 31 bits.
 
@@ -89,6 +87,12 @@ def _patterns(name: str, value: Any) -> tuple[str, ...]:
     return tuple(sorted(pattern.strip() for pattern in patterns))
 
 
+def _table(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ZcoreError(f"{name}={value!r} is not valid. Give a table of its keys.")
+    return dict(sorted((str(key).lower(), each) for key, each in value.items()))
+
+
 def _device(name: str, value: Any) -> torch.device:
     try:
         return torch.device(value.strip().lower() if isinstance(value, str) else value)
@@ -131,7 +135,8 @@ class Settings:
     """What a user has chosen, checked and in one spelling. docs/settings.md says what each means."""
 
     stage: int = _one_of(3, 2, 1)
-    precision: str = _one_of("fp32", "bf16", "fp16", AUTOCAST)
+    precision: str = _one_of("fp32", "bf16", "fp16", *_AUTOCAST)
+    loss_scale: Mapping[str, Any] = _checked({}, _table)
     keep_fp32: tuple[str, ...] = _checked((), _patterns)
     reduce_dtype: str = _one_of("fp32", "bf16")
     group: dist.ProcessGroup | None = _checked(None, _group)
@@ -148,15 +153,27 @@ class Settings:
     transforms: tuple[object, ...] = _checked((), _strategies)
     observers: tuple[object, ...] = _checked((), _strategies)
     checkpoints: object = _checked("safetensors", _strategy)
+    recipe: Mapping[str, Any] = _checked({}, _table)
 
     @property
     def low_dtype(self) -> torch.dtype | None:
         """What parameters and inputs are cast to, if they are."""
         return DTYPES[self.precision] if self.precision in ("bf16", "fp16") else None
 
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return _AUTOCAST.get(self.precision)
 
-def read_settings(path: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Settings:
-    from_file = {} if path is None else _read_toml(path)
+    @property
+    def scales_loss(self) -> bool:
+        return torch.float16 in (self.low_dtype, self.autocast_dtype)
+
+
+def read_values(
+    path: str | os.PathLike[str] | None, keywords: Mapping[str, Any], text: str | None = None
+) -> dict[str, Any]:
+    """What a file and some keywords state, as yet unchecked but for the names."""
+    from_file = {} if path is None else read_file(path, text)
     known = attrs.fields_dict(Settings)
     chosen = {}
     for values, origin in ((from_file, f" in {path}"), (keywords, "")):
@@ -166,22 +183,8 @@ def read_settings(path: str | os.PathLike[str] | None, keywords: Mapping[str, An
                 raise ZcoreError(
                     f'"{name}"{origin} is not a setting.{suggestion(name, known)} The settings: {", ".join(known)}.'
                 )
-    return Settings(**chosen)
+    return chosen
 
 
-def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    if not isinstance(path, str | os.PathLike):
-        raise ZcoreError(f"launch() takes the path of a TOML file, not {path!r}. Pass other settings as keywords.")
-    try:
-        raw = local_path("The settings file", path).read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise ZcoreError(f"The settings file {path} cannot be read: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise ZcoreError(f"The settings file {path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise ZcoreError(
-            f'The settings file {path} is not valid TOML: {error}. Lines look like stage = 3 and precision = "bf16".'
-        ) from error
+def read_settings(path: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Settings:
+    return Settings(**read_values(path, keywords))

@@ -50,6 +50,10 @@ class Transform:
         """Whether autocast casts a module's weight at each use, as a linear layer's, so that it can travel in bf16."""
         return False
 
+    def looping_methods(self, module: torch.nn.Module) -> Iterable[str]:
+        """The names of a module's methods that call it many times, such as "generate". Weights stay gathered there."""
+        return ()
+
     def prepared(self, model: torch.nn.Module) -> None:
         """All ranks have accepted and sharded the model."""
 

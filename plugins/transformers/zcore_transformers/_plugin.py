@@ -6,5 +6,16 @@ ZCORE_PLUGIN_API = 1
 
 
 @zcore.hookimpl
+def zcore_commands() -> dict[str, str]:
+    return {"run": "zcore_transformers._run.command:Run"}
+
+
+@zcore.hookimpl
+def zcore_formats() -> dict[str, str]:
+    return dict.fromkeys(["yaml", "yml"], "zcore_transformers._accelerate_yaml:read_yaml")
+
+
+@zcore.hookimpl
 def zcore_status() -> str:
-    return f"from_pretrained and Trainer, on transformers {importlib.metadata.version('transformers')}"
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("transformers", "accelerate"))
+    return f"from_pretrained, Trainer and Accelerator, on {' and '.join(versions)}"

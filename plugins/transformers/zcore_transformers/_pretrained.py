@@ -1,19 +1,24 @@
 """transformers' own loader does the renaming, fusing and tying. Here it is made to hold one tensor at a time."""
 
 import contextlib
+import contextvars
 import functools
+import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import modeling_utils
 
 from zcore import Engine, ZcoreError
+from zcore_transformers import _private
 
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _CLASHING = ("device_map", "quantization_config", "tp_plan", "distributed_config", "disable_mmap", "gguf_file")
+
+_streaming = contextvars.ContextVar("streaming", default=False)
+is_streaming = _streaming.get
 
 
 def from_pretrained(engine: Engine, model_class: Any, name: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
@@ -22,22 +27,30 @@ def from_pretrained(engine: Engine, model_class: Any, name: str | os.PathLike[st
         raise ZcoreError(
             "from_pretrained takes the engine, a class such as AutoModelForCausalLM, and a name or folder."
         )
-    for option in _CLASHING:
-        if options.get(option) is not None and options[option] is not False:
-            raise ZcoreError(f"from_pretrained cannot honour {option}: the engine reads and places the weights.")
-    with _one_tensor_at_a_time(), engine.init():
+    if option := clash_in(options):
+        raise ZcoreError(f"from_pretrained cannot honour {option}: the engine reads and places the weights.")
+    with into_shards(engine):
         return model_class.from_pretrained(name, *args, **options)
 
 
+def clash_in(options: Mapping[str, Any]) -> str | None:
+    """An option that asks for the weights to be read or placed in another way."""
+    return next((name for name in _CLASHING if options.get(name) is not None and options[name] is not False), None)
+
+
 @contextlib.contextmanager
-def _one_tensor_at_a_time() -> Iterator[None]:
-    """The loader has no argument for either. Its threads would read all tensors ahead, and its files stay mapped."""
-    setting, opener = os.environ.get(_NO_THREADS), modeling_utils.safe_open
-    os.environ[_NO_THREADS], modeling_utils.safe_open = "1", _Unmapped
+def into_shards(engine: Engine) -> Iterator[None]:
+    """The loader's threads would read all tensors ahead, and its files stay mapped. It has no argument for either."""
+    loader: Any = importlib.import_module("transformers.modeling_utils")  # which may be what is importing this module
+    _private.require("transformers", loader, "safe_open")
+    setting, opener, token = os.environ.get(_NO_THREADS), loader.safe_open, _streaming.set(True)
+    os.environ[_NO_THREADS], loader.safe_open = "1", _Unmapped
     try:
-        yield
+        with engine.init():
+            yield
     finally:
-        modeling_utils.safe_open = opener
+        _streaming.reset(token)
+        loader.safe_open = opener
         if setting is None:
             del os.environ[_NO_THREADS]
         else:

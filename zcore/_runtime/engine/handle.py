@@ -19,15 +19,17 @@ from zcore._kernel.topology import TopologyStrategy
 from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.engine.plugins import Plugins
+from zcore._runtime.engine.recipe import Recipe, RecipeKeeper
 from zcore._runtime.engine.teardown import Closer, Releaser
 from zcore._runtime.engine.training_state import Checkpoints
+from zcore._runtime.model.late_precision import LatePrecision
 from zcore._runtime.model.prepare import Preparer
 from zcore._runtime.optimizer.kinds import states_per_weight
 from zcore._runtime.optimizer.optimizers import Optimizers
 from zcore._runtime.tensor.backing import Backing
 from zcore._runtime.tensor.paged import weight_of
 from zcore._runtime.training.clipping import Clipper
-from zcore._runtime.training.initializer import Initializer
+from zcore._runtime.training.initializer import Initializer, is_early, make_whole
 from zcore._runtime.training.loss_scale import LossScale
 from zcore._runtime.training.pager import Pager
 from zcore._torch.tensors import tree_leaves
@@ -48,6 +50,8 @@ class Engine:
     _initializer: Initializer
     _pager: Pager
     _clipper: Clipper
+    _precision: LatePrecision
+    _recipe: RecipeKeeper
     _preparer: Preparer
     _optimizers: Optimizers
     _checkpoints: Checkpoints
@@ -87,6 +91,19 @@ class Engine:
         return self._plugins.topology
 
     @property
+    def precision(self) -> str:
+        """The one that the next model is prepared in."""
+        return self._precision.settings.precision
+
+    def prefer_precision(self, precision: str) -> None:
+        """Prepare further models in this precision, unless the settings state one. Every rank calls it."""
+        self._precision.prefer(precision)
+
+    def take_recipe(self) -> Recipe:
+        """The setting `recipe`. The caller undertakes to follow it, so `prepare` no longer refuses it."""
+        return self._recipe.take()
+
+    @property
     def skipped_steps(self) -> int:
         """The steps that fp16 has skipped because a gradient overflowed."""
         return self._loss_scale.skipped_steps
@@ -99,6 +116,16 @@ class Engine:
     def init(self) -> contextlib.AbstractContextManager[None]:
         """Shard parameters as they are made inside. They get the values that rank 0 would get without it."""
         return self._initializer.building(self._backing)
+
+    def undo_init(self, model: torch.nn.Module) -> bool:
+        """Make whole again what `init` has sharded and `prepare` has not taken, and say whether there was any.
+
+        One rank alone may do so.
+        """
+        early = list(filter(is_early, model.parameters()))
+        for parameter in early:
+            make_whole(parameter)
+        return bool(early)
 
     @overload
     def prepare(self, model: _Model, optimizer: None = None) -> tuple[_Model, None]: ...
@@ -119,6 +146,7 @@ class Engine:
             state = tree_leaves([*getattr(optimizer, "state", {}).values()])
             if any(getattr(leaf, "is_meta", False) for leaf in state):
                 raise ZcoreError(f"{type(optimizer).__name__} has state on the meta device. Make it after prepare.")
+            self._recipe.check_loop()
             return states_per_weight(optimizer)
 
         self._preparer.prepare(model, type(optimizer).__name__, check)

@@ -1,4 +1,4 @@
-"""`zcore.launch`, and `describe_units`, which says what an engine would do without starting one."""
+"""`zcore.launch`, and the two functions that say what an engine would do without starting one."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.placement import UnitInfo
 from zcore._kernel.registry import Registry
-from zcore._kernel.settings import Settings, read_settings
+from zcore._kernel.settings import Settings, read_values
 from zcore._kernel.topology import Mesh
 from zcore._runtime.control.groups import ProcessGroups, backend_for, ensure_process_group, world
 from zcore._runtime.control.launchers import adopt_launchers_variables, number_in_environment
@@ -21,11 +21,14 @@ from zcore._runtime.control.meetings import name_ranks
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.engine.handle import Engine
 from zcore._runtime.engine.plugins import compose, compose_transforms, label, with_a_sharding
+from zcore._runtime.engine.recipe import Recipe
 from zcore._runtime.engine.wiring import build_engine
 from zcore._runtime.model.survey import describe_unit, survey
 from zcore._runtime.optimizer.kinds import states_per_weight
 from zcore._runtime.storage.capacities import Capacities, added_tiers
 from zcore._runtime.storage.wrapping import Wrappers
+from zcore._runtime.tables import from_table
+from zcore._runtime.training.loss_scale import Scaling
 
 _PER_RANK = ("group", "device", "device_memory", "host_memory")
 _GRACE = 10.0  # seconds for which a rank with bad settings waits to tell the others
@@ -34,11 +37,12 @@ _log = logging.getLogger("zcore")
 
 
 def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engine:
-    """Start an engine from a TOML file, keywords or both. Keywords win. Every rank calls it."""
+    """Start an engine from a settings file, keywords or both. Keywords win. Every rank calls it."""
     if not dist.is_initialized():
         adopt_launchers_variables()
     try:
-        registry, chosen = Registry(), read_settings(path, settings)
+        registry, stated = Registry(), read_values(path, settings)
+        chosen = _checked(stated)
         device = _choose_device(chosen.device)
         chosen = with_a_sharding(chosen, registry, _count_ranks(chosen))
         plugins = compose(chosen, registry)
@@ -55,11 +59,25 @@ def launch(path: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
         groups = _make_groups(peers, chosen, facts)
         capacities = Capacities(chosen, device, added, peers)
         with peers.all_or_none("launch"):
-            return build_engine(chosen, plugins, peers, groups, capacities, facts)
+            return build_engine(chosen, plugins, peers, groups, capacities, facts, stated.get("precision") is not None)
     except BaseException as error:
         peers.start_leaving(None if isinstance(error, ZcoreError) else error)
         peers.finish_leaving()
         raise
+
+
+def load_settings(path: str | os.PathLike[str], text: str | None = None) -> dict[str, Any]:
+    """What a settings file states, checked, as keywords for `launch`. With `text`, the path only names the format."""
+    stated = read_values(path, {}, text)
+    _checked(stated)
+    return stated
+
+
+def _checked(stated: Mapping[str, Any]) -> Settings:
+    settings = Settings(**stated)
+    from_table(Scaling, "loss_scale", settings.loss_scale)
+    from_table(Recipe, "recipe", settings.recipe)
+    return settings
 
 
 def describe_units(

@@ -24,6 +24,9 @@ class NamedTransform(Transform):
     def cast_by_autocast(self, module: torch.nn.Module) -> bool:
         return self._call("cast_by_autocast", module)
 
+    def looping_methods(self, module: torch.nn.Module) -> Iterable[str]:
+        return self._call("looping_methods", module, finish=list)
+
     def prepared(self, model: torch.nn.Module) -> None:
         self._call("prepared", model)
 

@@ -8,7 +8,7 @@ the user has dropped the handle and the models, the rest is collected, and those
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, MutableMapping
 
 import torch
 
@@ -19,6 +19,7 @@ from zcore._runtime.control.groups import ProcessGroups
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.engine.handle import Engine
 from zcore._runtime.engine.plugins import Plugins
+from zcore._runtime.engine.recipe import Recipe, RecipeKeeper
 from zcore._runtime.engine.teardown import Closer, Dropper, Releaser, leave_unasked
 from zcore._runtime.engine.training_state import Checkpoints, EngineState, OwnState, WeightLoader
 from zcore._runtime.exchange.edits import ShardEditor
@@ -30,9 +31,12 @@ from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.schedule import Transport
 from zcore._runtime.exchange.served import ServedPath
+from zcore._runtime.exchange.sweeps import Sweeps
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import Warnings
 from zcore._runtime.model.graph_hooks import GraphHooks
+from zcore._runtime.model.late_precision import LatePrecision
+from zcore._runtime.model.looping import LoopingMethods
 from zcore._runtime.model.models import PreparedModel, PreparedModels
 from zcore._runtime.model.prepare import Preparer
 from zcore._runtime.model.sharder import Sharder
@@ -56,6 +60,7 @@ from zcore._runtime.storage.pinned import Staging
 from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.tiers import Tiers
 from zcore._runtime.storage.units import Inventory, Stage
+from zcore._runtime.tables import from_table
 from zcore._runtime.tensor.install import install_paged_tensors
 from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.assignments import Assignments
@@ -64,7 +69,7 @@ from zcore._runtime.training.clipping import Clipper
 from zcore._runtime.training.gradients import Gradients
 from zcore._runtime.training.handed_out import HandedOut
 from zcore._runtime.training.initializer import Initializer
-from zcore._runtime.training.loss_scale import LossScale
+from zcore._runtime.training.loss_scale import LossScale, Scaling
 from zcore._runtime.training.memory import EngineMemory
 from zcore._runtime.training.pager import Pager, ReadChecks
 from zcore._runtime.training.periods import Periods
@@ -84,12 +89,15 @@ def build_engine(
     peers: Peers,
     groups: ProcessGroups,
     capacities: Capacities,
-    settings_as_text: Mapping[str, str],
+    settings_as_text: MutableMapping[str, str],
+    states_precision: bool,
 ) -> Engine:
     install_paged_tensors()
     keep_interrupts()
     device, health, sharding, stage = peers.device, peers.health, plugins.sharding, Stage(settings.stage)
-    gate, warnings, loss_scale = Gate(), Warnings(), LossScale(settings.precision == "fp16")
+    gate, warnings = Gate(), Warnings()
+    loss_scale = LossScale(settings.scales_loss, from_table(Scaling, "loss_scale", settings.loss_scale))
+    recipe = RecipeKeeper(from_table(Recipe, "recipe", settings.recipe), peers.size)
     observers, wrappers = peers.observers, plugins.wrappers()
 
     # Storage
@@ -118,12 +126,13 @@ def build_engine(
     history = History(inventory, stage)
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)
     sync = Sync(peers, passes, residency, publication)
+    sweeps = Sweeps(gate, peers, inventory, passes, residency, gathers)
 
     # Training: reading and writing
     handed_out = HandedOut()
     gradients = Gradients(gate, peers, sync, passes, reduction, loss_scale)
     checks = ReadChecks(peers, groups, inventory, passes, residency, publication, gradients, handed_out)
-    pager = Pager(gate, checks, passes, residency, served, pool, is_lossy=bool(sharding.tolerance))
+    pager = Pager(gate, checks, passes, residency, sweeps, served, pool, is_lossy=bool(sharding.tolerance))
     writer = Writer(gate, sync, pager, editor, residency, stores, meshes, gradients, history)
     assignments = Assignments(gate, sync, writer, editor, stores, meshes, gradients)
     initializer = Initializer(health, sync, writer, stores)
@@ -145,11 +154,14 @@ def build_engine(
     # Models
     state_dicts = StateDicts(gate, capacities, handed_out)
     graph_hooks = GraphHooks(passes, gradients, pool, plugins.transforms, placer.counts_memory)
+    precision = LatePrecision(settings, states_precision, loss_scale, by_model, settings_as_text)
+    looping = LoopingMethods(pager, placer, plugins.transforms)
     models = PreparedModels(
-        gate, passes, history, pager, periods, activations, graph_hooks, state_dicts, settings, warnings, by_model
-    )
+        gate, passes, history, pager, periods, activations, graph_hooks, state_dicts,
+        precision, looping, warnings, by_model,
+    )  # fmt: skip
     sharder = Sharder(inventory, meshes, tiers, stores, editor, gradients, sharding, stage, backing)
-    preparer = Preparer(sync, passes, placer, sharder, writer, plugins.topology, plugins.transforms, settings, models)
+    preparer = Preparer(sync, passes, placer, sharder, writer, plugins.topology, plugins.transforms, precision, models)
 
     # Optimizers
     overflow = Overflow(sync, loss_scale)
@@ -172,7 +184,9 @@ def build_engine(
         return Binding(members, updater, gate, sync, publication, handed_out, state_dicts, observers, check_saving)
 
     updaters = {Update.ELEMENTWISE: elementwise, Update.PER_TENSOR: per_tensor, Update.WHOLE: whole}
-    optimizers = Optimizers(inventory, updaters, binding, plugins.checkpoints, warnings, peers.rank)
+    optimizers = Optimizers(
+        inventory, updaters, binding, recipe.check_optimizer, plugins.checkpoints, warnings, peers.rank
+    )
 
     # Checkpoints, and giving memory back
     loader = WeightLoader(editor, residency, stores, handed_out)
@@ -184,7 +198,7 @@ def build_engine(
     closer = Closer(peers, placer.interceptor, activations, inventory, dropper)
 
     # What the lowest layer calls back, and holds only weakly
-    responder = Responder(peers, groups, catalog, publication, sync, passes, reduction, gradients)
+    responder = Responder(peers, groups, catalog, publication, sync, passes, sweeps, reduction, gradients)
     recovery = Recovery(peers, catalog, residency, passes, reduction, checks)
     backing.keep_alive(responder, recovery, optimizers, models)
     peers.participant = weakref.ref(responder)
@@ -198,5 +212,5 @@ def build_engine(
     observers.start(plugins.observers, settings_as_text, weakref.proxy(memory))
     return Engine(
         gate, peers, plugins, backing, loss_scale, initializer, pager, clipper,
-        preparer, optimizers, checkpoints, releaser, closer,
+        precision, recipe, preparer, optimizers, checkpoints, releaser, closer,
     )  # fmt: skip

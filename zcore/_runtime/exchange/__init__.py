@@ -3,6 +3,7 @@
 residency, gathers       what is whole on this rank, and how it gets so
 reduction                gradients, from whole ones to shards
 schedule, history        the fast path
+sweeps                   gathers for reads outside a pass
 passes, threads          opening and closing passes, and which thread does
 publication, served      the path that is always right
 sync, edits              changing shards, which all ranks do together

@@ -11,7 +11,7 @@ from zcore._runtime.control.observers import Observers
 from zcore._runtime.storage.pinned import PinnedSlot, Staging
 from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.stores import Store
-from zcore._runtime.storage.units import UnitStore
+from zcore._runtime.storage.units import Unit, UnitStore
 
 Gathered = Callable[[], list[torch.Tensor]]
 """Finishes a gather, and gives the whole tensors, flat."""
@@ -29,10 +29,14 @@ class Gathers:
 
     def start(self, stores: Sequence[UnitStore]) -> Gathered:
         """Gather stores of one unit. Collective."""
-        observers, name, others = self._observers, stores[0].unit.name, len(stores[0].mesh.row) - 1
+        return self.start_for(stores[0].unit, stores)
+
+    def start_for(self, unit: Unit, stores: Sequence[Store]) -> Gathered:
+        """Likewise, where some may be its masters."""
+        observers, name, others = self._observers, unit.name, len(stores[0].mesh.row) - 1
         with observers.during("gather", name):
             observers.moved("gather", others * sum(store.shard.nbytes for store in stores), name)
-            tensors, wait = self._start(stores)
+            tensors, wait = self._start(unit, stores)
 
         def finish() -> list[torch.Tensor]:
             with observers.during("gather", name):
@@ -41,10 +45,10 @@ class Gathers:
 
         return finish
 
-    def _start(self, stores: Sequence[UnitStore]) -> tuple[list[ShardedTensor], Wait]:
-        up, group, empty = self._staging.up, stores[0].mesh.group, stores[0].unit.allocator(self._pool)
+    def _start(self, unit: Unit, stores: Sequence[Store]) -> tuple[list[ShardedTensor], Wait]:
+        up, group, empty = self._staging.up, stores[0].mesh.group, unit.allocator(self._pool)
         pinned = {store: slot for store in stores if isinstance(slot := store.shard.slot, PinnedSlot)}
-        shards = {store: self._on_the_device(store) for store in stores if store not in pinned}
+        shards = {store: self._on_the_device(unit, store) for store in stores if store not in pinned}
         if up is None or not pinned:
             tensors = [_in_transit(store, shard) for store, shard in shards.items()]
             return tensors, self._sharding.start_gather(tensors, group, empty)
@@ -64,7 +68,7 @@ class Gathers:
         shards |= {store: empty(len(slot.tensor), store.dtype, self._device) for store, slot in pinned.items()}
         held += shards.values()
         up.wait_stream(computing)
-        name = stores[0].unit.name
+        name = unit.name
         self._observers.moved("to device", sum(slot.tensor.nbytes for slot in pinned.values()), name)
         with self._observers.during("transfer", name), up:
             for store, slot in pinned.items():
@@ -86,11 +90,11 @@ class Gathers:
 
         return tensors, wait
 
-    def _on_the_device(self, store: UnitStore) -> torch.Tensor:
+    def _on_the_device(self, unit: Unit, store: Store) -> torch.Tensor:
         shard = store.shard.values()
         if shard.device == self._device:
             return shard
-        with self._observers.during("transfer", store.unit.name):
+        with self._observers.during("transfer", unit.name):
             self._observers.copied(shard.device, self._device, shard.nbytes, store.name)
             return shard.to(self._device)
 

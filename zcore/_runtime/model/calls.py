@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from zcore._kernel.settings import AUTOCAST, Settings
+from zcore._kernel.settings import Settings
 from zcore._runtime.control.gate import Gate, access, mutation
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.model.graph_hooks import GraphHooks
@@ -100,7 +100,7 @@ class ModuleCalls:
         self._bystanders, self._activations = forward.passes.bystanders, forward.activations
         self.module, self._path = module, path
         self.name = f"{path} of {model_name}" if path else model_name
-        self._dtype, self._autocasts = settings.low_dtype, settings.precision == AUTOCAST
+        self._dtype, self._autocast = settings.low_dtype, settings.autocast_dtype
         self._handles: list[Any] = []
         self._wrapper: WrappedMethod | None = None
         self._units: Sequence[Unit] | None = None
@@ -113,7 +113,7 @@ class ModuleCalls:
                 self.module.register_forward_hook(Hook(self._leave), always_call=True),
             ]
             vars(self.module)["_zcore_unhook"] = Unhook(self.module)
-            if self._autocasts:
+            if self._autocast is not None:
                 self._wrapper = vars(self.module)["forward"] = WrappedMethod(self.module.forward, self._autocasting)
 
     def unhook(self) -> None:
@@ -136,7 +136,7 @@ class ModuleCalls:
         args, kwargs = Hook(self._enter)(self.module, args, kwargs) or (args, kwargs)
         output = None
         try:
-            return (output := self._autocasting(call, args, kwargs) if self._autocasts else call(*args, **kwargs))
+            return (output := self._autocasting(call, args, kwargs))
         finally:
             self._leave(self.module, args, output)
 
@@ -172,11 +172,11 @@ class ModuleCalls:
 
     def _autocasting(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Not for an inner call, which may be in a region where the model has turned autocast off."""
-        if not self._starts_autocast():
+        if self._autocast is None or not self._starts_autocast():
             return forward(*args, **kwargs)
         # All threads share autocast's cache, so a bystander's casts from before a step would be trained on.
         caches = self._bystanders.here.outermost is None
-        return call_under_autocast(self._passes.device.type, torch.bfloat16, caches, forward, args, kwargs)
+        return call_under_autocast(self._passes.device.type, self._autocast, caches, forward, args, kwargs)
 
     @uncompiled
     def _starts_autocast(self) -> bool:

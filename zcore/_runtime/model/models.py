@@ -16,6 +16,8 @@ from zcore._runtime.messages import RELEASED, UNFILLED, Warnings
 from zcore._runtime.model.calls import ForwardPass, ModuleCalls
 from zcore._runtime.model.compiled import wrap_compiled
 from zcore._runtime.model.graph_hooks import GraphHooks
+from zcore._runtime.model.late_precision import LatePrecision
+from zcore._runtime.model.looping import LoopingMethods
 from zcore._runtime.model.native import NativeReads, ParameterTable
 from zcore._runtime.model.precision import named_by
 from zcore._runtime.model.refusals import check_tools
@@ -41,7 +43,8 @@ class PreparedModels:
     _activations: Activations
     _graph_hooks: GraphHooks
     _state_dicts: StateDicts
-    _settings: Settings
+    _precision: LatePrecision
+    _looping: LoopingMethods
     _warnings: Warnings
     by_model: dict[torch.nn.Module, "PreparedModel"]
     _numbers: Iterator[int] = attrs.field(factory=itertools.count, init=False)  # a release frees none of them
@@ -56,10 +59,12 @@ class PreparedModels:
             forward = functools.partial(
                 ForwardPass, self._gate, self._passes, self._periods, self._activations, native, self._graph_hooks
             )
+            settings = self._precision.settings
             self.by_model[model] = PreparedModel(
-                model, name, unfilled, forward, native, self._state_dicts, self._history, self._settings, self._warnings
+                model, name, unfilled, forward, native, self._state_dicts, self._history, settings, self._warnings
             )
         self.by_model[model].refresh()
+        self._looping.wrap(model)
         self._activations.prepared(model)
 
     def forget(self, model: torch.nn.Module) -> None:
@@ -71,7 +76,7 @@ class PreparedModels:
         return any(prepared.is_unfilled(buffer) for prepared in self.by_model.values())
 
     def warn_of_idle_patterns(self) -> None:
-        for pattern in self._settings.keep_fp32:
+        for pattern in self._precision.settings.keep_fp32:
             if not any(named_by(model, [pattern]) for model in self.by_model):
                 self._warnings.once(
                     ("keep_fp32", pattern), f'The pattern "{pattern}" in keep_fp32 matches no parameter.'

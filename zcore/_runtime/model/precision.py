@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zcore._kernel.settings import AUTOCAST, Settings
+from zcore._kernel.settings import Settings
 from zcore._kernel.transform import Transform
 from zcore._torch.modules import NormWithStatistics
 from zcore._torch.tensors import tree_leaves, tree_map_only
@@ -33,11 +33,13 @@ def choose_dtypes(
 ) -> dict[str, Dtypes]:
     chosen = {name: Dtypes(parameter.dtype, parameter.dtype) for name, parameter in parameters.items()}
     floating = {name: parameter for name, parameter in parameters.items() if parameter.is_floating_point()}
-    if settings.precision == AUTOCAST:
+    if (autocast := settings.autocast_dtype) is not None:
         cast = _cast_by_autocast(model, transforms) - named_by(model, settings.keep_fp32)
         for name, parameter in floating.items():
-            if parameter.dtype in (torch.float32, *LOW_DTYPES):
-                working = torch.bfloat16 if parameter in cast else torch.float32
+            if parameter in cast and parameter.dtype is autocast and not parameter.requires_grad:
+                chosen[name] = Dtypes(autocast, torch.float32)  # a master would triple a frozen model, to no effect
+            elif parameter.dtype in (torch.float32, *LOW_DTYPES):
+                working = autocast if parameter in cast else torch.float32
                 chosen[name] = Dtypes(working, torch.float32, shows_master=parameter in cast)
     elif (low := settings.low_dtype) is not None:
         kept = _kept(model, list(floating.values()), low, transforms) | named_by(model, settings.keep_fp32)

@@ -1,16 +1,18 @@
 """`engine.prepare`, for a model: survey it, agree on it, place its units, shard them, and hook its modules."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import torch
 
-from zcore._kernel.settings import Settings
 from zcore._kernel.topology import Mesh, TopologyStrategy
 from zcore._kernel.transform import Transform
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import SAME_MODEL
+from zcore._runtime.model.late_precision import LatePrecision
 from zcore._runtime.model.mixed_dtypes import match_input_dtypes
 from zcore._runtime.model.models import PreparedModels
 from zcore._runtime.model.refusals import check_meshes, new_parameters
@@ -18,6 +20,7 @@ from zcore._runtime.model.sharder import Sharder
 from zcore._runtime.model.survey import Candidate, describe_unit, survey
 from zcore._runtime.storage.slots import MemorySlot
 from zcore._runtime.tensor.paged import whole_store
+from zcore._runtime.training.initializer import make_whole
 from zcore._runtime.training.placer import Placer
 from zcore._runtime.training.writer import Writer
 
@@ -33,7 +36,7 @@ class Preparer:
     _writer: Writer
     _topology: TopologyStrategy
     _transforms: Sequence[Transform]
-    _settings: Settings
+    _precision: LatePrecision
     _models: PreparedModels
 
     def prepare(self, model: torch.nn.Module, optimizer: str, check: Callable[[], Mapping[torch.Tensor, int]]) -> None:
@@ -41,7 +44,9 @@ class Preparer:
         sync, sharder = self._sync, self._sharder
         with sync.all_or_none("prepare"):
             states = check()
-        sync.agree("prepare", {"the optimizer": optimizer}, "Pass the same on every rank.")
+        settings = self._precision.settings
+        facts = {"the optimizer": optimizer, "the precision": settings.precision}
+        sync.agree("prepare", facts, "Pass the same on every rank.")
         self._passes.take_the_lead(wanted=True)
         self._writer.commit_draft()
         with sync.all_or_none("prepare"):
@@ -52,6 +57,7 @@ class Preparer:
         # CPU ranks on one machine may keep their shards in memory that they share. But not if any of them counts its
         # memory: a watcher may move one rank's shards alone, and a budget would be charged for the others' pages.
         may_share = not budgets
+        self._make_alike([member.parameter for member in members])
         with sync.change("prepare"):
             for group in groups:
                 sharder.connect(group[0].mesh)  # communicators take memory, which the placement must not count as free
@@ -64,7 +70,7 @@ class Preparer:
         with sync.change("prepare"):
             unfilled = sharder.move_buffers(model, list(buffers.values()))
 
-        if self._settings.low_dtype is not None:
+        if settings.low_dtype is not None:
             match_input_dtypes(model, self._transforms)
         self._models.follow(model, unfilled)
         self._topology.prepared(model)
@@ -73,12 +79,20 @@ class Preparer:
         if sync.rank == 0:
             self._models.warn_of_idle_patterns()
 
+    def _make_alike(self, parameters: Sequence[torch.Tensor]) -> None:
+        """After `engine.undo_init` on some ranks only, the others make those parameters whole too."""
+        mine = sum(1 << index for index, each in enumerate(parameters) if whole_store(each) is None)
+        whole = functools.reduce(operator.or_, (int(mask, 16) for mask in self._sync.agree("prepare", value=hex(mine))))
+        for index, parameter in enumerate(parameters):
+            if whole >> index & 1:
+                make_whole(parameter)
+
     def _survey(self, model: torch.nn.Module) -> list[list[Candidate]]:
         for transform in self._transforms:
             transform.adapt(model)
         self._topology.adapt(model)
         parameters = new_parameters(model, self._sharder.backing)
-        groups = survey(model, parameters, self._settings, self._transforms, self._topology.mesh)
+        groups = survey(model, parameters, self._precision.settings, self._transforms, self._topology.mesh)
         check_meshes([member for group in groups for member in group], self._sync.size)
         return groups
 

@@ -10,7 +10,7 @@ from zcore._runtime.messages import UNRECORDABLE, Warnings
 from zcore._runtime.model.survey import Candidate
 from zcore._runtime.tensor.backing import Backing
 from zcore._runtime.tensor.paged import PagedTensor
-from zcore._runtime.training.initializer import obstacle_to_sharding
+from zcore._runtime.training.initializer import is_early, obstacle_to_sharding
 from zcore._torch.autograd import has_accumulator_hooks
 from zcore._torch.layout import Layout
 from zcore._torch.modules import inside_ddp
@@ -27,7 +27,7 @@ def new_parameters(model: torch.nn.Module, backing: Backing) -> dict[str, torch.
     parameters = {}
     for name, parameter in model.named_parameters():
         if isinstance(parameter, PagedTensor):
-            if parameter._zcore_backing is not backing:
+            if parameter._zcore_backing is not backing and not is_early(parameter):
                 raise ZcoreError(f"{name} belongs to another engine. Build a new model and load its state_dict().")
             if parameter._zcore_weight is not None:
                 parameter._zcore_weight.data.shard.open()  # it may have been released

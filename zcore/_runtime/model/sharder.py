@@ -115,7 +115,7 @@ class Sharder:
         store = whole_store(parameter)  # if it was made under engine.init()
         if store is not None and store.mesh is mesh:
             return store.exact.shard.values()
-        if store is not None:
-            return self._meshes.cut(self.backing.exact_copy(store.exact), mesh)
+        if store is not None and isinstance(parameter, PagedTensor):  # another engine's init() may have made it
+            return self._meshes.cut(parameter._zcore_backing.exact_copy(store.exact), mesh)
         flat = Layout.of(parameter).flatten(plain(parameter)).to(self._tiers.device)
         return self._meshes.cut(self._meshes.from_rank_zero(flat), mesh)

@@ -32,12 +32,13 @@ class Optimizers:
         inventory: Inventory,
         updaters: Mapping[Update, Callable[[Members], Updater]],
         make_binding: Callable[[Members, Updater, Callable[[], None]], Binding],
+        check: Callable[[torch.optim.Optimizer], None],
         checkpoints: CheckpointFormat,
         warnings: Warnings,
         rank: int,
     ) -> None:
         self._inventory, self._updaters, self._make_binding = inventory, updaters, make_binding
-        self._checkpoints, self._warnings, self._rank = checkpoints, warnings, rank
+        self._check, self._checkpoints, self._warnings, self._rank = check, checkpoints, warnings, rank
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self._numbers = itertools.count()
         _engines.add(self)
@@ -61,6 +62,7 @@ class Optimizers:
                 binding.updater.forget(weight)
 
     def _new_binding(self, optimizer: torch.optim.Optimizer) -> Binding:
+        self._check(optimizer)
         ensure_hook_tables(optimizer)
         declared = declared_update(optimizer)
         if declared is None and self._rank == 0:

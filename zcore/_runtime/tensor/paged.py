@@ -182,6 +182,15 @@ def page(parameter: torch.Tensor, store: Store, backing: Backing) -> None:
     )
 
 
+def unpage(parameter: PagedTensor) -> None:
+    """Undo `page`: the parameter gets memory of its own, in place."""
+    store, cls = cast(Store, parameter._zcore_source), getattr(parameter, "_zcore_class", torch.nn.Parameter)
+    values = store.layout.view(parameter._zcore_backing.exact_copy(store))
+    swap_contents(parameter, as_subclass(cls, values), _refuse_stale_graph)
+    for name in ENGINE_ATTRIBUTES:
+        vars(parameter).pop(name, None)
+
+
 def _refuse_stale_graph(gradient: torch.Tensor) -> None:
     raise ZcoreError("This graph was built before prepare, so its gradients would be lost. Run the forward pass again.")
 

@@ -27,6 +27,11 @@ def require_fit(
             )
 
 
+def spare_room(units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], budget: Budget) -> int:
+    """What such a placement leaves of the device."""
+    return budget.capacities["device"] - _needs(units, placements, budget)["device"].total()
+
+
 def _needs(units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], budget: Budget) -> dict[str, Counter[str]]:
     """Bytes by tier and purpose. They include activations only once a watcher has seen some."""
     stage, needs = Stage(budget.stage), defaultdict[str, Counter[str]](Counter)

@@ -12,8 +12,9 @@ from zcore._runtime.control.health import Health
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import SAME_MODEL
 from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.storage.stores import EarlyStore
 from zcore._runtime.tensor.backing import Backing
-from zcore._runtime.tensor.paged import PagedTensor, page
+from zcore._runtime.tensor.paged import PagedTensor, page, unpage, whole_store
 from zcore._runtime.training.writer import Writer
 from zcore._torch.tensors import memory_is_shared, no_torch_function
 
@@ -30,6 +31,17 @@ def obstacle_to_sharding(parameter: torch.Tensor) -> str | None:
     if not issubclass(cls, torch.nn.Parameter) or cls.__torch_function__ is not no_torch_function:
         return f"is a {cls.__name__}, which has operators of its own. Use a plain Parameter, or a buffer"
     return None
+
+
+def is_early(parameter: torch.Tensor) -> bool:
+    """Whether `engine.init()` has sharded it, and no prepare has taken it."""
+    return isinstance(whole_store(parameter), EarlyStore)
+
+
+def make_whole(parameter: torch.Tensor) -> None:
+    """Turn an early parameter back into a plain one, in place. One rank alone may do so."""
+    if isinstance(parameter, PagedTensor) and is_early(parameter):
+        unpage(parameter)
 
 
 class Initializer:

@@ -1,30 +1,44 @@
-"""Dynamic loss scaling for fp16, with the constants of torch's GradScaler."""
+"""Dynamic loss scaling for fp16."""
 
 import logging
 from typing import Any
 
+import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
+from zcore._runtime.tables import number
 from zcore._runtime.training.graph import nodes_behind, parameter_at
 from zcore._torch.autograd import AccumulateGrad
 
-_START = 2.0**16
-_MINIMUM = 1.0
-_GROWTH_INTERVAL = 2000
-
 _log = logging.getLogger("zcore")
+
+
+@attrs.frozen(kw_only=True)
+class Scaling:
+    """The setting `loss_scale`. Its defaults are those of torch's GradScaler."""
+
+    initial: float = number(2.0**16, least=1)
+    minimum: float = number(1.0, least=1)
+    window: int = number(2000, least=0, whole=True)
+    """The clean steps after which the scale doubles. With 0 it never changes."""
+    hysteresis: int = number(1, least=1, whole=True)
+    """The overflows, since it last doubled, from which on it halves."""
 
 
 class LossScale:
     """It changes only at a step, on what all ranks have found, so it is the same everywhere."""
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-        self.value = _START if enabled else 1.0
+    def __init__(self, enabled: bool, scaling: Scaling) -> None:
+        self.enabled, self.value, self._rule = False, 1.0, scaling
         self.skipped_steps = 0
-        self._clean_steps = 0
+        self._clean_steps = self._overflows = 0
         self._scaling = False
+        self.enable(enabled)
+
+    def enable(self, enabled: bool) -> None:
+        if enabled != self.enabled:
+            self.enabled, self.value = enabled, self._rule.initial if enabled else 1.0
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         before, self._scaling = self._scaling, True
@@ -49,23 +63,29 @@ class LossScale:
             )
 
     def state(self) -> dict[str, Any]:
-        return {"value": self.value, "skipped_steps": self.skipped_steps, "clean_steps": self._clean_steps}
+        state = {"value": self.value, "skipped_steps": self.skipped_steps, "clean_steps": self._clean_steps}
+        return state | ({"overflows": self._overflows} if self._rule.hysteresis > 1 else {})
 
-    def restore(self, value: float, skipped_steps: int, clean_steps: int) -> None:
-        self.value, self.skipped_steps, self._clean_steps = value, skipped_steps, clean_steps
+    def restore(self, value: float, skipped_steps: int, clean_steps: int, overflows: int = 0) -> None:
+        self.skipped_steps, self._clean_steps, self._overflows = skipped_steps, clean_steps, overflows
+        self.value = value if self._rule.window else self.value
 
     def grow(self) -> None:
         self._clean_steps += 1
-        if self._clean_steps == _GROWTH_INTERVAL:
-            self.value, self._clean_steps = self.value * 2, 0
+        if 0 < self._rule.window <= self._clean_steps:
+            self.value, self._clean_steps, self._overflows = self.value * 2, 0, 0
 
     def skip(self, name: str, announce: bool) -> None:
-        if self.value <= _MINIMUM:
-            raise ZcoreError(
-                f"The gradient of {name} is not finite even at the minimum loss scale of {_MINIMUM:g}, after "
-                f'{self.skipped_steps} skipped steps. Check the loss for NaN, or use precision="bf16".'
-            )
-        self.value, self._clean_steps = self.value / 2, 0
+        rule = self._rule
+        self._overflows += 1
+        if rule.window and self._overflows >= rule.hysteresis:
+            if self.value <= rule.minimum:
+                raise ZcoreError(
+                    f"The gradient of {name} is not finite even at the minimum loss scale of {rule.minimum:g}, after "
+                    f'{self.skipped_steps} skipped steps. Check the loss for NaN, or use precision="bf16".'
+                )
+            self.value = max(self.value / 2, rule.minimum)
+        self._clean_steps = 0
         self.skipped_steps += 1
         if announce:
             _log.warning("zcore skipped a step: the gradient of %s overflowed. Loss scale is now %g.", name, self.value)

@@ -1,4 +1,4 @@
-"""Makes a store whole when it is read: from the open pass's schedule if that has it, and else by the served path."""
+"""Makes a store whole when it is read: from the open pass's schedule or a sweep, and else by the served path."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,14 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.sharding import fresh
 from zcore._kernel.tiers import HOST
-from zcore._runtime.control.gate import Gate, access
+from zcore._runtime.control.gate import Gate, Phase, access
 from zcore._runtime.control.groups import ProcessGroups
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.served import ServedPath
+from zcore._runtime.exchange.sweeps import Sweeps
 from zcore._runtime.messages import FORKED
 from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.sources import Source
@@ -76,14 +77,21 @@ class Pager:
     _checks: ReadChecks
     _passes: Passes
     _residency: Residency
+    _sweeps: Sweeps
     _served: ServedPath
     _pool: Pool
     is_lossy: bool
 
-    @access("a read of a weight")
     def read(self, source: Source) -> torch.Tensor:
         """Its resident memory, flat."""
-        return self._read(source)
+        if source.whole is None and self._gate.phase is Phase.FREE:
+            self.sweep(source)
+        return self._gate.run("a read of a weight", Phase.BUSY, Phase.BUSY, self._read, source)
+
+    def sweep(self, source: Source, exact: bool = False) -> None:
+        """Bring it in by a collective, if other ranks read it too. Not for the middle of the engine's own work."""
+        if not self.is_lossy:
+            self._sweeps.offer(source, exact)
 
     @access("a read of a weight")
     def expose(self, source: Source) -> None:
@@ -101,9 +109,14 @@ class Pager:
         if isinstance(source, Store) and not self._passes.running():
             self._residency.watch(source)
 
-    @access("a read of a weight")
     def exact_copy(self, store: Store, device: torch.device | None = None) -> torch.Tensor:
         """A store's values in fresh flat memory, never by way of a lossy strategy."""
+        if store.whole is None and self._gate.phase is Phase.FREE:
+            self.sweep(store, exact=True)
+        return self._exact_copy(store, device)
+
+    @access("a read of a weight")
+    def _exact_copy(self, store: Store, device: torch.device | None) -> torch.Tensor:
         self._checks.before_copy(store)
         with unobserved():
             if store.whole is not None and (not self.is_lossy or isinstance(store, EarlyStore)):
@@ -129,7 +142,8 @@ class Pager:
                 for store in unit.stores:
                     self._read(store)
 
-        self._passes.reading(units, read)
+        if units:
+            self._passes.reading(units, read)
 
     def _read(self, source: Source) -> torch.Tensor:
         if not isinstance(source, Store):

@@ -14,7 +14,7 @@ from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.units import ROLES, Inventory, Stage, Unit
 from zcore._runtime.storage.wrapping import SizeOf, Wrappers
 from zcore._runtime.training.activations import Activations
-from zcore._runtime.training.fit import require_fit
+from zcore._runtime.training.fit import require_fit, spare_room
 from zcore._runtime.training.interceptor import Interceptor
 from zcore._runtime.training.memory import EngineMemory
 from zcore._runtime.training.rebalancer import Rebalancer
@@ -47,6 +47,8 @@ class Placer:
         self.interceptor = Interceptor(self.watcher)
         self.counts_memory = self.watcher is not None or capacities.are_stated
         """Whether there is a budget, or a placement that watches."""
+        self.spare = 0
+        """The bytes of the device that the last placement left over, on the rank that has least."""
 
     def place(self, new: Sequence[UnitInfo] = (), incoming: int = 0) -> list[UnitPlacement]:
         """Move the engine's units to where they now belong, and return the places of the new ones. Collective.
@@ -90,12 +92,14 @@ class Placer:
         # An optimizer that works tensor by tensor keeps each one's state on one rank.
         states = zip(*sync.agree("placement", value=[unit.states for unit in units]), strict=True)
         largest = [attrs.evolve(unit, states=max(sizes)) for unit, sizes in zip(units, states, strict=True)]
+        least = self._budget(capacities, reserved)
         with sync.all_or_none("placement"):
-            placements = self._ask(largest, self._budget(capacities, reserved))
+            placements = self._ask(largest, least)
         proposal = [attrs.asdict(placement) for placement in placements] if sync.rank == 0 else None
         placements = [UnitPlacement(**fields) for fields in sync.agree("placement", value=proposal)[0]]
         with sync.all_or_none("placement"):
             require_fit(units, placements, mine, self._capacities)
+        self.spare = spare_room(largest, placements, least)
         self._observers.tell("placed", units, placements, mine)
         return placements
 

@@ -11,6 +11,7 @@ from zcore._runtime.control.peers import Peers
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.reduction import Reduction
+from zcore._runtime.exchange.sweeps import Sweeps
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.catalog import Catalog
 from zcore._runtime.training.gradients import Gradients
@@ -27,11 +28,13 @@ class Responder:
         publication: Publication,
         sync: Sync,
         passes: Passes,
+        sweeps: Sweeps,
         reduction: Reduction,
         gradients: Gradients,
     ) -> None:
         self._peers, self._groups, self._catalog, self._publication = peers, groups, catalog, publication
         self._sync, self._passes, self._reduction, self._gradients = sync, passes, reduction, gradients
+        self._sweeps = sweeps
         self._stream = None if peers.device.type == "cpu" else torch.Stream(peers.device)
 
     def describe(self, request: Request) -> None:
@@ -48,6 +51,8 @@ class Responder:
             with self._aside(passive), self._sync.publishing("the gradients", transient=True):
                 touched, anyone_holds = answer.value
                 self._gradients.collect(touched, anyone_holds, only_copying=passive)
+        elif answer.verdict == Verdict.HELP and answer.kind == Kind.SWEEP:
+            self._sweeps.help_with(*answer.value)
         elif answer.verdict == Verdict.HELP:
             self._passes.help_with(answer.value)
 

@@ -81,7 +81,11 @@ class Writer:
             return None if returns_nothing(op) else targets[0]
 
         exact = all(isinstance(t, PagedTensor) and t.dtype == t._zcore_source.dtype for t in targets)
-        blank = bool(covered) and name in _OVERWRITE and sum(isinstance(t, PagedTensor) for t in operands) == 1
+        paged = [each._zcore_source for each in operands if isinstance(each, PagedTensor)]
+        blank = bool(covered) and name in _OVERWRITE and paged.count(sources[0]) == 1
+        for source in paged:  # as when one model's weights are copied to another's
+            if source not in sources and source.whole is None:
+                self._pager.sweep(source)
         drafts = {source: self._draft_of(source, exact, blank) for source in sources}
         result = _run_on_drafts(name, run, args, kwargs, drafts, widen=exact)
         for source, draft in drafts.items():

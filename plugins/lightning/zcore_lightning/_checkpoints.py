@@ -1,0 +1,38 @@
+"""A sharded checkpoint: the engine saves modules and optimizers, and with them a pickle of all the rest."""
+
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zcore import Engine, ZcoreError
+
+_REST = "lightning"
+
+
+def is_sharded(path: str | os.PathLike[str]) -> bool:
+    """Lightning's own checkpoint is one file."""
+    return os.path.isdir(os.path.expanduser(path))
+
+
+def save(engine: Engine, path: Any, objects: Mapping[str, Any], rest: Mapping[str, Any], storage_options: Any) -> None:
+    """As in Lightning, the rest is rank 0's."""
+    if storage_options is not None:
+        raise ZcoreError("storage_options has no meaning for a sharded checkpoint. Leave it out.")
+    contents: dict[str, Any] = {"objects": sorted(objects)}
+    if engine.rank == 0:
+        torch.save(rest, pickled := io.BytesIO())
+        contents["pickled"] = torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8)
+    engine.save(path, **objects, **{_REST: contents})
+
+
+def load_rest(engine: Engine, path: Any, weights_only: bool | None) -> tuple[dict[str, Any], list[str]]:
+    """That, and the names of the objects that the engine has saved."""
+    contents: dict[str, Any] = {}
+    engine.load(path, **{_REST: contents})
+    pickled = [contents["pickled"].numpy().tobytes() if engine.rank == 0 else b""]
+    dist.broadcast_object_list(pickled)
+    return torch.load(io.BytesIO(pickled[0]), map_location="cpu", weights_only=weights_only), contents["objects"]

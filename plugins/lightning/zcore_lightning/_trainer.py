@@ -1,0 +1,130 @@
+"""The strategy for Lightning's Trainer."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+
+from zcore import Engine
+from zcore_lightning import _checkpoints, _precision
+from zcore_lightning._base import EngineStrategy, require_overridden
+
+
+class _Home(NamedTuple):
+    """The engine that a module is sharded in, and what it was launched with."""
+
+    engine: Engine
+    settings: object
+
+
+_homes: "weakref.WeakKeyDictionary[torch.nn.Module, _Home]" = weakref.WeakKeyDictionary()
+
+
+class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
+    """Takes the arguments of `zcore.launch`. With `sharded_checkpoints=False` it saves Lightning's ordinary files."""
+
+    strategy_name = "zcore"
+    precision_plugin: Any
+    _resuming_from: Any = None
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        settings, home = (self._path, self._settings), _homes.get(self.lightning_module)
+        if self._engine is None and home is not None and home.settings == settings:
+            self._engine = home.engine  # a second Trainer, such as one that tests what the first has fitted
+        _homes[self.lightning_module] = _Home(engine := self._launch(), settings)
+        _precision.choose(engine, self.precision_plugin)
+        self.precision_plugin = _precision.TrainerPrecision(engine)
+
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with self.engine.init():
+            yield
+
+    def setup(self, trainer: Any) -> None:
+        self.accelerator.setup(trainer)
+        engine, module, is_fitting = self.engine, self.lightning_module, trainer.state.fn == "fit"
+        recipe = engine.take_recipe()
+        if is_fitting:
+            by_norm = trainer.gradient_clip_algorithm in (None, "norm")
+            clipping, accumulation = by_norm and trainer.gradient_clip_val, trainer.accumulate_grad_batches
+            recipe.require("the Trainer", engine.world_size, clipping=clipping or 0, accumulation=accumulation)
+            if self._layer_sync:
+                self._layer_sync.apply(module)
+            self.setup_optimizers(trainer)
+        for optimizer in (self.optimizers if is_fitting else None) or [None]:
+            engine.prepare(module, optimizer)
+        self.model_to_device()
+
+    def model_to_device(self) -> None:
+        """The weights are there by now. This tells the module its device, and moves the state of its metrics."""
+        self.lightning_module.to(self.root_device)
+
+    def teardown(self) -> None:
+        """The module stays sharded, where Lightning would move it to the CPU."""
+        self.accelerator.teardown()
+        self.checkpoint_io.teardown()
+
+    # Saving
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """For a sharded checkpoint it has the parameters themselves, which take no memory."""
+        return self.lightning_module.state_dict(keep_vars=self._is_sharded)
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return {} if self._is_sharded else super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if not self._is_sharded:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        objects = self._optimizers_by_name() if "optimizer_states" in checkpoint else {}
+        # What a hook has changed is saved as it has left it, and so whole.
+        if self.broadcast(self._is_the_modules_own(checkpoint.get("state_dict", {}))):
+            objects["model"] = self.lightning_module
+            checkpoint = {key: value for key, value in checkpoint.items() if key != "state_dict"}
+        _checkpoints.save(self.engine, filepath, objects, checkpoint, storage_options)
+
+    # Loading
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        self._resuming_from = checkpoint_path if _checkpoints.is_sharded(checkpoint_path) else None
+        if self._resuming_from is None:
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        checkpoint, saved = _checkpoints.load_rest(self.engine, checkpoint_path, weights_only)
+        if "model" in saved:
+            self.engine.load(checkpoint_path, model=self.lightning_module)
+            checkpoint["state_dict"] = self.lightning_module.state_dict(keep_vars=True)
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if not self._is_the_modules_own(checkpoint["state_dict"]):
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._resuming_from is None:
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)
+        elif self.optimizers:
+            self.engine.load(self._resuming_from, **self._optimizers_by_name())
+
+    def _optimizers_by_name(self) -> dict[str, Any]:
+        return {f"optimizer_{index}": optimizer for index, optimizer in enumerate(self.optimizers)}
+
+    def _is_the_modules_own(self, state: Mapping[str, Any]) -> bool:
+        """Extra state is made anew at each call, so only parameters and buffers can be compared."""
+        module = self.lightning_module
+        own, tensors = module.state_dict(keep_vars=True), {*map(id, module.parameters()), *map(id, module.buffers())}
+        return own.keys() == state.keys() and all(
+            state[key] is each for key, each in own.items() if id(each) in tensors
+        )
+
+
+require_overridden(ZcoreStrategy, DDPStrategy, "_optimizers_by_name", "_is_the_modules_own")

@@ -1,0 +1,1 @@
+"""DeepSpeed's JSON as a settings file. DeepSpeed itself is not needed."""
