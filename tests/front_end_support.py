@@ -10,6 +10,7 @@ from support import run, torchrun
 
 WORDS = [f"w{index}" for index in range(57)]
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+_CACHE = {"HF_DATASETS_CACHE": "datasets-cache"}  # in the folder that a command runs in
 
 
 def save_tokenizer(folder):
@@ -52,9 +53,9 @@ def save_rows(folder, *columns):
 
 
 def stock_run(*arguments, env=None, **options):
-    return run(torchrun(*arguments), env=QUIET | (env or {}), **options)
+    return run(torchrun(*arguments), env=_CACHE | QUIET | (env or {}), **options)
 
 
 def zcore_run(*arguments, ranks=2, env=None, **options):
     launcher = [sys.executable, "-m", "zcore", "run", "--standalone", "--local-addr=127.0.0.1"]
-    return run([*launcher, f"--nproc-per-node={ranks}", *arguments], env=QUIET | (env or {}), **options)
+    return run([*launcher, f"--nproc-per-node={ranks}", *arguments], env=_CACHE | QUIET | (env or {}), **options)

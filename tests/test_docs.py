@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import zcore
+from front_end_support import save_model
 from support import ROOT, guide, prepared, python_blocks, run, spawn_on_sim, stack, torchrun, train
 from zcore_zoo import compare, model_zoo, simdevice, spawn
 
@@ -51,19 +52,28 @@ def test_the_files_that_the_architecture_names_exist():
         assert any((ROOT / folder / name).exists() for folder in (".", "zcore", "zcore/_runtime")), name
 
 
-@pytest.mark.parametrize("page", ["api", "nvme", "planning", "report", "transformers"])
+@pytest.mark.parametrize("page", ["api", "deepspeed", "nvme", "planning", "report", "transformers"])
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     def rank():
-        model_zoo["gpt2"].model_fn().save_pretrained("base")
+        save_model("base")
         tokens = torch.arange(3, 12)
         names = {"name": "base", "dataset": [{"input_ids": tokens, "labels": tokens}] * 8}
         for block in python_blocks(f"docs/{page}.md"):
             exec(block, names)
 
     monkeypatch.chdir(tmp_path)
-    model_zoo["gpt2"].preload()
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    model_zoo["llama"].preload()
     assert python_blocks(f"docs/{page}.md")
     spawn(rank, 1)
+
+
+def test_the_accelerate_pages_code_makes_an_accelerator():
+    def rank():
+        exec(python_blocks("docs/accelerate.md")[1], names := {})
+        return names["accelerator"].engine.precision
+
+    assert spawn(rank, 2) == ["bf16-mixed"] * 2
 
 
 @pytest.mark.slow

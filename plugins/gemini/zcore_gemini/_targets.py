@@ -85,6 +85,14 @@ def blaming(subject: str, advice: str) -> Iterator[None]:
         raise zcore.ZcoreError(f"{subject} ({type(error).__name__}: {str(error).strip()}). {advice}") from error
 
 
+def _for_real(make: Callable[[], Any]) -> Any:
+    """A batch is small, and making it may need values, as a random length does. It then joins the model."""
+    device = torch.get_default_device()
+    with torch.device("cpu"):
+        data = make()
+    return private.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), data)
+
+
 class _Zoo:
     """Takes the registrations that are meant for the model zoo."""
 
@@ -96,13 +104,13 @@ class _Zoo:
         self, name: str, model_fn: Any, data_fn: Any, loss_fn: Any, *, requires: Iterable[str] = (), **_: Any
     ) -> None:
         if _are_installed(requires):
-            self.entries[name] = lambda: Workload(model_fn(), data_fn(), loss_fn)
+            self.entries[name] = lambda: Workload(model_fn(), _for_real(data_fn), loss_fn)
             self.models.append(name)
 
     def register_case(self, case: Any) -> Any:
         name, alone = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", case.__name__).lower(), case()
         if _are_installed(case.requires):
-            self.entries[name] = lambda: Workload(alone.model(), alone.data(), alone.criterion)
+            self.entries[name] = lambda: Workload(alone.model(), _for_real(alone.data), alone.criterion)
         return case
 
 

@@ -1,13 +1,14 @@
 """`zcore run` on real scripts and 2 ranks, against the same commands under torchrun."""
 
 import json
+import re
 
 import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from front_end_support import save_model, save_rows, stock_run, zcore_run
-from support import python_blocks
+from support import ROOT, python_blocks
 from zcore._cli import main
 
 pytestmark = pytest.mark.needs("zcore-shard-bucket")
@@ -63,14 +64,13 @@ def test_trls_own_script_matches_holds_half_and_resumes_after_a_kill(script, tmp
         models.append(save_model(tmp_path / "judge", "LlamaForSequenceClassification", num_labels=1))
         command += ["--reward_model_name_or_path", models[-1], "--beta", "0.1"]
         command += ["--num_generations", "2", "--max_completion_length", "6"]
-    env = {"HF_DATASETS_CACHE": str(tmp_path / "cache")}
-    stock_run(*command, "--output_dir", "stock", cwd=tmp_path, env=env)
+    stock_run(*command, "--output_dir", "stock", cwd=tmp_path)
 
     held = run_until_killed(tmp_path, *command, "--output_dir", "ours", after=3)
     assert held["weights"] == pytest.approx(sum(size_of(f"{each}/model.safetensors") for each in models) / 2, rel=0.01)
     assert held["states"] == pytest.approx(size_of(tmp_path / "base/model.safetensors"), rel=0.01)  # two halves
 
-    zcore_run(*command, "--output_dir", "ours", "--resume_from_checkpoint", "ours/checkpoint-2", cwd=tmp_path, env=env)
+    zcore_run(*command, "--output_dir", "ours", "--resume_from_checkpoint", "ours/checkpoint-2", cwd=tmp_path)
     ours, stock, base = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "stock", "base"))
     assert_close(ours, stock)
     assert not ours["lm_head.weight"].allclose(base["lm_head.weight"], atol=1e-3)
@@ -164,3 +164,14 @@ def test_a_script_that_prepares_nothing_is_told_and_its_children_are_left_alone(
 )
 def test_a_bad_command_is_refused_before_any_rank_starts(arguments, message, capsys):
     assert main(["run", *arguments.split()]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_pages_command_runs_with_trls_defaults(tmp_path):
+    command = re.search(r"(?m)^zcore run --nproc-per-node 2 (.*)", (ROOT / "docs/run.md").read_text())[1]
+    save_model(tmp_path / "MODEL")
+    save_rows(tmp_path / "DATA", "text")
+    zcore_run(*command.split(), "--use_cpu", "--max_steps", "2", cwd=tmp_path)
+    assert (
+        load_file(tmp_path / "out/model.safetensors").keys() == load_file(tmp_path / "MODEL/model.safetensors").keys()
+    )

@@ -11,7 +11,7 @@ import transformers
 
 import zcore
 from zcore import Engine, ZcoreError, local_path
-from zcore_transformers import _ambient, _deepspeed, _folders, _private, _schedules, _whole_model
+from zcore_transformers import _ambient, _deepspeed, _folders, _private, _schedules, _trl, _whole_model
 from zcore_transformers._accelerator import TrainersAccelerator
 from zcore_transformers._streaming import streaming
 
@@ -84,7 +84,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             resume_from_checkpoint = _folders.last_finished(output)
         if self.args.save_strategy != "no":
             _folders.require_replaceable(output, resume_from_checkpoint)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        with _trl.tiles_that_fit(self.engine):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with _trl.tiles_that_fit(self.engine):
+            return super().evaluation_loop(*args, **kwargs)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         """Each trial of a search, and each call of `train`, starts a new model. The engine would keep the last."""

@@ -199,7 +199,7 @@ def build_engine(
 
     # What the lowest layer calls back, and holds only weakly
     responder = Responder(peers, groups, catalog, publication, sync, passes, sweeps, reduction, gradients)
-    recovery = Recovery(peers, catalog, residency, passes, reduction, checks)
+    recovery = Recovery(peers, catalog, residency, passes, gathers, reduction, checks)
     backing.keep_alive(responder, recovery, optimizers, models)
     peers.participant = weakref.ref(responder)
     gate.after_an_interrupt(recovery.after)

@@ -26,6 +26,8 @@ class Gathers:
     _staging: Staging
     _pool: Pool
     _observers: Observers
+    _held: dict[object, list[torch.Tensor]] = attrs.field(factory=dict, init=False)
+    """The buffers of each gather that uses the upload stream. An interrupt must not free them with its frames."""
 
     def start(self, stores: Sequence[UnitStore]) -> Gathered:
         """Gather stores of one unit. Collective."""
@@ -55,7 +57,8 @@ class Gathers:
 
         # The collective must follow the copies without the computation doing so, so it starts on their stream.
         # Memory belongs to the computation's stream, and is held until that has waited for theirs.
-        computing, held = torch.accelerator.current_stream(self._device), []
+        computing, key = torch.accelerator.current_stream(self._device), object()
+        held = self._held[key] = []
 
         def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
             torch.accelerator.set_stream(computing)
@@ -86,9 +89,13 @@ class Gathers:
         def wait() -> None:
             torch.accelerator.current_stream(self._device).wait_event(started)
             arrived()
-            held.clear()
+            self._held.pop(key, []).clear()
 
         return tensors, wait
+
+    def recover(self) -> None:
+        """After an interrupt, once the device is idle."""
+        self._held.clear()
 
     def _on_the_device(self, unit: Unit, store: Store) -> torch.Tensor:
         shard = store.shard.values()

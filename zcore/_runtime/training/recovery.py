@@ -4,6 +4,7 @@ import attrs
 import torch
 
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.exchange.gathers import Gathers
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.residency import Residency
@@ -19,6 +20,7 @@ class Recovery:
     _catalog: Catalog
     _residency: Residency
     _passes: Passes
+    _gathers: Gathers
     _reduction: Reduction
     _checks: ReadChecks
 
@@ -28,6 +30,7 @@ class Recovery:
                 torch.accelerator.synchronize(self._peers.device)  # before unfinished transfers lose their buffers
             self._checks.ever_interrupted = True
             self._passes.recover()
+            self._gathers.recover()
             self._residency.recover()
             self._reduction.recover()
             self._catalog.free_all_dropped()
