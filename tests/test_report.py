@@ -56,14 +56,14 @@ def test_one_rank_alone_learns_which_was_the_slowest(device):
 def test_it_names_the_line_that_took_the_served_path():
     def rank():
         engine, model, optimizer = prepared(unit_size=0)
-        line, _ = inspect.currentframe().f_lineno, [layer[0].weight.sum() for layer in model]
+        line, _ = inspect.currentframe().f_lineno, [layer[0].bias.sum() for layer in model]
         train(model, optimizer)
         return line, engine.report()
 
     for line, report in spawn(rank, 2):
         ((served),) = report["served"]
-        assert (served["line"], served["name"], served["count"]) == (f"{__file__}:{line}", "0.0.weight", 4)
-        assert report["bytes"]["served"] == 4 * 8 * 8 * 4 // 2
+        assert (served["line"], served["name"], served["count"]) == (f"{__file__}:{line}", "0.0.bias", 4)
+        assert report["bytes"]["served"] == 4 * 8 * 4 // 2
         assert f"{__file__}:{line}: 4 times" in str(report)
 
 

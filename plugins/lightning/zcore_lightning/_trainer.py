@@ -26,7 +26,6 @@ _homes: "weakref.WeakKeyDictionary[torch.nn.Module, _Home]" = weakref.WeakKeyDic
 class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
     """Takes the arguments of `zcore.launch`. With `sharded_checkpoints=False` it saves Lightning's ordinary files."""
 
-    strategy_name = "zcore"
     precision_plugin: Any
     _resuming_from: Any = None
 

@@ -127,6 +127,7 @@ def test_accelerates_yaml_is_a_settings_file(tmp_path, caplog):
         ("stage: 3", "Write zcore's own settings in TOML"),
         ("a: [", "not valid YAML"),
         ("- a", "not a table"),
+        ("", "it is empty"),
     ],
 )
 def test_yaml_that_cannot_be_honoured_is_refused(text, message):

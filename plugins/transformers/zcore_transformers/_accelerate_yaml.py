@@ -33,7 +33,8 @@ _KINDS = ("DEEPSPEED", "NO", "MULTI_GPU", "MULTI_CPU")
 
 def read_yaml(text: str) -> tuple[dict[str, Any], list[str]]:
     """The settings, and the keys that are not needed."""
-    config = _parse(text)
+    if not (config := _parse(text)):
+        raise ZcoreError("it is empty. `accelerate config` writes such a file.")
     if (kind := _word(config.pop("distributed_type", "no")).upper()) not in _KINDS:
         raise ZcoreError(f"zcore cannot honour distributed_type: {kind}. It reads {', '.join(_KINDS)}.")
     section = _table("deepspeed_config", config.pop("deepspeed_config", None))
