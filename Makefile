@@ -60,6 +60,7 @@ bench: .venv/peers
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/report_cost.py
 	$(BIN)/python benchmarks/activations.py --parts speed --plot docs/activations.png
+	$(BIN)/python benchmarks/front_ends.py
 
 # DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
 bench-disk: .venv/peers

@@ -7,7 +7,7 @@ import sys
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -153,6 +153,70 @@ def test_what_a_hook_puts_in_a_checkpoint_comes_back(tmp_path):
         fresh = stack().state_dict(prefix="layers.")
         assert_close(module.state_dict(), {key: (trained if "bias" in key else fresh)[key] for key in fresh})
         assert module.mine == {3}
+
+    spawn(rank, 2)
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_callbacks_resume_as_under_ddp_and_the_scripts_seed_stands(sharded, tmp_path):
+    class Tuned(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.head = stack(2), stack(1)
+
+        def on_fit_start(self):
+            self.first = self.head[0][0].weight.detach().clone(), torch.rand(())
+
+        def training_step(self, batch):
+            return (self.head(self.backbone(batch)) - batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.head.parameters(), 0.01, eps=1e-3)
+
+    def run(strategy, path, devices):
+        options = {"enable_checkpointing": False, "devices": devices}
+        fit(first := trainer(strategy(), tmp_path, [BackboneFinetuning(1)], max_epochs=2, **options), Tuned())
+        first.save_checkpoint(path)
+        module, resumed = Tuned(), trainer(strategy(), tmp_path, [BackboneFinetuning(1)], **options)
+        torch.manual_seed(7)
+        return fit(resumed, module, ckpt_path=path), module.first
+
+    def rank():  # one, since DDP does not average the gradients of what is unfrozen later
+        expected = run(lambda: "ddp", tmp_path / "stock.ckpt", 1)
+        assert_close(run(lambda: ZcoreStrategy(sharded_checkpoints=sharded), tmp_path / "ours.ckpt", 1), expected)
+
+    spawn(rank, 1)
+
+
+def test_a_module_with_a_state_dict_of_its_own_is_saved_whole(tmp_path):
+    class Biases(Regression):
+        strict_loading = False
+
+        def state_dict(self):
+            return {key: value for key, value in super().state_dict().items() if "bias" in key}
+
+    def rank():
+        trained, _ = fit(first := trainer(ZcoreStrategy(), tmp_path, max_epochs=1), Biases())
+        first.save_checkpoint(tmp_path / "a.ckpt")
+        module = Biases()
+        trainer(ZcoreStrategy(), tmp_path).validate(module, DataLoader(ROWS, 2), ckpt_path=tmp_path / "a.ckpt")
+        assert_close(module.state_dict(), trained)
+
+    spawn(rank, 2)
+
+
+def test_a_hook_that_would_keep_loaded_weights_out_is_refused(tmp_path):
+    class Headless(Regression):
+        strict_loading = False
+
+        def on_load_checkpoint(self, checkpoint):
+            del checkpoint["state_dict"]["layers.0.0.bias"]
+
+    def rank():
+        fit(first := trainer(ZcoreStrategy(), tmp_path, max_epochs=1), Regression())
+        first.save_checkpoint(tmp_path / "a.ckpt")
+        with pytest.raises(zcore.ZcoreError, match=r"on_load_checkpoint has removed layers\.0\.0\.bias"):
+            fit(trainer(ZcoreStrategy(), tmp_path), Headless(), ckpt_path=tmp_path / "a.ckpt")
 
     spawn(rank, 2)
 

@@ -12,7 +12,6 @@ from zcore import ZcoreError
 from zcore_lightning import _checkpoints, _precision
 from zcore_lightning._base import EngineStrategy, require_overridden
 
-_SHARDED = (torch.nn.Module, torch.optim.Optimizer)
 _Filters = Mapping[str, Callable[[str, Any], bool]]
 
 
@@ -88,7 +87,7 @@ class ZcoreFabricStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
         if strict and (missing := [key for key in state if key not in names and key not in rest]):
             raise ZcoreError(f"{path} has no {' or '.join(map(repr, missing))}. To go on, pass strict=False.")
         if names:
-            self.engine.load(path, **{name: state[key] for key, name in names.items()})
+            _checkpoints.load(self.engine, path, {name: state[key] for key, name in names.items()})
         for key in [key for key in state if key in rest]:
             if isinstance(state[key], torch.nn.Module):
                 self.load_module_state_dict(state[key], rest.pop(key), strict)
@@ -99,9 +98,15 @@ class ZcoreFabricStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
         return rest
 
 
+def _is_for_the_engine(value: object) -> bool:
+    if isinstance(value, torch.nn.Module):
+        return _checkpoints.can_be_sharded(value)
+    return isinstance(value, torch.optim.Optimizer)
+
+
 def _names_in(state: Mapping[str, Any]) -> dict[str, str]:
     """A name for each module and optimizer that can be a keyword of `engine.save`."""
-    keys = [key for key, value in state.items() if isinstance(value, _SHARDED) and isinstance(key, str)]
+    keys = [key for key, value in state.items() if _is_for_the_engine(value) and isinstance(key, str)]
     names = {key: re.sub(r"\W|^(?=\d|$|(path|self|lightning)$)", "_", key) for key in keys}
     return {key: name for key, name in names.items() if list(names.values()).count(name) == 1}
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 
-from zcore import Engine
+from zcore import Engine, ZcoreError
 from zcore_lightning import _checkpoints, _precision
 from zcore_lightning._base import EngineStrategy, require_overridden
 
@@ -21,6 +21,8 @@ class _Home(NamedTuple):
 
 
 _homes: "weakref.WeakKeyDictionary[torch.nn.Module, _Home]" = weakref.WeakKeyDictionary()
+_synchronized: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+"""Modules whose BatchNorm layers have been replaced."""
 
 
 class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
@@ -28,6 +30,8 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
 
     precision_plugin: Any
     _resuming_from: Any = None
+    _loaded_keys: frozenset[str] = frozenset()
+    """Those that the engine has loaded already, before any hook saw the checkpoint."""
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -45,18 +49,25 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
 
     def setup(self, trainer: Any) -> None:
         self.accelerator.setup(trainer)
-        engine, module, is_fitting = self.engine, self.lightning_module, trainer.state.fn == "fit"
-        recipe = engine.take_recipe()
-        if is_fitting:
+        self._before_prepare(trainer)
+        optimizers = []
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+            optimizers = self.optimizers
+        for optimizer in optimizers or [None]:
+            self.engine.prepare(self.lightning_module, optimizer)
+        self.model_to_device()
+
+    def _before_prepare(self, trainer: Any) -> None:
+        """A module that is loaded from a sharded checkpoint is prepared twice: for that, and with its optimizers."""
+        module, recipe = self.lightning_module, self.engine.take_recipe()
+        if trainer.state.fn == "fit":
             by_norm = trainer.gradient_clip_algorithm in (None, "norm")
             clipping, accumulation = by_norm and trainer.gradient_clip_val, trainer.accumulate_grad_batches
-            recipe.require("the Trainer", engine.world_size, clipping=clipping or 0, accumulation=accumulation)
-            if self._layer_sync:
+            recipe.require("the Trainer", self.engine.world_size, clipping=clipping or 0, accumulation=accumulation)
+            if self._layer_sync and module not in _synchronized:
                 self._layer_sync.apply(module)
-            self.setup_optimizers(trainer)
-        for optimizer in (self.optimizers if is_fitting else None) or [None]:
-            engine.prepare(module, optimizer)
-        self.model_to_device()
+                _synchronized.add(module)
 
     def model_to_device(self) -> None:
         """The weights are there by now. This tells the module its device, and moves the state of its metrics."""
@@ -71,7 +82,9 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """For a sharded checkpoint it has the parameters themselves, which take no memory."""
-        return self.lightning_module.state_dict(keep_vars=self._is_sharded)
+        module = self.lightning_module
+        is_sharded = self._is_sharded and _checkpoints.can_be_sharded(module)
+        return module.state_dict(keep_vars=True) if is_sharded else module.state_dict()
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         return {} if self._is_sharded else super().optimizer_state(optimizer)
@@ -89,21 +102,27 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
 
     # Loading
 
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
-
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         self._resuming_from = checkpoint_path if _checkpoints.is_sharded(checkpoint_path) else None
+        self._loaded_keys = frozenset()
         if self._resuming_from is None:
             return super().load_checkpoint(checkpoint_path, weights_only)
         checkpoint, saved = _checkpoints.load_rest(self.engine, checkpoint_path, weights_only)
         if "model" in saved:
-            self.engine.load(checkpoint_path, model=self.lightning_module)
-            checkpoint["state_dict"] = self.lightning_module.state_dict(keep_vars=True)
+            module = self.lightning_module
+            self._before_prepare(module.trainer)
+            self.engine.prepare(module)
+            _checkpoints.load(self.engine, checkpoint_path, {"model": module})
+            checkpoint["state_dict"] = module.state_dict(keep_vars=True)
+            self._loaded_keys = frozenset(checkpoint["state_dict"])
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if dropped := self._loaded_keys - checkpoint["state_dict"].keys():
+            raise ZcoreError(
+                f"on_load_checkpoint has removed {min(dropped)}, but a sharded checkpoint is loaded before it runs. "
+                "Save with sharded_checkpoints=False, or remove such keys in on_save_checkpoint."
+            )
         if not self._is_the_modules_own(checkpoint["state_dict"]):
             super().load_model_state_dict(checkpoint, strict)
 
@@ -112,7 +131,7 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
             for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
                 optimizer.load_state_dict(state)
         elif self.optimizers:
-            self.engine.load(self._resuming_from, **self._optimizers_by_name())
+            _checkpoints.load(self.engine, self._resuming_from, self._optimizers_by_name())
 
     def _optimizers_by_name(self) -> dict[str, Any]:
         return {f"optimizer_{index}": optimizer for index, optimizer in enumerate(self.optimizers)}
@@ -120,10 +139,12 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
     def _is_the_modules_own(self, state: Mapping[str, Any]) -> bool:
         """Extra state is made anew at each call, so only parameters and buffers can be compared."""
         module = self.lightning_module
+        if not _checkpoints.can_be_sharded(module):
+            return False
         own, tensors = module.state_dict(keep_vars=True), {*map(id, module.parameters()), *map(id, module.buffers())}
         return own.keys() == state.keys() and all(
             state[key] is each for key, each in own.items() if id(each) in tensors
         )
 
 
-require_overridden(ZcoreStrategy, DDPStrategy, "_optimizers_by_name", "_is_the_modules_own")
+require_overridden(ZcoreStrategy, DDPStrategy, "_before_prepare", "_optimizers_by_name", "_is_the_modules_own")

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import shutil
 
 import accelerate
 import pytest
@@ -177,7 +176,7 @@ def test_hooks_may_save_a_model_themselves_on_the_main_process(hook, tmp_path):
 
 
 def test_a_folder_of_accelerates_own_loads_and_an_unfinished_one_does_not(tmp_path):
-    def rank(rank):
+    def rank():
         parts = job(accelerator := stock())
         train(accelerator, *parts)
         accelerator.save_state(tmp_path / "stock")
@@ -188,12 +187,93 @@ def test_a_folder_of_accelerates_own_loads_and_an_unfinished_one_does_not(tmp_pa
 
         accelerator.save_model(parts[0], tmp_path / "model")
         accelerator.save_state(tmp_path / "cut")
-        if rank == 0:
-            assert_close(load_file(tmp_path / "model/model.safetensors"), expected[1])
-            shutil.rmtree(tmp_path / "cut/sharded")
+        assert_close(load_file(tmp_path / "model/model.safetensors"), expected[1])
+        accelerator.register_save_state_pre_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            accelerator.save_state(tmp_path / "cut")
         accelerator.wait_for_everyone()
-        with pytest.raises(zcore.ZcoreError, match="its save_state did not finish"):
+        with pytest.raises(zcore.ZcoreError, match=r"save_state to .*cut did not finish"):
             accelerator.load_state(tmp_path / "cut")
+
+    spawn(rank, 2)
+
+
+@pytest.mark.parametrize("others", ["train_on", "wait"])
+def test_the_main_process_alone_may_save_the_state(others, tmp_path):
+    def rank():
+        parts = job(accelerator := ours())
+        accelerator.save_state(tmp_path)  # which the next one replaces
+        train(accelerator, *parts)
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path)
+        if others == "wait":
+            accelerator.wait_for_everyone()
+        expected = train(accelerator, *parts)
+        for make in (ours, stock):
+            parts = job(accelerator := make())
+            accelerator.load_state(tmp_path)
+            assert_close(train(accelerator, *parts), expected)
+
+    spawn(rank, 2)
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(3, "no"), (3, "bf16"), (1, "bf16"), (2, "no")])
+def test_the_main_process_alone_may_try_out_a_moving_average(stage, precision):
+    """As diffusers' scripts do, while the others start the next epoch."""
+
+    def run(accelerator):
+        model, *rest = job(accelerator)
+        plain, seen = accelerator.unwrap_model(model), []
+        average = [parameter.detach().clone() for parameter in plain.parameters()]
+        for _ in range(2):
+            seen.append(train(accelerator, model, *rest))
+            if accelerator.is_main_process:
+                stored = [parameter.detach().clone() for parameter in plain.parameters()]
+                copy_to(plain, average)
+                with torch.no_grad():
+                    seen.append(plain(ROWS))
+                copy_to(plain, stored)
+        accelerator.wait_for_everyone()
+        if accelerator.is_main_process:
+            copy_to(plain, average)
+        return seen, plain.state_dict()
+
+    def copy_to(model, values):
+        for parameter, value in zip(model.parameters(), values, strict=True):
+            parameter.data.copy_(value)
+
+    def train(accelerator, model, optimizer, loader, scheduler):
+        for batch in loader:
+            optimizer.zero_grad()
+            accelerator.backward(model(batch).square().mean())
+            norm = accelerator.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+        return norm
+
+    def rank():
+        expected = run(stock(mixed_precision=precision))
+        assert_close(run(ours({"stage": stage}, mixed_precision=precision)), expected)
+
+    spawn(rank, 2)
+
+
+def test_a_frozen_bf16_model_stays_so_and_the_main_process_alone_may_widen_it():
+    def run(accelerator):
+        torch.manual_seed(0)
+        base = nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 8)).bfloat16().requires_grad_(False)
+        model = nn.Sequential(base, head := nn.Linear(8, 2))
+        wrapped, optimizer = accelerator.prepare(model, torch.optim.SGD(head.parameters(), 0.1))
+        accelerator.backward(wrapped(torch.arange(4) + accelerator.process_index).square().mean())
+        optimizer.step()
+        assert {parameter.dtype for parameter in base.parameters()} == {torch.bfloat16}
+        if accelerator.is_main_process:
+            model.to(torch.float32)
+        accelerator.wait_for_everyone()
+        return head.state_dict()
+
+    def rank():
+        expected = run(stock(mixed_precision="bf16"))
+        assert_close(run(ours(mixed_precision="bf16")), expected)
 
     spawn(rank, 2)
 

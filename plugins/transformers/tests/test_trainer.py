@@ -1,6 +1,7 @@
 """The Trainer on 2 ranks, against the stock one on the same ranks."""
 
 import functools
+import os
 
 import peft
 import pytest
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 
 import zcore
 from zcore._cli import main
-from zcore_transformers import Trainer, from_pretrained
+from zcore_transformers import Trainer, from_pretrained, trainer_class
 from zcore_zoo import model_zoo, spawn
 
 CAUSAL = transformers.AutoModelForCausalLM
@@ -78,6 +79,55 @@ def test_it_resumes_bit_for_bit_past_an_unfinished_checkpoint_and_loads_the_best
         assert runs[1].state.best_model_checkpoint.endswith("checkpoint-2")
 
     spawn(rank, 2)
+
+
+def test_a_subclass_saves_and_loads_in_its_own_way(base, tmp_path):
+    class Own(transformers.Trainer):
+        def train(self, **options):
+            return super().train(**options)
+
+        def _save(self, output_dir):
+            os.makedirs(output_dir, exist_ok=True)
+            torch.save(self.model.state_dict(), f"{output_dir}/own.pt")
+
+        def _load_from_checkpoint(self, folder):
+            self.model.load_state_dict({key: 0.9 * value for key, value in torch.load(f"{folder}/own.pt").items()})
+
+        def _save_optimizer_and_scheduler(self, output_dir):
+            super()._save_optimizer_and_scheduler(output_dir)
+            if self.args.should_save:
+                torch.save(self.state.global_step, f"{output_dir}/step.pt")
+
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            self.optimizer.param_groups[0]["weight_decay"] = torch.load(f"{checkpoint}/step.pt")
+
+    def run(cls, folder, launch):
+        trainer(cls, CAUSAL.from_pretrained(base), folder, launch(), max_steps=2).train()
+        resumed = trainer(cls, CAUSAL.from_pretrained(base), folder, launch(), max_steps=4)
+        resumed.accelerator.wait_for_everyone()
+        resumed.train(resume_from_checkpoint=True)
+        return resumed.model.state_dict()
+
+    def rank():
+        expected = run(Own, tmp_path / "stock", lambda: None)
+        assert_close(run(trainer_class(Own), tmp_path / "made", zcore.launch), expected)
+        assert_close(run(type("ByHand", (Trainer, Own), {}), tmp_path / "by hand", zcore.launch), expected)
+
+    spawn(rank, 2)
+
+
+def test_loading_the_best_model_leaves_the_random_state(base, tmp_path):
+    def next_number(cls, folder, engine=None):
+        best = {"load_best_model_at_end": True, "greater_is_better": True}
+        trainer(cls, CAUSAL.from_pretrained(base), folder, engine, **best).train()
+        return torch.rand(())
+
+    def rank():
+        expected = next_number(transformers.Trainer, tmp_path / "stock")
+        assert next_number(Trainer, tmp_path / "ours", zcore.launch()) == expected
+
+    spawn(rank, 1)
 
 
 def test_lora_trains_as_in_the_stock_trainer_and_peft_opens_the_adapter(base, tmp_path):

@@ -51,6 +51,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if asked not in _PRECISIONS:
             raise ZcoreError(f'mixed_precision="{asked}" does not go with zcore. Use {", ".join(_PRECISIONS)}.')
         engine.prefer_precision(_PRECISIONS[asked])
+        engine.allow_private_writes()  # scripts try out their moving average on the main process
         self.engine: Engine = engine
         self.scaler, self.native_amp = None, asked != "no" and asked == self.mixed_precision
         self._sharding, self._is_saving = Sharding(engine), False
@@ -118,21 +119,35 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().save_model(model, *args, **kwargs)
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Every rank calls it."""
+        """If every rank calls it, each saves its shards. If the main process alone does, that saves all, whole."""
         if self.project_configuration.save_on_each_node:
             raise ZcoreError("save_on_each_node does not go with zcore. Use a folder that all ranks share.")
         output_dir = output_dir and local_path("output_dir", output_dir)
         optimizers, indices = list(self._optimizers), []
+        if is_sharded := self.engine.all_ranks_reach("save_state"):
+            self._sharding.complete()
+
+        def begin(models: list[Any], weights: list[Any], folder: str) -> None:
+            if self.is_main_process:
+                _state.begin(folder)
 
         def take_over(models: list[Any], weights: list[Any], folder: str) -> None:
-            indices.extend(_state.take_from_accelerate(models, weights))
-            self._optimizers.clear()
+            if is_sharded:
+                indices.extend(_state.take_from_accelerate(models, weights))
+                self._optimizers.clear()
+            _state.read(weights)
 
-        with self._last_hook(self.register_save_state_pre_hook, take_over):
+        with self.register_save_state_pre_hook(begin) as first, self._last_hook("save", take_over):
+            self._save_model_state_pre_hook.move_to_end(first.id, last=False)
             self._is_saving = True
             folder = super().save_state(output_dir, *args, **kwargs)
-        models = {index: self._models[index] for index in indices}
-        _state.save(self.engine, folder, _state.named(models, optimizers, self._sharding.loose))
+        if is_sharded:
+            models = {index: self._models[index] for index in indices}
+            _state.save(self.engine, folder, _state.named(models, optimizers, self._sharding.loose))
+        if self.is_main_process:
+            _state.finish(folder, is_sharded)
+        if is_sharded:
+            self.wait_for_everyone()
         return folder
 
     def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -145,16 +160,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             models[:] = [model for model in models if model not in loaded]
             self._optimizers[:] = [each for each in self._optimizers if each.optimizer not in loaded]
 
-        with self._last_hook(self.register_load_state_pre_hook, take_over):
+        self._sharding.complete()
+        with self._last_hook("load", take_over):
             super().load_state(input_dir, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _last_hook(self, register: Callable[..., Any], hook: Callable[..., None]) -> Iterator[None]:
+    def _last_hook(self, method: str, hook: Callable[..., None]) -> Iterator[None]:
         """It runs after the user's, and may hide optimizers from the rest of Accelerate's method."""
-        self._sharding.complete()
         optimizers = list(self._optimizers)
         try:
-            with register(hook):
+            with getattr(self, f"register_{method}_state_pre_hook")(hook):
                 yield
         finally:
             self._optimizers[:], self._is_saving = optimizers, False

@@ -6,6 +6,7 @@ itself. So that no model is made whole for nothing, the weights are read only if
 
 import functools
 import os
+import shutil
 from collections import UserDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from zcore import Engine, ZcoreError
 
 SHARDED = "sharded"
 """The folder, inside Accelerate's, that is a zcore checkpoint."""
+UNFINISHED = "unfinished"
+"""The file that is there during a save. Accelerate rewrites its own in place, so they may then be of two saves."""
 
 
 class UnreadWeights(UserDict[str, Any]):
@@ -46,8 +49,14 @@ def take_from_accelerate(models: Sequence[torch.nn.Module], weights: list[Any]) 
     """
     untouched = all(isinstance(each, UnreadWeights) and each.is_unread for each in weights)
     mine = [models.index(each.model) for each in weights] if untouched else []
-    weights[:] = [] if untouched else [each.data if isinstance(each, UnreadWeights) else each for each in weights]
+    if untouched:
+        weights.clear()
     return broadcast_object_list([mine])[0]
+
+
+def read(weights: list[Any]) -> None:
+    """Make whole those that are left to Accelerate."""
+    weights[:] = [each.data if isinstance(each, UnreadWeights) else each for each in weights]
 
 
 def named(
@@ -59,18 +68,25 @@ def named(
     return objects | ({"parameters": loose} if len(loose) else {})
 
 
+def begin(folder: str) -> None:
+    Path(folder, UNFINISHED).touch()
+
+
 def save(engine: Engine, folder: str | os.PathLike[str], objects: Mapping[str, Any]) -> None:
-    """It comes last, so a folder with a whole checkpoint in it is finished."""
     engine.save(Path(folder, SHARDED), **objects, contents={"names": sorted(objects)})
+
+
+def finish(folder: str | os.PathLike[str], is_sharded: bool) -> None:
+    if not is_sharded and Path(folder, SHARDED, "manifest.json").exists():
+        shutil.rmtree(Path(folder, SHARDED))  # an earlier save's, which a load would prefer
+    Path(folder, UNFINISHED).unlink()
 
 
 def load(engine: Engine, folder: str, objects: Mapping[str, Any]) -> list[str]:
     """Load those of the objects that the engine has saved, and return their names."""
+    if Path(folder, UNFINISHED).exists():
+        raise ZcoreError(f"The last save_state to {folder} did not finish. Load an earlier one.")
     if not Path(folder, SHARDED).exists():
-        if not any(Path(folder).glob("*model*.*")) and not any(Path(folder).glob("optimizer*.bin")):
-            raise ZcoreError(
-                f"{folder} has no models or optimizers: its save_state did not finish. Load an earlier one."
-            )
         return []  # it is a folder of Accelerate's own
     contents: dict[str, Any] = {}
     engine.load(Path(folder, SHARDED), contents=contents)

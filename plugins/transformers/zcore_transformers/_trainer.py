@@ -4,15 +4,15 @@ import functools
 import importlib.util
 import inspect
 import warnings
-from pathlib import Path
 from typing import Any
 
 import transformers
 
 import zcore
 from zcore import Engine, ZcoreError, local_path
-from zcore_transformers import _ambient, _deepspeed, _folders, _private, _schedules, _trl, _whole_model
+from zcore_transformers import _ambient, _deepspeed, _private, _schedules, _trl
 from zcore_transformers._accelerator import TrainersAccelerator
+from zcore_transformers._saving import ShardedSaving, StockSaving
 from zcore_transformers._streaming import streaming
 
 _INSTEAD = {
@@ -25,7 +25,7 @@ _INSTEAD = {
 _NO_ENGINE = "Trainer needs the engine: Trainer(model, args, engine=zcore.launch(...))."
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(ShardedSaving):
     """Takes the engine, first or as `engine=`, and otherwise the arguments of transformers' Trainer."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -36,7 +36,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if engine is None and args and isinstance(args[0], Engine):
             engine, args = args[0], args[1:]
         given = (each for each in (*args, *kwargs.values()) if isinstance(each, transformers.TrainingArguments))
-        self.engine, self._checkpointing = _choose_engine(engine, next(given, None)), False
+        self.engine = _choose_engine(engine, next(given, None))
         with streaming(transformers.PreTrainedModel, lambda name: self.engine):
             super().__init__(*args, **kwargs)
 
@@ -70,22 +70,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        given = {} if optimizer is None else {"optimizer": optimizer}
         if recipe := self.engine.take_recipe().scheduler:
             if self.lr_scheduler is not None and not self._created_lr_scheduler:  # type: ignore[has-type]
                 raise ZcoreError("The settings have a scheduler, and the Trainer was given one too. Keep one.")
             optimizer = optimizer or self.optimizer
             self.lr_scheduler = _schedules.make_scheduler(recipe, optimizer, self.args, num_training_steps)
             self._created_lr_scheduler = True
-        return super().create_scheduler(num_training_steps, optimizer)
+        return super().create_scheduler(num_training_steps=num_training_steps, **given)
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        output = Path(self.args.output_dir)
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = _folders.last_finished(output)
-        if self.args.save_strategy != "no":
-            _folders.require_replaceable(output, resume_from_checkpoint)
+    def train(self, *args: Any, **kwargs: Any) -> Any:
         with _trl.tiles_that_fit(self.engine):
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with _trl.tiles_that_fit(self.engine):
@@ -102,66 +98,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             last._is_accelerate_prepared = False
             self.accelerator.free_memory()
         return model
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not self._checkpointing:
-            super().save_model(output_dir, _internal_call)
-            return
-        assert output_dir is not None
-        self.engine.save(output_dir, **self._objects(with_training=not self.args.save_only_model))
-        if hasattr(self.model, "peft_config") or self.args.push_to_hub:
-            super().save_model(output_dir, _internal_call)
-        elif self.args.should_save and self.processing_class is not None:
-            self.processing_class.save_pretrained(output_dir)
-
-    def _objects(self, with_training: bool) -> dict[str, Any]:
-        """Those of a checkpoint."""
-        loose = self.accelerator._sharding.loose
-        training = {"optimizer": self.optimizer, "scheduler": self.lr_scheduler}
-        training |= {"parameters": loose} if len(loose) else {}
-        return {"model": self.model} | (training if with_training else {})
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        model, file_size = self.model, None
-        if state_dict is None and self.args.should_save:
-            if hasattr(model, "peft_config"):
-                state_dict = _whole_model.adapter_state(model)
-            elif isinstance(model, transformers.PreTrainedModel):
-                file_size = _whole_model.file_size_for(self.engine, model)
-        super()._save(output_dir, state_dict if file_size is None else {})
-        if file_size is not None:
-            _whole_model.save_file_by_file(model, Path(output_dir or self.args.output_dir), file_size)
-
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._checkpointing = True
-        stock, self.state.__class__ = type(self.state), _folders.DurableState
-        try:
-            super()._save_checkpoint(*args, **kwargs)
-        finally:
-            self._checkpointing, self.state.__class__ = False, stock
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """They are in the engine's checkpoint."""
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # trainer_state.json comes next, and marks the folder as finished
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        if _folders.saved_objects(resume_from_checkpoint) is None:
-            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or (saved := _folders.saved_objects(checkpoint)) is None:
-            super()._load_optimizer_and_scheduler(checkpoint)
-        else:
-            self.engine.load(checkpoint, **self._objects(with_training="optimizer" in saved))
-
-    def _load_best_model(self) -> None:
-        if _folders.saved_objects(self.state.best_model_checkpoint) is None:
-            super()._load_best_model()
-        else:
-            self.engine.load(self.state.best_model_checkpoint, model=self.model)
 
     def _move_model_to_device(self, model: Any, device: Any) -> None:
         """`prepare` does so, a shard at a time."""
@@ -216,8 +152,9 @@ def _check_order_of_bases(cls: type) -> None:
                 warnings.warn(f"{advice} As it is, a run may resume without its weights.", stacklevel=3)
 
 
-_OVERRIDDEN = [name for name, value in vars(Trainer).items() if inspect.isfunction(value)]
-_OVERRIDDEN = [name for name in _OVERRIDDEN if name not in ("__init__", "_objects")]
+_METHODS = {**vars(StockSaving), **vars(ShardedSaving), **vars(Trainer)}
+_OVERRIDDEN = [name for name, value in _METHODS.items() if inspect.isfunction(value)]
+_OVERRIDDEN = [name for name in _OVERRIDDEN if name not in ("__init__", "_loose_parameters")]
 _private.require("transformers", transformers.Trainer, *_OVERRIDDEN)
 if importlib.util.find_spec("deepspeed") is None:  # so only arguments that could not be made at all are changed
     _deepspeed.keep_deepspeed_out(transformers.TrainingArguments)

@@ -153,6 +153,9 @@ class Coordinator:
         kind, subject = min((request.kind, request.subject) for request in requests)
         asking = [a for a in arrivals if (a.request.kind, a.request.subject) == (kind, subject)]
         value: object = None
+        if forsaken := self._forsaken(arrivals, kind):
+            self._answer(forsaken, Answer(verdict=Verdict.ALONE))
+            return
         if kind == Kind.EXIT:
             asking = arrivals
         elif self._left or (kind == Kind.TOGETHER and len(asking) < self._size):
@@ -179,6 +182,10 @@ class Coordinator:
             # On a device, that rank's transfers would queue behind a collective that waits for the askers.
             self._answer(asking, Answer(verdict=Verdict.ALONE))
             return
+        elif kind == Kind.BACKWARD and any(map(_is_between_steps, requests)):
+            # If that rank helped, a `zero_grad()` at the start of its step would clear the askers' gradients.
+            self._answer(asking, Answer(verdict=Verdict.ALONE))
+            return
         else:
             value = max((arrival.request.value for arrival in asking), key=len)
         self._number += 1
@@ -187,6 +194,14 @@ class Coordinator:
         self._freed = []
         self._answer(asking, answer)
         self._answer(arrivals, attrs.evolve(answer, verdict=Verdict.HELP))
+
+    def _forsaken(self, arrivals: list[_Arrival], first: int) -> list[_Arrival]:
+        """Those with an optional request that the others have gone past. `first` is the lowest kind that is asked."""
+        optional = [arrival for arrival in arrivals if arrival.request.optional]
+        if first == Kind.GRADIENTS:
+            return [arrival for arrival in optional if _is_between_steps(arrival.request)]
+        all_came = len(optional) == self._size and len({arrival.request.subject for arrival in optional}) == 1
+        return optional if first == Kind.TOGETHER and not all_came else []
 
     def _look_for_the_absent(self) -> None:
         """Answer those who wait for ranks that will not come."""
@@ -245,6 +260,8 @@ class Coordinator:
             self.failure = f"{name_ranks(places)} did not arrive within timeout={self._timeout:g} s: {story}"
         elif request.kind == Kind.GRADIENTS:
             return len(stuck) == len(places)
+        elif request.optional and stuck:
+            self._answer([arrival], Answer(verdict=Verdict.ALONE))
         elif now - (arrival.stuck_since or now) > DEADLOCK:
             self._refuse(
                 [arrival],
@@ -252,6 +269,11 @@ class Coordinator:
                 "Every rank must make this call.",
             )
         return False
+
+
+def _is_between_steps(request: Request) -> bool:
+    """A rank that asks for something optional, and has no gradients, has yet to begin the step that others are in."""
+    return request.optional and not int(request.touched, 16)
 
 
 def _others(arrivals: list[_Arrival], asking: list[_Arrival]) -> list[Request]:

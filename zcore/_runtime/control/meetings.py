@@ -5,7 +5,8 @@ Collectives work only if all ranks issue the same ones in the same order, but a 
 So before a run of collectives, each rank sends rank 0 a `Request` that says what it is waiting for. Once all have done
 so, rank 0 picks the request of the lowest `Kind`. Its senders are told to go ahead. The others are told to help, by
 issuing the same collectives, and then ask again. A pass that the others do not come to goes on alone, by the served
-path. Anything else that they do not come to is an error which says where they are.
+path, and so does a request that is marked as optional. Anything else that they do not come to is an error which says
+where they are.
 """
 
 import enum
@@ -52,6 +53,8 @@ class Request:
     """A pass's proposed schedule; otherwise anything for all ranks to see."""
     patience: float = 0.0
     """Seconds after which a pass goes on alone."""
+    optional: bool = False
+    """This rank goes on alone once the others are seen to need it for something else."""
     passive: bool = False
     """This rank cannot take part in collectives now."""
     touched: str = "0"

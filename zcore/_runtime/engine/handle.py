@@ -22,6 +22,8 @@ from zcore._runtime.engine.plugins import Plugins
 from zcore._runtime.engine.recipe import Recipe, RecipeKeeper
 from zcore._runtime.engine.teardown import Closer, Releaser
 from zcore._runtime.engine.training_state import Checkpoints
+from zcore._runtime.exchange.private import PrivateWeights
+from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.model.late_precision import LatePrecision
 from zcore._runtime.model.prepare import Preparer
 from zcore._runtime.optimizer.kinds import states_per_weight
@@ -44,6 +46,8 @@ class Engine:
 
     _gate: Gate
     _peers: Peers
+    _sync: Sync
+    _private: PrivateWeights
     _plugins: Plugins
     _backing: Backing
     _loss_scale: LossScale
@@ -102,6 +106,17 @@ class Engine:
     def take_recipe(self) -> Recipe:
         """The setting `recipe`. The caller undertakes to follow it, so `prepare` no longer refuses it."""
         return self._recipe.take()
+
+    def all_ranks_reach(self, place: str) -> bool:
+        """Wait for the others to make this call too. False once they turn out to be waiting for something else."""
+        return self._operate("engine.all_ranks_reach", self._sync.all_reach, place)
+
+    def allow_private_writes(self) -> None:
+        """From now on one rank alone may write to weights, if it puts them back before it trains on.
+
+        Every rank calls it.
+        """
+        self._private.are_allowed = True
 
     @property
     def skipped_steps(self) -> int:

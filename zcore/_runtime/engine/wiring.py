@@ -26,6 +26,7 @@ from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.gathers import Gathers
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.passes import Passes
+from zcore._runtime.exchange.private import PrivateWeights
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.residency import Residency
@@ -125,7 +126,8 @@ def build_engine(
     )
     history = History(inventory, stage)
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)
-    sync = Sync(peers, passes, residency, publication)
+    private = PrivateWeights(residency)
+    sync = Sync(peers, passes, residency, publication, private)
     sweeps = Sweeps(gate, peers, inventory, passes, residency, gathers)
 
     # Training: reading and writing
@@ -133,7 +135,7 @@ def build_engine(
     gradients = Gradients(gate, peers, sync, passes, reduction, loss_scale)
     checks = ReadChecks(peers, groups, inventory, passes, residency, publication, gradients, handed_out)
     pager = Pager(gate, checks, passes, residency, sweeps, served, pool, is_lossy=bool(sharding.tolerance))
-    writer = Writer(gate, sync, pager, editor, residency, stores, meshes, gradients, history)
+    writer = Writer(gate, sync, pager, editor, residency, stores, meshes, gradients, history, private)
     assignments = Assignments(gate, sync, writer, editor, stores, meshes, gradients)
     initializer = Initializer(health, sync, writer, stores)
     backing = EngineBacking(health, passes, pager, writer, assignments, gradients, initializer, warnings)
@@ -211,6 +213,6 @@ def build_engine(
     plugins.topology.setup(EngineWorld(peers, groups, passes, fresh if watched else pool.empty))
     observers.start(plugins.observers, settings_as_text, weakref.proxy(memory))
     return Engine(
-        gate, peers, plugins, backing, loss_scale, initializer, pager, clipper,
+        gate, peers, sync, private, plugins, backing, loss_scale, initializer, pager, clipper,
         precision, recipe, preparer, optimizers, checkpoints, releaser, closer,
     )  # fmt: skip

@@ -119,9 +119,13 @@ class Residency:
     @mutation("engine.gathered")
     def pin(self, units: Sequence[Unit]) -> None:
         for unit in units:
-            unit.pins += 1
-            for store in unit.stores if unit.pins == 1 and not unit.stays_whole else ():
-                self.forget(store)
+            self.pin_one(unit)
+
+    def pin_one(self, unit: Unit) -> None:
+        """For the engine's own work, which is inside the gate."""
+        unit.pins += 1
+        for store in unit.stores if unit.pins == 1 and not unit.stays_whole else ():
+            self.forget(store)
 
     @access("engine.gathered")
     def unpin(self, units: Sequence[Unit]) -> None:

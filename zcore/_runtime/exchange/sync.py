@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._runtime.control.meetings import Kind, Request, name_ranks
+from zcore._runtime.control.meetings import Kind, Request, Verdict, name_ranks
 from zcore._runtime.control.peers import Facts, Peers
 from zcore._runtime.exchange.passes import Passes
+from zcore._runtime.exchange.private import PrivateWeights
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.residency import Residency
 from zcore._torch.layout import checksum
@@ -25,14 +26,23 @@ SAME_WRITES = "Every rank must make the same writes: seed random ones alike, and
 class Sync:
     """A `subject` completes "waits for", in errors. Ranks meet only if theirs are equal."""
 
-    def __init__(self, peers: Peers, passes: Passes, residency: Residency, publication: Publication) -> None:
+    def __init__(
+        self, peers: Peers, passes: Passes, residency: Residency, publication: Publication, private: PrivateWeights
+    ) -> None:
         self._peers, self._passes, self._residency, self._publication = peers, passes, residency, publication
+        self._private = private
         self.rank, self.size = peers.rank, peers.size
 
     def agree(self, subject: str, facts: Facts = dict, advice: str = "", value: Any = None) -> Any:
         """Meet all ranks and check that their facts are equal. Returns their values, if any gave one."""
         self._passes.end()
+        self._private.require_none(subject)
         return self._peers.agree(subject, facts, advice, value)
+
+    def all_reach(self, subject: str) -> bool:
+        """Meet all ranks, unless the others turn out to be waiting for something else."""
+        self._passes.end()
+        return self._peers.meet(Request(kind=Kind.TOGETHER, subject=subject, optional=True)).verdict == Verdict.GO
 
     def all_or_none(self, subject: str) -> AbstractContextManager[None]:
         """For a block that may fail on some ranks only. It then fails on all."""
@@ -50,6 +60,7 @@ class Sync:
     def change(self, subject: str, facts: Facts = dict, advice: str = "") -> Iterator[None]:
         """Change shards jointly: meet all ranks, and let them read the result once the block is done."""
         self._passes.end()
+        self._private.require_none(subject)
         self._residency.check_watched()  # a whole tensor may be the shards' own memory
         self._peers.wait_for_queued()
         with self._peers.lock:

@@ -35,8 +35,11 @@ def choose_dtypes(
     floating = {name: parameter for name, parameter in parameters.items() if parameter.is_floating_point()}
     if (autocast := settings.autocast_dtype) is not None:
         cast = _cast_by_autocast(model, transforms) - named_by(model, settings.keep_fp32)
+        # A layer that is widened for training gives fp32 outputs, which a frozen norm that is not would refuse.
+        widens = any(parameter.requires_grad and parameter.dtype in LOW_DTYPES for parameter in floating.values())
+        may_stay = cast if widens else set(floating.values()) - named_by(model, settings.keep_fp32)
         for name, parameter in floating.items():
-            if parameter in cast and parameter.dtype is autocast and not parameter.requires_grad:
+            if parameter in may_stay and parameter.dtype is autocast and not parameter.requires_grad:
                 chosen[name] = Dtypes(autocast, torch.float32)  # a master would triple a frozen model, to no effect
             elif parameter.dtype in (torch.float32, *LOW_DTYPES):
                 working = autocast if parameter in cast else torch.float32

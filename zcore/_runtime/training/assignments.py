@@ -93,6 +93,8 @@ class Assignments:
         if is_blank_for(value, weight):  # from `to_empty()`: any values will do, so it keeps those that it has
             old.mark(Contents.VALUES)
             return
+        if self._writer.is_alone([old]) and torch.equal(plain(value), plain(weight.parameter)):
+            return  # as in `model.float()` on the main process, before it saves
         gradient = self._gradients.get(weight)
         if isinstance(given, WeightStore) and given.mesh is old.mesh and given.dtype == old.dtype:
             with self._sync.change(subject, {"the tensor": given.key}, SAME_WRITES):

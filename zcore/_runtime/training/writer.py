@@ -4,10 +4,11 @@ Note: writes
 An element-wise write to all of a tensor runs on each rank's own shard, after a meeting that compares its arguments. Any
 other write runs on a whole copy, the *draft*. The ranks then compare checksums of their drafts, and each keeps its
 shard. Under `engine.init()` a draft stays open until another parameter is touched, and then rank 0's is broadcast.
+For the one exception, see the note on private weights.
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -17,6 +18,7 @@ from zcore._kernel.errors import ZcoreError
 from zcore._runtime.control.gate import Gate, mutation
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.history import History
+from zcore._runtime.exchange.private import PrivateWeights
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.sync import SAME_WRITES, Sync
 from zcore._runtime.storage.factory import StoreFactory, with_low_bits
@@ -50,6 +52,7 @@ class Writer:
     _meshes: Meshes
     _gradients: Gradients
     _history: History
+    _private: PrivateWeights
     building_thread: int | None = attrs.field(default=None, init=False)
     """The one that is inside `engine.init()`."""
     _drafted: Store | None = attrs.field(default=None, init=False)
@@ -63,16 +66,18 @@ class Writer:
         name = operator_name(op).removeprefix("_foreach_")
         sources = list(dict.fromkeys(t._zcore_source for t in targets if isinstance(t, PagedTensor)))
         operands = tensors_in([*args, *kwargs.values()])
+        alone = self.is_alone(sources)
         for source in sources:
             if isinstance(source, PartStore):
                 raise ZcoreError(f"{name} would write to one rank's part of {source.name}. Write to the parameter.")
             self._editor.before_change(source)
-            if isinstance(source, WeightStore) and name not in _OVERWRITE:
+            if isinstance(source, WeightStore) and name not in _OVERWRITE and not alone:
                 self._ensure_master(source)
         # Copying low-precision values onto a weight must not wipe out what training has added to its master.
         rounded = name == "copy_" and operands[-1].dtype.itemsize == 2
         covered = whole_store(targets[0]) if len(targets) == 1 else None
-        if covered and not rounded and name in _ELEMENTWISE and all(is_cut_like(each, covered) for each in operands):
+        by_shard = not (alone or rounded) and name in _ELEMENTWISE
+        if covered and by_shard and all(is_cut_like(each, covered) for each in operands):
             for store in filter(None, map(whole_store, operands[name in _OVERWRITE :])):
                 store.require_filled()
             self._write_shards(covered, op, args, kwargs)
@@ -89,9 +94,18 @@ class Writer:
         drafts = {source: self._draft_of(source, exact, blank) for source in sources}
         result = _run_on_drafts(name, run, args, kwargs, drafts, widen=exact)
         for source, draft in drafts.items():
-            if isinstance(source, Store) and source is not self._drafted:
+            if isinstance(source, Store) and alone:
+                self._private.write(source, draft, self._pager.exact_copy)
+            elif isinstance(source, Store) and source is not self._drafted:
                 self._commit(source, draft, rounded)
         return result
+
+    def is_alone(self, sources: Sequence[Source]) -> bool:
+        """Whether no other rank comes to this write, where the engine allows that."""
+        if self._pager.is_lossy or not self._private.can_take(sources):  # then exact reads go past what is resident
+            return False
+        names = " and ".join(source.name for source in sources if isinstance(source, Store))
+        return len(self._private) > 0 or not self._sync.all_reach(f"a write to {names}")
 
     def commit_draft(self) -> None:
         store, self._drafted = self._drafted, None
