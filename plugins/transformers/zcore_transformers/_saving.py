@@ -84,7 +84,9 @@ class ShardedSaving(StockSaving):
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         if self._checkpointing:
-            objects = {"model": self.model} | ({_ORDINARY: {}} if _uses_model_files(type(self)) else {})
+            objects: dict[str, Any] = {"model": self.model}
+            if _uses_model_files(type(self)):
+                objects[_ORDINARY] = {}
             if not self.args.save_only_model:
                 objects |= {"optimizer": self.optimizer, "scheduler": self.lr_scheduler} | self._loose_parameters()
             self.engine.save(args[0] if args else kwargs["output_dir"], **objects)
