@@ -91,8 +91,9 @@ def grpo(folder: Path, rounds: int) -> None:
 
 
 def sft(folder: Path, rounds: int) -> None:
-    command = ["trl.scripts.sft", "--model_name_or_path", MODEL, "--max_length", "2048", "--max_steps", "3"]
-    command += ["--dataset_name", save_texts(folder / "texts", "text", 2100), "--per_device_train_batch_size", "1"]
+    command: list[object] = ["trl.scripts.sft", "--model_name_or_path", MODEL, "--max_length", "2048"]
+    command += ["--dataset_name", save_texts(folder / "texts", "text", 2100)]
+    command += ["--max_steps", "3", "--per_device_train_batch_size", "1"]
     stock = launch(folder, 1, None, *command)
     budget = stock["peak"] // 3
     print(f"Stock: {zcore.format_size(stock['peak'])} at most, losses {stock['losses']}", flush=True)
