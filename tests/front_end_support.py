@@ -1,12 +1,13 @@
 """Small local models and data sets, for the tests of front ends."""
 
 import json
+import os
 import random
 import sys
 
 import torch
 
-from support import run, torchrun
+from support import ROOT, run, torchrun
 
 WORDS = [f"w{index}" for index in range(57)]
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -52,8 +53,9 @@ def save_rows(folder, *columns):
     return str(folder)
 
 
-def stock_run(*arguments, env=None, **options):
-    return run(torchrun(*arguments), env=_CACHE | QUIET | (env or {}), **options)
+def stock_run(*arguments, **options):
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests/stock_site"), os.environ.get("PYTHONPATH")]))
+    return run(torchrun(*arguments), env=_CACHE | QUIET | {"PYTHONPATH": path}, **options)
 
 
 def zcore_run(*arguments, ranks=2, env=None, **options):

@@ -404,3 +404,18 @@ def test_a_per_tensor_optimizers_state_is_evicted_too():
         assert_close(*results)
 
     spawn_on_sim(rank, 1)
+
+
+def test_an_optimizer_that_comes_after_its_model_is_counted_before_any_step():
+    class Sizes(zcore.Observer):
+        def placed(self, units, placements, budget):
+            self.states = sum(unit.states for unit in units)
+
+    def rank():
+        engine, model = zcore.launch(placement="auto", observers=[sizes := Sizes()]), stack(LAYERS, WIDTH)
+        engine.prepare(model)
+        assert sizes.states == 0
+        engine.prepare(model, adam(model))
+        assert sizes.states == 2 * MODEL
+
+    spawn(rank, 1)

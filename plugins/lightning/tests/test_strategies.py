@@ -188,11 +188,12 @@ def test_callbacks_resume_as_under_ddp_and_the_scripts_seed_stands(sharded, tmp_
     spawn(rank, 1)
 
 
-def test_a_module_with_a_state_dict_of_its_own_is_saved_whole(tmp_path):
+@pytest.mark.parametrize("method", [lambda self: self.biases(), lambda self, **_: self.biases()], ids=["none", "any"])
+def test_a_module_whose_state_dict_ignores_keep_vars_is_saved_whole(method, tmp_path):
     class Biases(Regression):
-        strict_loading = False
+        strict_loading, state_dict = False, method
 
-        def state_dict(self):
+        def biases(self):
             return {key: value for key, value in super().state_dict().items() if "bias" in key}
 
     def rank():

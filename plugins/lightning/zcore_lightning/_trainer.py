@@ -123,7 +123,7 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
                 f"on_load_checkpoint has removed {min(dropped)}, but a sharded checkpoint is loaded before it runs. "
                 "Save with sharded_checkpoints=False, or remove such keys in on_save_checkpoint."
             )
-        if not self._is_the_modules_own(checkpoint["state_dict"]):
+        if not (self._loaded_keys and self._is_the_modules_own(checkpoint["state_dict"])):
             super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -141,10 +141,9 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
         module = self.lightning_module
         if not _checkpoints.can_be_sharded(module):
             return False
-        own, tensors = module.state_dict(keep_vars=True), {*map(id, module.parameters()), *map(id, module.buffers())}
-        return own.keys() == state.keys() and all(
-            state[key] is each for key, each in own.items() if id(each) in tensors
-        )
+        own = module.state_dict(keep_vars=True)
+        compared = [key for key in own if not key.endswith("_extra_state")]
+        return own.keys() == state.keys() and all(state[key] is own[key] for key in compared)
 
 
 require_overridden(ZcoreStrategy, DDPStrategy, "_before_prepare", "_optimizers_by_name", "_is_the_modules_own")

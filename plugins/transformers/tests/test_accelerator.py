@@ -217,6 +217,48 @@ def test_the_main_process_alone_may_save_the_state(others, tmp_path):
     spawn(rank, 2)
 
 
+def test_what_the_main_process_does_alone_is_told_from_what_all_do(tmp_path):
+    def run(accelerator, folder):
+        model, optimizer, loader, _ = job(accelerator)
+        norms = []
+        for index, batch in enumerate(loader):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch).square().mean())
+                if accelerator.sync_gradients:
+                    norms.append(sum(parameter.grad.norm() for parameter in model.parameters()))
+                optimizer.step()
+                optimizer.zero_grad()
+            if accelerator.is_main_process:
+                accelerator.save_state(folder / "best")
+            if index == 3:
+                if accelerator.is_main_process:
+                    assert all(parameter.grad is None for parameter in model.parameters())
+                accelerator.save_state(folder / "last")
+        return norms, accelerator.get_state_dict(model)
+
+    def rank():
+        expected = run(stock(gradient_accumulation_steps=2), tmp_path / "stock")
+        assert_close(run(ours(gradient_accumulation_steps=2), tmp_path), expected)
+
+    spawn(rank, 2)
+    assert (tmp_path / "last/sharded").exists() and (tmp_path / "best/optimizer.bin").exists()
+
+
+def test_ordinary_files_have_the_loss_scale(tmp_path):
+    def rank():
+        job(accelerator := ours({"loss_scale": {"initial": 256}}, mixed_precision="fp16"))
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path)
+        accelerator.wait_for_everyone()
+        job(accelerator := ours(mixed_precision="fp16"))
+        accelerator.load_state(tmp_path)
+        assert accelerator.engine.loss_scale == 256
+        with pytest.raises(zcore.ZcoreError, match="loss_scale=0 must be positive"):
+            accelerator.engine.loss_scale = 0
+
+    spawn(rank, 2)
+
+
 @pytest.mark.parametrize(("stage", "precision"), [(3, "no"), (3, "bf16"), (1, "bf16"), (2, "no")])
 def test_the_main_process_alone_may_try_out_a_moving_average(stage, precision):
     """As diffusers' scripts do, while the others start the next epoch."""

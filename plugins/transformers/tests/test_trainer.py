@@ -81,27 +81,56 @@ def test_it_resumes_bit_for_bit_past_an_unfinished_checkpoint_and_loads_the_best
     spawn(rank, 2)
 
 
-def test_a_subclass_saves_and_loads_in_its_own_way(base, tmp_path):
-    class Own(transformers.Trainer):
-        def train(self, **options):
-            return super().train(**options)
+class OwnFiles:
+    def train(self, **options):
+        return super().train(**options)
 
-        def _save(self, output_dir):
-            os.makedirs(output_dir, exist_ok=True)
-            torch.save(self.model.state_dict(), f"{output_dir}/own.pt")
+    def _save(self, output_dir):
+        os.makedirs(output_dir, exist_ok=True)
+        torch.save(self.model.state_dict(), f"{output_dir}/own.pt")
 
-        def _load_from_checkpoint(self, folder):
-            self.model.load_state_dict({key: 0.9 * value for key, value in torch.load(f"{folder}/own.pt").items()})
+    def _load_from_checkpoint(self, folder):
+        self.model.load_state_dict({key: 0.9 * value for key, value in torch.load(f"{folder}/own.pt").items()})
 
-        def _save_optimizer_and_scheduler(self, output_dir):
-            super()._save_optimizer_and_scheduler(output_dir)
-            if self.args.should_save:
-                torch.save(self.state.global_step, f"{output_dir}/step.pt")
+    def _save_optimizer_and_scheduler(self, output_dir):
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save:
+            torch.save(self.state.global_step, f"{output_dir}/step.pt")
 
-        def _load_optimizer_and_scheduler(self, checkpoint):
-            super()._load_optimizer_and_scheduler(checkpoint)
-            self.optimizer.param_groups[0]["weight_decay"] = torch.load(f"{checkpoint}/step.pt")
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self.optimizer.param_groups[0]["weight_decay"] = torch.load(f"{checkpoint}/step.pt")
 
+
+class OtherWeights:
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, {key: 0.9 * value for key, value in self.model.state_dict().items()})
+
+
+class NoSuperInSaving:
+    def save_model(self, output_dir=None, _internal_call=False):
+        if self.args.should_save:
+            self.model.save_pretrained(output_dir)
+
+
+class NoSuperInLoading:
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        if os.path.exists(f"{checkpoint}/optimizer.pt"):
+            self.optimizer.load_state_dict(torch.load(f"{checkpoint}/optimizer.pt"))
+            self.lr_scheduler.load_state_dict(torch.load(f"{checkpoint}/scheduler.pt"))
+
+
+@pytest.mark.parametrize(
+    ("ways", "comes"),
+    [
+        (OwnFiles, "after"),
+        (OtherWeights, "after"),
+        (NoSuperInLoading, "after"),
+        (OtherWeights, "before"),
+        (NoSuperInSaving, "before"),
+    ],
+)
+def test_a_subclass_saves_and_loads_in_its_own_way(ways, comes, base, tmp_path):
     def run(cls, folder, launch):
         trainer(cls, CAUSAL.from_pretrained(base), folder, launch(), max_steps=2).train()
         resumed = trainer(cls, CAUSAL.from_pretrained(base), folder, launch(), max_steps=4)
@@ -110,9 +139,9 @@ def test_a_subclass_saves_and_loads_in_its_own_way(base, tmp_path):
         return resumed.model.state_dict()
 
     def rank():
-        expected = run(Own, tmp_path / "stock", lambda: None)
-        assert_close(run(trainer_class(Own), tmp_path / "made", zcore.launch), expected)
-        assert_close(run(type("ByHand", (Trainer, Own), {}), tmp_path / "by hand", zcore.launch), expected)
+        own = type("Own", (type("Library", (ways, transformers.Trainer), {}),), {})
+        ours = trainer_class(own) if comes == "after" else type("Own", (ways, Trainer), {})
+        assert_close(run(ours, tmp_path / "ours", zcore.launch), run(own, tmp_path / "stock", lambda: None))
 
     spawn(rank, 2)
 

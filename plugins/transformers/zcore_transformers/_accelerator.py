@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -51,7 +52,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if asked not in _PRECISIONS:
             raise ZcoreError(f'mixed_precision="{asked}" does not go with zcore. Use {", ".join(_PRECISIONS)}.')
         engine.prefer_precision(_PRECISIONS[asked])
-        engine.allow_private_writes()  # scripts try out their moving average on the main process
         self.engine: Engine = engine
         self.scaler, self.native_amp = None, asked != "no" and asked == self.mixed_precision
         self._sharding, self._is_saving = Sharding(engine), False
@@ -70,13 +70,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().prepare(*args, device_placement=device_placement)
 
     def prepare_model(self, model: Any, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
-        self._follow_recipe()
+        self._take_scripts_loop()
         # This gives autocast and compilation, and no DDP. It comes first so that a copy of the model is a plain one.
         prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
         self._sharding.add(model)
         return prepared
 
-    def _follow_recipe(self) -> None:
+    def _take_scripts_loop(self) -> None:
+        self.engine.allow_private_writes()  # scripts try out their moving average on the main process
         recipe, steps = self.engine.take_recipe(), self.gradient_accumulation_steps
         clipping = recipe.gradient_clipping or 0  # the prepared optimizer does it
         recipe.require("the script", self.engine.world_size, clipping=clipping, accumulation=steps)
@@ -124,7 +125,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise ZcoreError("save_on_each_node does not go with zcore. Use a folder that all ranks share.")
         output_dir = output_dir and local_path("output_dir", output_dir)
         optimizers, indices = list(self._optimizers), []
-        if is_sharded := self.engine.all_ranks_reach("save_state"):
+        if is_sharded := self.engine.all_ranks_reach(f"save_state to {Path(output_dir or '').name}"):
             self._sharding.complete()
 
         def begin(models: list[Any], weights: list[Any], folder: str) -> None:
@@ -145,7 +146,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             models = {index: self._models[index] for index in indices}
             _state.save(self.engine, folder, _state.named(models, optimizers, self._sharding.loose))
         if self.is_main_process:
-            _state.finish(folder, is_sharded)
+            _state.finish(self.engine, folder, is_sharded)
         if is_sharded:
             self.wait_for_everyone()
         return folder
@@ -191,8 +192,8 @@ class TrainersAccelerator(Accelerator):
         self._sharding.complete()
         return prepared
 
-    def _follow_recipe(self) -> None:
-        """The Trainer has checked it."""
+    def _take_scripts_loop(self) -> None:
+        """The loop is the Trainer's, which has checked the recipe."""
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         return optimizer

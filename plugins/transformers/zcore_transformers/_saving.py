@@ -7,6 +7,7 @@ it reaches `StockSaving`, which leaves out of transformers' work what the engine
 
 import contextlib
 import random
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,14 @@ from typing import Any
 import numpy
 import torch
 import transformers
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from zcore import Engine
 from zcore_transformers import _folders, _whole_model
 
 _ORDINARY = "ordinary"
 """An empty object in a checkpoint that has the stock Trainer's model files too."""
+_MODEL_FILES = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 _USE_MODEL_FILES = {"save_model", "_save", "_load_from_checkpoint", "_load_best_model"}
 
 
@@ -27,7 +30,7 @@ class StockSaving(transformers.Trainer):  # type: ignore[misc]
     """It comes just before transformers' Trainer."""
 
     engine: Engine
-    _skips_model = False
+    _skips_model = _skips_optimizer = False
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         output = Path(self.args.output_dir)
@@ -55,20 +58,25 @@ class StockSaving(transformers.Trainer):  # type: ignore[misc]
             _whole_model.save_file_by_file(model, Path(output_dir or self.args.output_dir), file_size)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """They are in the engine's checkpoint."""
+        if not self._skips_optimizer:  # an override has kept the engine from saving
+            super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        if _folders.saved_objects(resume_from_checkpoint) is None:
+        if _is_for_transformers(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or (saved := _folders.saved_objects(checkpoint)) is None:
             super()._load_optimizer_and_scheduler(checkpoint)
         elif "optimizer" in saved:
-            self.engine.load(checkpoint, optimizer=self.optimizer, scheduler=self.lr_scheduler)
+            self._load_optimizer_shards(checkpoint)
+
+    def _load_optimizer_shards(self, checkpoint: str) -> None:
+        self.engine.load(checkpoint, optimizer=self.optimizer, scheduler=self.lr_scheduler)
+        self._owes_optimizer = False
 
     def _load_best_model(self) -> None:
-        if _folders.saved_objects(self.state.best_model_checkpoint) is None:
+        if _is_for_transformers(self.state.best_model_checkpoint):
             super()._load_best_model()
 
 
@@ -79,8 +87,10 @@ class ShardedSaving(StockSaving):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if _classes_between(cls, StockSaving, transformers.Trainer):
-            cls.__bases__ += (StockSaving,)
+        if cls.__mro__[cls.__mro__.index(StockSaving) + 1] is not transformers.Trainer:
+            order = [base for base in cls.__mro__[1:] if base is not StockSaving]
+            order.insert(order.index(transformers.Trainer), StockSaving)
+            cls.__bases__ = tuple(order)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         if self._checkpointing:
@@ -91,7 +101,7 @@ class ShardedSaving(StockSaving):
                 objects |= {"optimizer": self.optimizer, "scheduler": self.lr_scheduler} | self._loose_parameters()
             self.engine.save(args[0] if args else kwargs["output_dir"], **objects)
             is_wanted = _ORDINARY in objects or hasattr(self.model, "peft_config") or self.args.push_to_hub
-            self._skips_model = not is_wanted
+            self._skips_model, self._skips_optimizer = not is_wanted, True
         super().save_model(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +110,8 @@ class ShardedSaving(StockSaving):
         try:
             super()._save_checkpoint(*args, **kwargs)
         finally:
-            self._checkpointing, self._skips_model, self.state.__class__ = False, False, stock
+            self._checkpointing = self._skips_model = self._skips_optimizer = False
+            self.state.__class__ = stock
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -112,11 +123,21 @@ class ShardedSaving(StockSaving):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and (saved := _folders.saved_objects(checkpoint)) is not None:
-            self.engine.load(checkpoint, model=self.model, **self._loose_parameters() if "optimizer" in saved else {})
-            if _ORDINARY in saved:
-                super()._load_from_checkpoint(checkpoint)
+        if checkpoint is None or (saved := _folders.saved_objects(checkpoint)) is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        self._owes_optimizer = "optimizer" in saved
+        self.engine.load(checkpoint, model=self.model, **self._loose_parameters() if self._owes_optimizer else {})
+        if _ORDINARY in saved:
+            super()._load_from_checkpoint(checkpoint)
         super()._load_optimizer_and_scheduler(checkpoint)
+        if self._owes_optimizer:
+            warnings.warn(
+                f"The _load_optimizer_and_scheduler of {type(self).__name__} does not call super(), and cannot read "
+                "shards. So zcore has loaded the optimizer and the scheduler after it.",
+                stacklevel=2,
+            )
+            self._load_optimizer_shards(checkpoint)
 
     def _load_best_model(self) -> None:
         if (saved := _folders.saved_objects(self.state.best_model_checkpoint)) is not None:
@@ -130,15 +151,17 @@ class ShardedSaving(StockSaving):
         return {"parameters": loose} if len(loose) else {}
 
 
-def _classes_between(cls: type, first: type, last: type) -> list[type]:
-    order = cls.__mro__
-    return list(order[order.index(first) + 1 : order.index(last)])
-
-
 def _uses_model_files(cls: type) -> bool:
     """Whether an override may write or read them by itself."""
-    others = _classes_between(cls, ShardedSaving, StockSaving)
+    others = [base for base in cls.__mro__[: cls.__mro__.index(StockSaving)] if base is not ShardedSaving]
     return any(not _USE_MODEL_FILES.isdisjoint(vars(other)) for other in others)
+
+
+def _is_for_transformers(folder: str) -> bool:
+    """Whether its model is to be read from ordinary files. An override may have put other weights in those."""
+    if (saved := _folders.saved_objects(folder)) is None:
+        return True
+    return _ORDINARY in saved and any(Path(folder, name).exists() for name in _MODEL_FILES)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import SCALER_NAME, broadcast_object_list
 
 from zcore import Engine, ZcoreError
 
@@ -76,7 +76,10 @@ def save(engine: Engine, folder: str | os.PathLike[str], objects: Mapping[str, A
     engine.save(Path(folder, SHARDED), **objects, contents={"names": sorted(objects)})
 
 
-def finish(folder: str | os.PathLike[str], is_sharded: bool) -> None:
+def finish(engine: Engine, folder: str | os.PathLike[str], is_sharded: bool) -> None:
+    if not is_sharded and engine.precision.startswith("fp16"):
+        scaler = torch.amp.GradScaler("cpu", init_scale=engine.loss_scale)
+        torch.save(scaler.state_dict(), Path(folder, SCALER_NAME))
     if not is_sharded and Path(folder, SHARDED, "manifest.json").exists():
         shutil.rmtree(Path(folder, SHARDED))  # an earlier save's, which a load would prefer
     Path(folder, UNFINISHED).unlink()
@@ -87,7 +90,9 @@ def load(engine: Engine, folder: str, objects: Mapping[str, Any]) -> list[str]:
     if Path(folder, UNFINISHED).exists():
         raise ZcoreError(f"The last save_state to {folder} did not finish. Load an earlier one.")
     if not Path(folder, SHARDED).exists():
-        return []  # it is a folder of Accelerate's own
+        if Path(folder, SCALER_NAME).exists():
+            engine.loss_scale = torch.load(Path(folder, SCALER_NAME), weights_only=True)["scale"]
+        return []  # it has Accelerate's ordinary files
     contents: dict[str, Any] = {}
     engine.load(Path(folder, SHARDED), contents=contents)
     wanted = {name: each for name, each in objects.items() if name in contents["names"] or "model" not in name}

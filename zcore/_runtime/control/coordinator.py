@@ -198,10 +198,16 @@ class Coordinator:
     def _forsaken(self, arrivals: list[_Arrival], first: int) -> list[_Arrival]:
         """Those with an optional request that the others have gone past. `first` is the lowest kind that is asked."""
         optional = [arrival for arrival in arrivals if arrival.request.optional]
-        if first == Kind.GRADIENTS:
-            return [arrival for arrival in optional if _is_between_steps(arrival.request)]
-        all_came = len(optional) == self._size and len({arrival.request.subject for arrival in optional}) == 1
-        return optional if first == Kind.TOGETHER and not all_came else []
+        if first == Kind.GRADIENTS:  # a rank that is behind has yet to add its own to them
+            most = max(arrival.request.backwards for arrival in arrivals)
+            return [arrival for arrival in optional if arrival.request.backwards < most]
+        if first != Kind.TOGETHER:
+            return []
+        if len(optional) < self._size:
+            return optional
+        # Where they differ, it is usually rank 0 that has something extra to do, and that will join the others next.
+        with_rank_zero = [arrival for arrival in optional if arrival.request.subject == optional[0].request.subject]
+        return with_rank_zero if len(with_rank_zero) < self._size else []
 
     def _look_for_the_absent(self) -> None:
         """Answer those who wait for ranks that will not come."""
@@ -273,7 +279,7 @@ class Coordinator:
 
 def _is_between_steps(request: Request) -> bool:
     """A rank that asks for something optional, and has no gradients, has yet to begin the step that others are in."""
-    return request.optional and not int(request.touched, 16)
+    return request.optional and not request.backwards
 
 
 def _others(arrivals: list[_Arrival], asking: list[_Arrival]) -> list[Request]:

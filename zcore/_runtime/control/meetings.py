@@ -59,6 +59,8 @@ class Request:
     """This rank cannot take part in collectives now."""
     touched: str = "0"
     """The weights that have had a gradient here since gradients were last settled, as a hex mask."""
+    backwards: int = 0
+    """The backward passes that those came from."""
     holding: bool = False
     """Whether any of those gradients are still here, whole."""
     dropped: list[str] = attrs.Factory(list)

@@ -128,6 +128,12 @@ class Engine:
         """What `backward` multiplies the loss by, and so what hooks see gradients multiplied by. 1 but for fp16."""
         return self._loss_scale.value
 
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        """Every rank sets the same, between steps. It has no effect unless the scale is dynamic."""
+        self._sync.agree("a change of the loss scale", {"its value": value}, "Set the same on every rank.")
+        self._loss_scale.resume_at(value)
+
     def init(self) -> contextlib.AbstractContextManager[None]:
         """Shard parameters as they are made inside. They get the values that rank 0 would get without it."""
         return self._initializer.building(self._backing)

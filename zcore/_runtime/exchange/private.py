@@ -65,7 +65,7 @@ class PrivateWeights:
             first, more = next(iter(self._shared)).name, len(self._shared) - 1
             raise ZcoreError(
                 f"Refused {subject}: this rank alone has written to {first}{f' and {more} more' * bool(more)}. "
-                "Write the former values back first, or make the write on every rank."
+                "Write exactly the former values back first, or have every rank make that first write."
             )
 
     def _share_again(self, working: WeightStore) -> None:

@@ -44,6 +44,8 @@ class Reduction:
         self._travel_dtype, self._divisor, self._observers = travel_dtype, divisor, observers
         self.unsettled = False
         """Whether the ranks must meet before a gradient is read."""
+        self.backwards = 0
+        """Those that this rank has run since that meeting."""
         self.written = None if device.type == "cpu" else torch.Event(device)
         """Follows the device's latest work on gradients."""
         self._touched: set[int] = set()  # the weights that have had a gradient here since that meeting
@@ -121,7 +123,7 @@ class Reduction:
 
     def describe(self, request: Request) -> None:
         request.touched = f"{sum(1 << index for index in self._touched):x}"
-        request.holding = bool(self._holding)
+        request.backwards, request.holding = self.backwards, bool(self._holding)
 
     def collect(self, touched: str, anyone_holds: bool) -> list[Weight]:
         """After a meeting about gradients: complete those that any rank has touched, and return their weights."""
@@ -146,7 +148,7 @@ class Reduction:
         for weight, spoiled in zip(weights, before, strict=True):
             weight.spoiled = spoiled
         self._touched.clear()
-        self.unsettled = False
+        self.unsettled, self.backwards = False, 0
         return weights
 
     def recover(self) -> None:

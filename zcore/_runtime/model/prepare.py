@@ -63,6 +63,7 @@ class Preparer:
                 sharder.connect(group[0].mesh)  # communicators take memory, which the placement must not count as free
 
         infos = [describe_unit(group, states, self._placer.size_of) for group in groups]
+        self._placer.expect(states)
         placements = self._placer.place(infos, incoming=sum(_host_bytes(member.parameter) for member in members))
         for group, info, placement in zip(groups, infos, placements, strict=True):
             with sync.change("prepare"):

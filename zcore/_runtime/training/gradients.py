@@ -65,7 +65,7 @@ class Gradients:
     _loss_scale: LossScale
     _any_since_step: bool = attrs.field(default=False, init=False)
     _backward: int = attrs.field(default=-1, init=False)
-    """Where a backward has no pass: the last one that a gradient came from."""
+    """The last one that a gradient came from."""
     _seen_missing: set[Weight] | None = attrs.field(default=None, init=False)
     """Those that were read as None or zeros since this rank last asked the others."""
 
@@ -80,9 +80,11 @@ class Gradients:
                 "Use torch.autograd.grad(..., create_graph=True), which can."
             )
         current = self._passes.for_gradients()
-        if current is None and self._backward != backward_number():
-            self._backward = backward_number()
-            peers.wait_for_queued()  # as the meeting at the start of a pass would have
+        if self._backward != (number := backward_number()):
+            self._backward = number
+            self._reduction.backwards += 1
+            if current is None:
+                peers.wait_for_queued()  # as the meeting at the start of a pass would have
         self._hold(weight, gradient)
         if current is not None and gradient.shape == weight.data.part.layout.shape:
             # Rows are added in place only once autograd has let go of the gradient.

@@ -1,6 +1,7 @@
 """Dynamic loss scaling for fp16."""
 
 import logging
+import math
 from typing import Any
 
 import attrs
@@ -69,6 +70,12 @@ class LossScale:
     def restore(self, value: float, skipped_steps: int, clean_steps: int, overflows: int = 0) -> None:
         self.skipped_steps, self._clean_steps, self._overflows = skipped_steps, clean_steps, overflows
         self.value = value if self._rule.window else self.value
+
+    def resume_at(self, value: float) -> None:
+        if not 0 < value < math.inf:
+            raise ZcoreError(f"loss_scale={value} must be positive and finite.")
+        if self.enabled:
+            self.restore(max(value, self._rule.minimum), self.skipped_steps, clean_steps=0)
 
     def grow(self) -> None:
         self._clean_steps += 1

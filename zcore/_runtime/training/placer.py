@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 import attrs
+import torch
 
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import OffloadStrategy
@@ -66,6 +67,15 @@ class Placer:
             self._memory.incoming = 0
         self.interceptor.update()
         return placements[len(existing) :]
+
+    def expect(self, states: Mapping[torch.Tensor, int]) -> None:
+        """Count the state of an optimizer that comes after its model. A load may fill it before any step."""
+        for unit in self._inventory.units if self.watcher is not None else ():
+            late = [weight for weight in unit.weights if states.get(weight.parameter, 0) > weight.states]
+            for weight in late:
+                weight.states = states[weight.parameter]
+            if late:
+                unit.info = _measured(unit, self.size_of)
 
     def before_step(self, subject: str) -> None:
         """Place again, if any rank's watcher wants that or the units' sizes have changed."""
