@@ -56,8 +56,8 @@ def one_of_many(ranks: int) -> tuple[int, int, int, int, float]:
             verdict=Verdict.GO, kind=request.kind, number=peers.number + 1, value=value, freed=request.dropped
         )
 
-    def counted(collective: Any, *args: Any, **options: Any) -> Any:
-        start, work = time.process_time_ns(), collective(*args, **options)
+    def counted(group: Any, collective: Any, *args: Any, **options: Any) -> Any:
+        start, work = time.process_time_ns(), collective(group, *args, **options)
         counts.update(collectives=1, nanoseconds=time.process_time_ns() - start)
         return work
 
@@ -67,8 +67,9 @@ def one_of_many(ranks: int) -> tuple[int, int, int, int, float]:
     mock.patch.object(Peers, "_ask", as_if_all_asked_alike).start()
     one_host = Cluster([Location("one host", None, None)] * ranks, 0)
     mock.patch("zcore._runtime.control.peers.discover", return_value=one_host).start()
-    for name in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
-        mock.patch.object(dist, name, functools.partial(counted, getattr(dist, name))).start()
+    for name in ("all_gather_single_coalesced", "reduce_scatter_single_coalesced", "allreduce"):
+        stock = getattr(dist.ProcessGroup, name)
+        mock.patch.object(dist.ProcessGroup, name, functools.partialmethod(counted, stock)).start()
     engine, before = zcore.launch(device="cpu", offload="host"), live_bytes()
     with engine.init():
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(24)))

@@ -13,7 +13,7 @@ from zcore._kernel.errors import ZcoreError
 NAMES = {
     "threading": "_register_atexit",
     "sys": "_current_frames _getframe",
-    "torch": "_C _ops _dynamo",
+    "torch": "_C _ops _dynamo _foreach_mul_ _foreach_norm",
     "torch._C": """
         _DisableFuncTorch _DisableTorchDispatch _InferenceMode _are_functorch_transforms_active _autograd
         _construct_storage_from_data_pointer _current_autograd_node _current_graph_task_id
@@ -35,7 +35,10 @@ NAMES = {
     """,
     "torch.UntypedStorage": "_cdata",
     "torch.autograd": "Variable._execution_engine function.BackwardCFunction._raw_saved_tensors",
-    "torch.ops.aten": "_has_compatible_shallow_copy_type _cudnn_rnn_flatten_weight",
+    "torch.ops.aten": """
+        _has_compatible_shallow_copy_type _cudnn_rnn_flatten_weight _foreach_mul_ _foreach_norm
+        _amp_foreach_non_finite_check_and_unscale_
+    """,
     "torch.nn": "modules.batchnorm._NormBase parallel.DistributedDataParallel._active_ddp_module",
     "torch.optim.optimizer": "_foreach_supported_types Optimizer.profile_hook_step",
     "torch.utils._foreach_utils": "_foreach_supported_types",

@@ -10,6 +10,11 @@ _C: Any = torch._C
 Operator = torch._ops.OpOverload
 flatten_rnn_weights = torch.ops.aten._cudnn_rnn_flatten_weight
 
+# What torch's own clipping and GradScaler are made of.
+NORM_OF_EACH = torch.ops.aten._foreach_norm.Scalar
+MULTIPLY_EACH = torch.ops.aten._foreach_mul_.Tensor, torch.ops.aten._foreach_mul_.Scalar
+UNSCALE_EACH = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
 
 def arguments_of(op: Operator) -> list[tuple[str, bool]]:
     """Each argument's name, and whether the schema says that it is written."""

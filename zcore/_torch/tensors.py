@@ -89,3 +89,13 @@ def version_tracker(tensor: torch.Tensor) -> torch.Tensor:
         tracker = tensor.detach()
         tracker.data = tracker.new_empty(0)
     return tracker
+
+
+def norms_of(tensors: list[torch.Tensor], order: float) -> list[torch.Tensor]:
+    """In one call, and in fp32 at least. They have one dtype and one device."""
+    return list(torch._foreach_norm(tensors, order, dtype=torch.promote_types(tensors[0].dtype, torch.float32)))
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:
+    """Likewise, in place."""
+    torch._foreach_mul_(tensors, factor)

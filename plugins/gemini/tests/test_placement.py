@@ -321,7 +321,7 @@ class Block(nn.Sequential):
 def test_the_guard_lies_beneath_the_users_modes_and_compiled_blocks_and_leaves_with_the_engine():
     def rank():
         reference, model = stack(), nn.Sequential(*(Block(*layers) for layers in stack()))
-        engine, model, optimizer = prepared(model, placement="auto")
+        engine, model, optimizer = prepared(model, placement="auto", device_memory="1GB")
         counter = torch._dynamo.testing.CompileCounter()
         with FlopCounterMode(display=False) as flops:
             train(model, optimizer)
@@ -419,3 +419,18 @@ def test_an_optimizer_that_comes_after_its_model_is_counted_before_any_step():
         assert sizes.states == 2 * MODEL
 
     spawn(rank, 1)
+
+
+def test_with_room_to_spare_the_guard_rests_and_a_larger_batch_wakes_it():
+    def rank():
+        _, model, optimizer = job(device_memory=16 * MODEL)
+        plain = stack(LAYERS, WIDTH)
+        plain_optimizer, guarded = adam(plain), []
+        model[0].register_forward_hook(lambda *_: guarded.append(torch._C._len_torch_dispatch_stack() > 0))
+        for rows in (2, 2, 2, 2, 1024, 2):  # the activations of 1,024 rows are as large as the device
+            step(model, optimizer, rows)
+            step(plain, plain_optimizer, rows)
+        assert guarded[0] and not guarded[3] and guarded[4]
+        assert_close(model.state_dict(), plain.state_dict())
+
+    spawn_on_sim(rank, 1)

@@ -45,6 +45,13 @@ class Gauge:
             return not self._memory.has_room(size + self.capacity // _MARGIN)
         return self.used() + size > self.capacity
 
+    def has_room_to_spare(self) -> bool:
+        """Whether half has been free all along, and a growth would show even with no operator seen."""
+        half = self.capacity // 2
+        if self.overhead + self._meter.peak() > half:
+            return False
+        return not isinstance(self._meter, LiveBytes) or (self.overhead > 0 and self._memory.has_room(half))
+
     def note(self, tensor: torch.Tensor) -> None:
         """Count a tensor that no operator of this thread has made."""
         if isinstance(self._meter, LiveBytes):

@@ -38,6 +38,7 @@ class MemoryWatcher(zcore.Watcher):
         self.evictor = Evictor(memory, self.stats, moves_parts=evicts)
         self.is_needed = False
         """Whether the activation strategy wants this pass guarded."""
+        self._is_resting = False
         self.unit = 0
         """That of the present period."""
         self._culprits = Culprits(self._device, self.gauge.capacity // _NOTABLE)
@@ -54,7 +55,12 @@ class MemoryWatcher(zcore.Watcher):
     @property
     def intercepts(self) -> bool:  # type: ignore[override]
         has_nothing_to_do = self.evictor.is_out_of_parts and self._memory.enforced
-        return self.measuring or self.is_needed or (self._guards and not has_nothing_to_do)
+        return self.measuring or self.is_needed or (self._guards and not (has_nothing_to_do or self._is_resting))
+
+    def begin_pass(self, is_known_to_fit: bool) -> None:
+        """The guard rests from now on if a pass like this has fitted before, and half of the device has stayed free."""
+        self.is_needed = not is_known_to_fit
+        self._is_resting = is_known_to_fit and self.gauge.has_room_to_spare()
 
     def expect(self, units: int) -> None:
         """A further model is measured afresh."""
@@ -64,7 +70,7 @@ class MemoryWatcher(zcore.Watcher):
 
     def adopt(self, unplaced: int, anything_to_evict: bool) -> None:
         self._unplaced, self._placed_for = unplaced, self.route.stops
-        self.evictor.is_out_of_parts = not anything_to_evict
+        self.evictor.is_out_of_parts, self._is_resting = not anything_to_evict, False
         self.stats._count_holdings()
 
     def reserved(self) -> Mapping[str, int]:

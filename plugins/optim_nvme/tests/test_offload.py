@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import zcore
+from support import run, torchrun
 from zcore_optim_nvme import CPUAdam, HybridAdam
 from zcore_zoo import compare, conformance, simdevice, spawn
 
@@ -112,3 +113,28 @@ def test_a_grad_scaler_unscales_and_skips_as_in_plain_pytorch(offload, name, cli
         torch.testing.assert_close(actual, run(plain, SCALED[name](plain.parameters()), [0, 1]))
 
     spawn(rank, 2)
+
+
+THREADS = """
+import os, pathlib, torch
+from zcore_optim_nvme import CPUAdam, _library, _threads
+
+_threads._QUOTA = pathlib.Path("quota")
+library, asked = _library.load(), []
+stock, library.zcore_adam = library.zcore_adam, lambda *args: asked.append(args[2]) or stock(*args)
+weights = [torch.nn.Parameter(torch.ones(1 << 16)) for _ in range(2)]
+for weight, cls in zip(weights, (CPUAdam, torch.optim.AdamW)):
+    weight.grad = torch.linspace(-1, 1, 1 << 16)
+    cls([weight], lr=0.1, weight_decay=0).step()
+torch.testing.assert_close(*weights)
+cores = min(len(os.sched_getaffinity(0)), 2)
+assert asked == [max(cores // int(os.environ["WORLD_SIZE"]), 1)] and torch.get_num_threads() == 1, asked
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_under_torchrun_the_kernel_takes_the_ranks_share_of_the_cores(ranks, tmp_path):
+    (tmp_path / "train.py").write_text(THREADS)
+    (tmp_path / "quota").write_text("200000 100000\n")
+    run(torchrun("train.py", ranks=ranks), cwd=tmp_path)

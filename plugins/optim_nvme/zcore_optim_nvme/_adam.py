@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
 from zcore import ZcoreError
-from zcore_optim_nvme import _layout, _library
+from zcore_optim_nvme import _layout, _library, _threads
 
 # At this step both bias corrections are exactly 1: the way to turn them off in torch's code.
 UNBIASED_STEP = 2.0**100
@@ -149,7 +149,7 @@ def _update_natively(rule: Rule, threaded: bool, tensors: Sequence[Tensor]) -> b
     """For tensors that are flat in one order. Returns whether the kernel could take them."""
     weight, grad, exp_avg, exp_avg_sq, *low = tensors
     library, size, addresses = _library.load(), weight.numel(), []
-    threads = torch.get_num_threads() if threaded and size >= _THREADED_SIZE else 1
+    threads = _threads.count() if threaded and size >= _THREADED_SIZE else 1
     for tensor in tensors:
         # A tensor made from a byte buffer may be misaligned.
         if not tensor.is_cpu or tensor.numel() != size or (address := tensor.data_ptr()) % tensor.itemsize:
@@ -158,8 +158,10 @@ def _update_natively(rule: Rule, threaded: bool, tensors: Sequence[Tensor]) -> b
     formats = _FORMATS.get(grad.dtype), _NARROW.get(low[0].dtype) if low else 0
     if library is None or None in formats or not weight.dtype is exp_avg.dtype is exp_avg_sq.dtype is torch.float32:
         return False
-    if threads > 1 and _torch_parallel() is None:  # on one thread the kernel would lose to torch's code on many
-        return False
+    if threads > 1 and _torch_parallel() is None:
+        if torch.get_num_threads() > 1:
+            return False  # on one thread the kernel would lose to torch's code on many
+        threads = 1
     update = _library.Update(*addresses, *[None] * (not low), size, *formats, *_constants(rule))
     library.zcore_adam(update, _torch_parallel(), threads)
     return True

@@ -1,4 +1,4 @@
-"""Small tensors travel packed in a bucket. Large ones travel alone, straight to where they are needed."""
+"""Small tensors travel packed in a bucket. Large ones are not packed, and go straight to where they are needed."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from zcore import LIMITS, Allocator, ShardedTensor, ShardingStrategy, Wait, ZcoreError
 from zcore_shard_bucket._host import Host
-from zcore_shard_bucket._transport import all_gather, in_turn, is_gloo, reduce_scatter
+from zcore_shard_bucket._transport import Transfers, in_turn, is_gloo
 
-_Start = Callable[[list[ShardedTensor], dist.ProcessGroup, Allocator], Wait]
+_Start = Callable[[list[ShardedTensor], Transfers], Wait]
 
 
 class BucketTensorShardStrategy(ShardingStrategy):
@@ -86,44 +86,47 @@ def _start_all(start: _Start, tensors: Sequence[ShardedTensor], group: dist.Proc
         payload = tensor.payload
         alone = tensor.origin_shape.numel() * payload.itemsize >= LIMITS.bucketed_bytes
         buckets.setdefault(tensor if alone else (payload.dtype, payload.device), []).append(tensor)
-    return in_turn([start(bucket, group, empty) for bucket in buckets.values()])
+    transfers = Transfers(group, empty)
+    waits = [start(bucket, transfers) for bucket in buckets.values()]
+    return in_turn([transfers.start(), *waits])
 
 
-def _gather(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
-    shards, world = [tensor.payload for tensor in bucket], group.size()
+def _gather(bucket: list[ShardedTensor], transfers: Transfers) -> Wait:
+    shards, world, empty = [tensor.payload for tensor in bucket], transfers.world, transfers.empty
+    sizes = [shard.numel() for shard in shards]
     mine = shards[0]
     if len(bucket) > 1:
-        mine = torch.cat(shards, out=empty(sum(map(len, shards)), mine.dtype, mine.device))
+        mine = torch.cat(shards, out=empty(sum(sizes), mine.dtype, mine.device))
     rows = empty(len(mine) * world, mine.dtype, mine.device)
-    arrived = all_gather(rows, mine, group)
+    arrived = transfers.all_gather(rows, mine)
 
     def wait() -> None:
         arrived()
         if len(bucket) == 1:
             bucket[0].set_whole(rows)
             return
-        columns = rows.view(world, len(mine)).split_with_sizes([shard.numel() for shard in shards], dim=1)
+        columns = torch.ops.aten.split_with_sizes_copy.default(rows.view(world, len(mine)), sizes, 1)
         for tensor, column in zip(bucket, columns, strict=True):
-            tensor.set_whole(column.clone(memory_format=torch.contiguous_format).view(-1))
+            tensor.set_whole(column.view(-1))
 
     return wait
 
 
-def _reduce(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
-    world = group.size()
+def _reduce(bucket: list[ShardedTensor], transfers: Transfers) -> Wait:
+    world, empty = transfers.world, transfers.empty
     sizes = [tensor.shard_size(world) for tensor in bucket]
     wholes = [tensor.payload for tensor in bucket]
     total = empty(sum(sizes), wholes[0].dtype, wholes[0].device)
     columns = [_as_rows(whole, world, size, empty) for whole, size in zip(wholes, sizes, strict=True)]
-    summed = reduce_scatter(total, columns[0] if len(bucket) == 1 else torch.cat(columns, dim=1), group, empty)
+    summed = transfers.reduce_scatter(total, columns[0] if len(bucket) == 1 else torch.cat(columns, dim=1))
     return in_turn([summed, functools.partial(_set_shards, bucket, total, sizes)])
 
 
-def _keep(bucket: list[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
+def _keep(bucket: list[ShardedTensor], transfers: Transfers) -> Wait:
     """A lone rank's sum is a copy."""
     flats = [whole if (whole := tensor.payload).dim() == 1 else whole.reshape(-1) for tensor in bucket]
     sizes = [flat.numel() for flat in flats]
-    total = torch.cat(flats, out=empty(sum(sizes), flats[0].dtype, flats[0].device))
+    total = torch.cat(flats, out=transfers.empty(sum(sizes), flats[0].dtype, flats[0].device))
     return functools.partial(_set_shards, bucket, total, sizes)
 
 

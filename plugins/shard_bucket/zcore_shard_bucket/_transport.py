@@ -11,39 +11,61 @@ import torch.distributed as dist
 
 from zcore import Allocator, Wait
 
-
-def all_gather(rows: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup) -> Wait:
-    """Fill `rows` with every rank's `mine`, end to end."""
-    if not len(mine):
-        return lambda: None
-    rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
-    if not is_gloo(mine, group):
-        collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return _waiting_for([collective(rows, mine, group, async_op=True)])
-    parts = rows.view(group.size(), -1).unbind()
-    wait = _exchange(dict(enumerate(parts)), [mine] * group.size(), group)
-    parts[group.rank()].copy_(mine)
-    return wait
+_Pair = tuple[torch.Tensor, torch.Tensor]  # a collective's output and input
+# A process group's methods, and their names before torch 2.13.
+_ALL_GATHER = "all_gather_single_coalesced", "allgather_into_tensor_coalesced"
+_REDUCE_SCATTER = "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
 
 
-def reduce_scatter(total: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup, empty: Allocator) -> Wait:
-    """Fill `total` with the sum over all ranks of the row that belongs to this one."""
-    if not len(total):
-        return lambda: None
-    total, rows = total.view(total.dtype.to_real()), rows.view(rows.dtype.to_real())
-    if not is_gloo(total, group):
-        collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        return _waiting_for([collective(total, rows.view(-1), group=group, async_op=True)])
-    first, *others = (rank for rank in range(group.size()) if rank != group.rank())
-    parts = {first: total, group.rank(): rows[group.rank()]}
-    parts |= {rank: empty(len(total), total.dtype, total.device) for rank in others}
-    arrived = _exchange(parts, list(rows.unbind()), group)
+class Transfers:
+    """Those of one unit. On gloo each starts at once. On a device they start together, as one collective."""
 
-    def wait() -> None:
-        arrived()
-        add_up([total], [[parts[rank]] for rank in sorted(parts.keys() - {first})])
+    def __init__(self, group: dist.ProcessGroup, empty: Allocator) -> None:
+        self.group, self.empty, self.world = group, empty, group.size()
+        self._gathers: list[_Pair] = []
+        self._reductions: list[_Pair] = []
 
-    return wait
+    def all_gather(self, rows: torch.Tensor, mine: torch.Tensor) -> Wait:
+        """Fill `rows` with every rank's `mine`, end to end."""
+        if not len(mine):
+            return _nothing
+        group, rows, mine = self.group, rows.view(torch.uint8), mine.view(torch.uint8)
+        if not is_gloo(mine, group):
+            self._gathers.append((rows, mine))
+            return _nothing
+        parts = rows.view(self.world, -1).unbind()
+        wait = _exchange(dict(enumerate(parts)), [mine] * self.world, group)
+        parts[group.rank()].copy_(mine)
+        return wait
+
+    def reduce_scatter(self, total: torch.Tensor, rows: torch.Tensor) -> Wait:
+        """Fill `total` with the sum over all ranks of the row that belongs to this one."""
+        if not len(total):
+            return _nothing
+        group, total, rows = self.group, total.view(total.dtype.to_real()), rows.view(rows.dtype.to_real())
+        if not is_gloo(total, group):
+            self._reductions.append((total, rows.view(-1)))
+            return _nothing
+        first, *others = (rank for rank in range(self.world) if rank != group.rank())
+        parts = {first: total, group.rank(): rows[group.rank()]}
+        parts |= {rank: self.empty(len(total), total.dtype, total.device) for rank in others}
+        arrived = _exchange(parts, list(rows.unbind()), group)
+
+        def wait() -> None:
+            arrived()
+            add_up([total], [[parts[rank]] for rank in sorted(parts.keys() - {first})])
+
+        return wait
+
+    def start(self) -> Wait:
+        """Start those on a device. Its `Wait` comes before those of the single transfers."""
+        works = [self._coalesced(_ALL_GATHER, self._gathers)] if self._gathers else []
+        works += [self._coalesced(_REDUCE_SCATTER, self._reductions)] if self._reductions else []
+        return in_turn([_waiting_for(works), self._gathers.clear, self._reductions.clear])
+
+    def _coalesced(self, names: tuple[str, str], pairs: list[_Pair]) -> Any:
+        collective = getattr(self.group, names[0], None) or getattr(self.group, names[1])
+        return collective([output for output, _ in pairs], [given for _, given in pairs])
 
 
 def add_up(totals: Sequence[torch.Tensor], terms: Sequence[Sequence[torch.Tensor]]) -> None:
@@ -75,6 +97,10 @@ def in_turn(waits: list[Wait]) -> Wait:
             waits.pop(0)()
 
     return wait
+
+
+def _nothing() -> None:
+    return None
 
 
 def _waiting_for(works: list[Any]) -> Wait:

@@ -21,6 +21,7 @@ DEADLOCK = 2.0  # seconds for which a deadlock must persist before it is reporte
 class Kind(enum.IntEnum):
     """Why a rank waits. The lowest kind goes first, and ranks that wait for a later one help with it."""
 
+    NORMS = -2  # those of some gradients
     SWEEP = -1  # one unit's weights, outside any pass
     FORWARD = 0
     BACKWARD = 1

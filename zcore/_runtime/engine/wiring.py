@@ -25,6 +25,7 @@ from zcore._runtime.engine.training_state import Checkpoints, EngineState, OwnSt
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.gathers import Gathers
 from zcore._runtime.exchange.history import History
+from zcore._runtime.exchange.norms import Norms
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.private import PrivateWeights
 from zcore._runtime.exchange.publication import Publication
@@ -123,12 +124,14 @@ def build_engine(
         start_reduce=reduction.start_reduce,
         deliver=reduction.deliver,
         joint_work=transferring,
+        finish_reduces=reduction.finish,
     )
     history = History(inventory, stage)
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)
     private = PrivateWeights(residency)
     sync = Sync(peers, passes, residency, publication, private)
     sweeps = Sweeps(gate, peers, inventory, passes, residency, gathers)
+    norms = Norms(peers, catalog, meshes, sweeps)
 
     # Training: reading and writing
     handed_out = HandedOut()
@@ -138,8 +141,8 @@ def build_engine(
     writer = Writer(gate, sync, pager, editor, residency, stores, meshes, gradients, history, private)
     assignments = Assignments(gate, sync, writer, editor, stores, meshes, gradients)
     initializer = Initializer(health, sync, writer, stores)
-    backing = EngineBacking(health, passes, pager, writer, assignments, gradients, initializer, warnings)
-    clipper = Clipper(gate, sync, gradients, editor, meshes, device)
+    clipper = Clipper(gate, sync, gradients, checks, editor, norms, device)
+    backing = EngineBacking(health, passes, pager, writer, assignments, gradients, clipper, initializer, warnings)
 
     # Training: placement
     by_model: dict[torch.nn.Module, PreparedModel] = {}
@@ -200,7 +203,7 @@ def build_engine(
     closer = Closer(peers, placer.interceptor, activations, inventory, dropper)
 
     # What the lowest layer calls back, and holds only weakly
-    responder = Responder(peers, groups, catalog, publication, sync, passes, sweeps, reduction, gradients)
+    responder = Responder(peers, groups, catalog, publication, sync, passes, sweeps, norms, reduction, gradients)
     recovery = Recovery(peers, catalog, residency, passes, gathers, reduction, checks)
     backing.keep_alive(responder, recovery, optimizers, models)
     peers.participant = weakref.ref(responder)

@@ -9,7 +9,7 @@ import torch
 from zcore._kernel.sharding import ShardingStrategy
 from zcore._runtime.exchange.gathers import Gathered, Gathers
 from zcore._runtime.exchange.residency import Residency
-from zcore._runtime.storage.slots import MemorySlot
+from zcore._runtime.storage.slots import MemorySlot, factor_key
 from zcore._runtime.storage.sources import Source
 from zcore._runtime.storage.stores import Contents, GradientStore, Store
 from zcore._runtime.storage.units import Unit, UnitStore, unit_of
@@ -73,9 +73,12 @@ class ShardEditor:
 
     def scale(self, gradients: Iterable[GradientStore], factor: float | torch.Tensor) -> None:
         """Multiply them, with no pass over memory."""
+        products: dict[object, tuple[object, float | torch.Tensor]] = {}  # it keeps each old one, and so its id
         for store in gradients:
             self._residency.forget(store)
-            store.shard.factor = factor * store.shard.factor
+            if (key := factor_key(old := store.shard.factor)) not in products:
+                products[key] = old, factor * old
+            store.shard.factor = products[key][1]
 
     def refresh(self, stores: Iterable[Store]) -> None:
         """Gather those whose units stay whole, each unit while the last is still arriving. Let the others go."""

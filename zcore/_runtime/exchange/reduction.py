@@ -21,6 +21,9 @@ from zcore._runtime.storage.units import Inventory, Unit, Weight
 from zcore._torch.modes import unobserved
 from zcore._torch.tensors import memory_is_shared
 
+_Summed = Callable[[], list[torch.Tensor]]
+"""Finishes an all-reduce, and gives the sums."""
+
 
 class Reduction:
     """Holds this rank's gradients until they are sent, and adds up what arrives. See `Weight` for where they lie."""
@@ -50,6 +53,7 @@ class Reduction:
         """Follows the device's latest work on gradients."""
         self._touched: set[int] = set()  # the weights that have had a gradient here since that meeting
         self._holding: set[Weight] = set()  # those with an unreduced gradient
+        self._across_replicas: tuple[Sequence[Weight], _Summed] | None = None
 
     def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
         """Add a gradient to what this rank has yet to send. One that covers other ranks' parts is sent at once."""
@@ -89,16 +93,25 @@ class Reduction:
                 shards = [tensor.payload for tensor in tensors]
                 size = sum(shard.nbytes for shard in shards)
                 observers.moved("reduce", size * (len(mesh.row) - 1), unit.name)
-                if (replicas := mesh.replicas) is not None:
-                    observers.moved("replicas", size, unit.name)
-                    for shard in shards:
-                        dist.all_reduce(shard, group=replicas)
-                with UNSEEN if unit.tiers["gradients"] == "device" else observers.during("transfer", unit.name):
-                    for weight, shard in zip(weights, shards, strict=True):
-                        self._accumulate(weight, shard)
-                self._mark_written()
+                if (replicas := mesh.replicas) is None:
+                    self._add_to_gradients(weights, shards)
+                    return
+                observers.moved("replicas", size, unit.name)
+                summed = _start_sum(shards, replicas)
+            self.finish()
+            self._across_replicas = weights, summed
+            if not unit.placement.prefetch:
+                self.finish()
 
         return wait
+
+    def finish(self) -> None:
+        """Complete the sum over replicas that is under way. Until now it has overlapped the next unit's backward."""
+        under_way, self._across_replicas = self._across_replicas, None
+        if under_way is not None:
+            weights, summed = under_way
+            with self._observers.during("reduce", weights[0].unit.name):
+                self._add_to_gradients(weights, summed())
 
     def deliver(self, weight: Weight) -> None:
         """Send a gradient to its owners by the served path."""
@@ -168,6 +181,14 @@ class Reduction:
             earlier()
             earlier = wait
         earlier()
+        self.finish()
+
+    def _add_to_gradients(self, weights: Sequence[Weight], shards: Sequence[torch.Tensor]) -> None:
+        unit = weights[0].unit
+        with UNSEEN if unit.tiers["gradients"] == "device" else self._observers.during("transfer", unit.name):
+            for weight, shard in zip(weights, shards, strict=True):
+                self._accumulate(weight, shard)
+        self._mark_written()
 
     def _mark_written(self) -> None:
         if self.written is not None:
@@ -205,3 +226,21 @@ class Reduction:
             self._count_copies(store.shard, shard, weight.name)
             store.shard.add(shard, factor)
             weight.spoiled = spoiled
+
+
+def _start_sum(shards: Sequence[torch.Tensor], group: dist.ProcessGroup) -> _Summed:
+    """One all-reduce for each dtype, on the backend's own stream."""
+    sums, works = list(shards), []
+    for dtype in dict.fromkeys(shard.dtype for shard in shards):
+        members = {index: shard for index, shard in enumerate(shards) if shard.dtype is dtype}
+        flat = torch.cat(list(members.values()))
+        works.append(dist.all_reduce(flat, group=group, async_op=True))
+        for index, part in zip(members, flat.split_with_sizes([len(each) for each in members.values()]), strict=True):
+            sums[index] = part
+
+    def summed() -> list[torch.Tensor]:
+        for work in works:
+            work.wait()
+        return sums
+
+    return summed

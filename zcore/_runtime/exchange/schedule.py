@@ -59,6 +59,8 @@ class Transport(NamedTuple):
     deliver: Callable[[Weight], None]
     """Sends a gradient that the schedule has no place for."""
     joint_work: Callable[[str], AbstractContextManager[None]]
+    finish_reduces: Wait = lambda: None
+    """Completes what the last reduction's own `Wait` has left under way."""
 
 
 def _in_order_of_issue(schedule: Sequence[Entry], units: Sequence[Unit]) -> list[Entry]:
@@ -162,6 +164,7 @@ class Pass:
                     self._discard_oldest_gather()
                 while self._reducing:
                     self._reducing.popleft()()
+                self._transport.finish_reduces()
         return list(self._trace.values())
 
     @contextlib.contextmanager

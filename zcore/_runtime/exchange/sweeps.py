@@ -48,7 +48,8 @@ class Sweeps:
         exact = exact or store is not weight_store or any(weight.shows_master for weight in unit.weights)
         stores = _stores_of(unit, exact)
         is_first = store is next((each for each in stores if each.whole is None), None)
-        if is_first and self._suits(unit, stores) and self._meet(unit, exact):
+        subject = f"the {'masters' if exact else 'weights'} of unit {unit.index}"
+        if is_first and self._suits(unit, stores) and self.meet(Kind.SWEEP, subject, [unit.index, exact]):
             self._residency.make_room()
             self._residency.admit(stores, self._gather(unit, stores), pinned=False)
 
@@ -69,9 +70,11 @@ class Sweeps:
         # A unit that is not prefetched is short of room, and its masters take twice what its weights do.
         return unit.placement.prefetch or stores == unit.stores
 
-    def _meet(self, unit: Unit, exact: bool) -> bool:
-        subject = f"the {'masters' if exact else 'weights'} of unit {unit.index}"
-        request = Request(kind=Kind.SWEEP, subject=subject, value=[unit.index, exact], patience=_PATIENCE)
+    def meet(self, kind: Kind, subject: str, value: Sequence[object]) -> bool:
+        """Whether all ranks are about to issue a collective for a read outside any pass. Helpers get `value`."""
+        if not self._may_meet():
+            return False
+        request = Request(kind=kind, subject=subject, value=value, patience=_PATIENCE)
         with contextlib.suppress(ZcoreError):  # a stopped engine can still be read, for as long as the ranks live
             self._passes.end()
             if self._peers.meet(request).verdict == Verdict.GO:

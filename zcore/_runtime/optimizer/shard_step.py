@@ -13,7 +13,7 @@ from zcore._runtime.control.observers import updating
 from zcore._runtime.optimizer.copies import Copies
 from zcore._runtime.optimizer.members import Member
 from zcore._runtime.optimizer.stand_ins import PartialSteps, StandIn, stand_in
-from zcore._runtime.storage.slots import MemorySlot, ShardSlot
+from zcore._runtime.storage.slots import MemorySlot, ShardSlot, apply_factors, moved
 
 
 class ShardStep:
@@ -30,6 +30,7 @@ class ShardStep:
             raise ZcoreError(f'step.run was given "{strangers[0]}", which is no shard of this step. Keep each name.')
         for batch in self._batches(shards):
             with updating(self.events, (shard.unit for shard in batch)):
+                self._apply_factors(batch)
                 stand_ins = [self._stand_in(shard) for shard in batch]
                 self._steps.run(stand_ins)
                 for shard, done in zip(batch, stand_ins, strict=True):
@@ -56,18 +57,27 @@ class ShardStep:
         if batch:
             yield batch
 
+    def _apply_factors(self, batch: Sequence[ShardUpdate]) -> None:
+        """In place and with no copy, for gradients in memory whose scale the offload has left as it was."""
+        slots = []
+        for shard in batch:
+            grad = shard.grad
+            keeps_its_scale = self._copies.is_original(shard) and shard.grad_scale is getattr(grad, "factor", None)
+            if keeps_its_scale and isinstance(grad, ShardSlot) and isinstance(grad.slot, MemorySlot):
+                slots.append(grad)
+                shard.grad_scale = 1.0
+        apply_factors(slots)
+
     def _stand_in(self, shard: ShardUpdate) -> StandIn:
-        member, device, grad = self._named[shard.name], shard.tier.device, shard.grad
+        member, device = self._named[shard.name], shard.tier.device
         is_original = self._copies.is_original(shard)
-        keeps_its_scale = is_original and shard.grad_scale is getattr(grad, "factor", None)
-        if keeps_its_scale and isinstance(grad, ShardSlot) and isinstance(grad.slot, MemorySlot):
-            grad.apply_factor()  # in place, with no copy
-            shard.grad_scale = 1.0
-        gradient = ShardSlot(MemorySlot(grad.read().to(device)), shard.grad_scale).values()
+        gradient = moved(shard.grad.read(), device)
+        if type(shard.grad_scale) is not float or shard.grad_scale != 1:
+            gradient = ShardSlot(MemorySlot(gradient), shard.grad_scale).values()
         state = {key: value.read() if isinstance(value, Slot) else value for key, value in shard.state.items()}
         if not is_original:  # pieces share their counters, and each must start from the same count
             state |= {key: value.clone() for key, value in shard.state.items() if isinstance(value, torch.Tensor)}
-        return stand_in(member, shard.weight.read().to(device), gradient, state, shard.options)
+        return stand_in(member, moved(shard.weight.read(), device), gradient, state, shard.options)
 
     def _write_back(self, shard: ShardUpdate, done: StandIn) -> None:
         weights, given = done.tensor.detach(), shard.state

@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from zcore._runtime.optimizer.members import Member
+from zcore._runtime.storage.slots import moved
 from zcore._runtime.tensor.paged import ENGINE_ATTRIBUTES
 from zcore._torch.optimizers import bare_step
 from zcore._torch.tensors import tree_map_only
@@ -40,17 +41,21 @@ def stand_in(
     counts_on_device = member.options.get("fused") or member.options.get("capturable")
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and (value.dim() or counts_on_device or not value.is_cpu):
-            state[key] = value.to(values.device)
+            state[key] = moved(value, values.device)
     return StandIn(tensor, group, state, {key: changes[key] for key in changes.keys() & group.keys() - {"params"}})
 
 
 @contextlib.contextmanager
-def standing_in(optimizer: torch.optim.Optimizer, stand_ins: Iterable[StandIn]) -> Iterator[None]:
-    """Inside, the optimizer has only these tensors. Afterwards each has the state that it was left with."""
+def standing_in(
+    optimizer: torch.optim.Optimizer, stand_ins: Iterable[StandIn], shared: dict[Any, Any]
+) -> Iterator[None]:
+    """Inside, the optimizer has only these tensors. Afterwards each has the state that it was left with.
+
+    `shared` has the optimizer's state that is of no tensor, and is kept up to date.
+    """
     stand_ins = list(stand_ins)
     lists = [(group["params"], group["params"][:]) for group in optimizer.param_groups]
     state = optimizer.state
-    shared = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
     optimizer.state = defaultdict(dict, shared | {each.tensor: each.state for each in stand_ins if each.state})
     on_host = {id(each.options): each.options for each in stand_ins if each.tensor.is_cpu}
     replaced = [
@@ -73,7 +78,12 @@ def standing_in(optimizer: torch.optim.Optimizer, stand_ins: Iterable[StandIn]) 
         left, optimizer.state = optimizer.state, state
         for each in stand_ins:
             each.state = left.get(each.tensor, {})
-        state.update({key: value for key, value in left.items() if not isinstance(key, torch.Tensor)})
+        shared.update(_of_no_tensor(left))
+        state.update(shared)
+
+
+def _of_no_tensor(state: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
 
 
 def _for_the_host(group: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +107,8 @@ class PartialSteps:
 
     def __init__(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.optimizer, self._args, self._kwargs = optimizer, args, kwargs
-        tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
+        self._shared = _of_no_tensor(optimizer.state)  # found once, since the state has an entry for every tensor
+        tables: list[Any] = [vars(optimizer), self._shared, *optimizer.param_groups]
         self._before = [(table, _numbers(table), _copies(_numbers(table))) for table in tables]
         self._stepped = False
 
@@ -108,7 +119,7 @@ class PartialSteps:
             for key, number in numbers.items():  # a tensor keeps its identity, since a scheduler may hold it
                 table[key] = number.copy_(values[key]) if isinstance(number, torch.Tensor) else number
         self._stepped = True
-        with standing_in(self.optimizer, stand_ins):
+        with standing_in(self.optimizer, stand_ins, self._shared):
             bare_step(self.optimizer)(self.optimizer, *self._args, **self._kwargs)
 
 

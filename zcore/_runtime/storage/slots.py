@@ -1,7 +1,7 @@
 """Slots in the memory of the host or the device, and the slot that follows a shard from tier to tier."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 import torch
@@ -9,11 +9,17 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.tiers import HOST, Slot, SlotInfo, Tier
 from zcore._runtime.messages import CLOSED, RELEASED
+from zcore._torch.tensors import multiply_all
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`to` takes several times as long to find that it has nothing to do."""
     return tensor if tensor.device == device else tensor.to(device)
+
+
+def factor_key(factor: float | torch.Tensor) -> object:
+    """Equal for pending factors that are known to be, without asking the device."""
+    return (id(factor),) if isinstance(factor, torch.Tensor) else factor
 
 
 def size_of_slot(slot: Slot, otherwise: int) -> int:
@@ -129,3 +135,16 @@ class ShardSlot(Slot):
 
     def _factor_on(self, device: torch.device) -> float | torch.Tensor:
         return self.factor.to(device) if isinstance(self.factor, torch.Tensor) else self.factor
+
+
+def apply_factors(shards: Iterable[ShardSlot]) -> None:
+    """`apply_factor` for shards in memory, with one operator for all that are alike."""
+    alike: dict[object, list[ShardSlot]] = {}
+    for shard in filter(ShardSlot.is_scaled, shards):
+        values = shard.read()
+        alike.setdefault((values.dtype, values.device, factor_key(shard.factor)), []).append(shard)
+    for members in alike.values():
+        tensors = [shard.read() for shard in members]
+        multiply_all(tensors, members[0]._factor_on(tensors[0].device))
+        for shard in members:
+            shard.factor = 1.0

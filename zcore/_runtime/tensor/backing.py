@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from zcore._runtime.storage.sources import Source
-from zcore._runtime.storage.stores import Store
+from zcore._runtime.storage.stores import GradientStore, Store
 from zcore._runtime.storage.units import Weight
 from zcore._torch.operators import Operator
 
@@ -52,6 +52,12 @@ class Backing(Protocol):
 
     def add_gradient(self, weight: Weight, gradient: torch.Tensor, /) -> None:
         """Autograd has computed a gradient."""
+
+    def norms_of_gradients(self, stores: Sequence[GradientStore], order: float, /) -> torch.Tensor | None:
+        """From their shards, if the other ranks take part."""
+
+    def scale_gradients(self, stores: Sequence[GradientStore], factor: float, /, checks: bool) -> torch.Tensor | None:
+        """Multiply them. If it `checks`, it returns whether they were all finite."""
 
     def copied(self, parameter: torch.nn.Parameter, /) -> None:
         """This plain parameter is a deep copy of a paged one."""

@@ -20,6 +20,7 @@ from zcore._runtime.storage.units import Gathering, MasterStore, UnitStore, Weig
 from zcore._runtime.tensor import averages, recurrent
 from zcore._runtime.tensor.arguments import substitute, tensors_in
 from zcore._runtime.tensor.backing import Arguments, Keywords
+from zcore._runtime.tensor.on_shards import ON_SHARDS
 from zcore._runtime.tensor.paged import PagedTensor, paged, real, weight_of, whole_store
 from zcore._torch.layout import Layout
 from zcore._torch.modes import unobserved
@@ -51,7 +52,8 @@ _handlers: dict[Operator, _Handler] = {}
 def run_operator(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     handler = _handlers.get(op)
     if handler is None:
-        handler = _handlers[op] = _choose_handler(op)
+        handler = _choose_handler(op)
+        handler = _handlers[op] = functools.partial(_on_shards_or, handler) if op in ON_SHARDS else handler
     try:
         return handler(op, args, kwargs)
     except RuntimeError as error:
@@ -115,6 +117,11 @@ def _choose_handler(op: Operator) -> _Handler:
 def _read(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     args, kwargs = substitute(real, args, kwargs)
     return op(*args, **kwargs)
+
+
+def _on_shards_or(otherwise: _Handler, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    result = ON_SHARDS[op](*args, **kwargs)
+    return otherwise(op, args, kwargs) if result is NotImplemented else result
 
 
 def _without_values(op: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -6,6 +6,7 @@ from zcore._runtime.control.health import Health
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.messages import Warnings
 from zcore._runtime.training.assignments import Assignments
+from zcore._runtime.training.clipping import Clipper
 from zcore._runtime.training.gradients import Gradients
 from zcore._runtime.training.initializer import Initializer
 from zcore._runtime.training.pager import Pager
@@ -23,6 +24,7 @@ class EngineBacking:
         writer: Writer,
         assignments: Assignments,
         gradients: Gradients,
+        clipper: Clipper,
         initializer: Initializer,
         warnings: Warnings,
     ) -> None:
@@ -38,6 +40,8 @@ class EngineBacking:
         self.read_gradient = gradients.read_gradient
         self.assign_gradient = assignments.assign_gradient
         self.add_gradient = gradients.add_gradient
+        self.norms_of_gradients = clipper.norms
+        self.scale_gradients = clipper.scale
         self.warn_once = warnings.once
 
     @property

@@ -1,30 +1,32 @@
-"""Clips gradients by their global norm, with nothing gathered."""
+"""Takes the norms of gradients and scales them, with nothing gathered: for the engine's clipping, and for torch's."""
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import attrs
 import torch
-import torch.distributed as dist
 
-from zcore._runtime.control.gate import Gate, mutation
+from zcore._runtime.control.gate import Gate, Phase, mutation
 from zcore._runtime.exchange.edits import ShardEditor
-from zcore._runtime.exchange.sync import Sync
-from zcore._runtime.storage.meshes import Meshes
-from zcore._runtime.storage.stores import Store
+from zcore._runtime.exchange.norms import Norms
+from zcore._runtime.exchange.sync import SAME_WRITES, Sync
+from zcore._runtime.storage.stores import GradientStore
 from zcore._runtime.storage.units import Weight
 from zcore._runtime.training.gradients import SAME_GRADIENTS, Gradients, gradient_facts, require_unspoiled
+from zcore._runtime.training.pager import ReadChecks
 
 
 @attrs.define(eq=False)
 class Clipper:
-    """Each rank takes the norm of its shards, and one all-reduce joins them."""
+    """Scaling changes only each shard's pending factor."""
 
     _gate: Gate
     _sync: Sync
     _gradients: Gradients
+    _checks: ReadChecks
     _editor: ShardEditor
-    _meshes: Meshes
+    _norms: Norms
     _device: torch.device
 
     @mutation("clip_grad_norm_")
@@ -34,24 +36,32 @@ class Clipper:
         facts = {"max_norm": max_norm, "norm_type": norm_type}
         with self._sync.change("clip_grad_norm_", lambda: facts | gradient_facts(weights), SAME_GRADIENTS):
             stores = [weight.grad for weight in weights if weight.grad is not None]
-            norm = self._norm(stores, norm_type)
+            if not stores:
+                return torch.zeros((), dtype=torch.float32, device=self._device)
+            norm = torch.linalg.vector_norm(self._norms.of(stores, norm_type), norm_type)
             self._editor.scale(stores, (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
-    def _norm(self, stores: Sequence[Store], order: float) -> torch.Tensor:
-        terms = [torch.zeros((), dtype=torch.float32, device=self._device)]
+    def norms(self, stores: Sequence[GradientStore], order: float) -> torch.Tensor | None:
+        """For an operator of the user's. None if they must be taken of whole gradients instead."""
+        if self._gate.phase is not Phase.FREE:
+            return None
+        return self._gate.run("a read of a gradient", Phase.BUSY, Phase.BUSY, self._offer, stores, order)
+
+    @mutation("a write to a sharded tensor")
+    def scale(self, stores: Sequence[GradientStore], factor: float, checks: bool) -> torch.Tensor | None:
+        """If it `checks`, it returns whether they were all finite."""
         for store in stores:
-            shard = store.shard.read()
-            if len(shard):
-                dtype = torch.promote_types(shard.dtype, torch.float32)
-                norm = torch.linalg.vector_norm(shard, order, dtype=dtype).to(self._device) * store.shard.factor
-                terms.append(norm if order == math.inf else norm**order / len(store.mesh.rows))
-        everyone = self._meshes.everyone
-        if order != math.inf:
-            total = torch.stack(terms).sum()
-            dist.all_reduce(total, group=everyone)
-            return total ** (1 / order)
-        largest = torch.stack(terms).max()
-        both = torch.stack([largest, largest.isnan().to(largest.dtype)])  # MAX may drop a NaN
-        dist.all_reduce(both, dist.ReduceOp.MAX, group=everyone)
-        return torch.where(both[1] > 0, math.nan, both[0])
+            self._checks.before_read(store)
+            self._editor.before_change(store)
+        keys = zlib.crc32(str([store.key for store in stores]).encode())
+        facts = {"the operation": f"mul_ of {len(stores)} gradients, set {keys:x}, by {factor}"}
+        with self._sync.change(f"a write to {stores[0].name}", facts, SAME_WRITES):
+            finite = self._norms.of(stores, math.inf).isfinite().all() if checks else None
+            self._editor.scale(stores, factor)
+        return finite
+
+    def _offer(self, stores: Sequence[GradientStore], order: float) -> torch.Tensor | None:
+        for store in stores:
+            self._checks.before_read(store)
+        return self._norms.offer(stores, order)

@@ -8,6 +8,7 @@ import torch
 from zcore._runtime.control.groups import ProcessGroups
 from zcore._runtime.control.meetings import Answer, Kind, Request, Verdict
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.exchange.norms import Norms
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.reduction import Reduction
@@ -29,12 +30,13 @@ class Responder:
         sync: Sync,
         passes: Passes,
         sweeps: Sweeps,
+        norms: Norms,
         reduction: Reduction,
         gradients: Gradients,
     ) -> None:
         self._peers, self._groups, self._catalog, self._publication = peers, groups, catalog, publication
         self._sync, self._passes, self._reduction, self._gradients = sync, passes, reduction, gradients
-        self._sweeps = sweeps
+        self._sweeps, self._norms = sweeps, norms
         self._stream = None if peers.device.type == "cpu" else torch.Stream(peers.device)
 
     def describe(self, request: Request) -> None:
@@ -53,6 +55,8 @@ class Responder:
                 self._gradients.collect(touched, anyone_holds, only_copying=passive)
         elif answer.verdict == Verdict.HELP and answer.kind == Kind.SWEEP:
             self._sweeps.help_with(*answer.value)
+        elif answer.verdict == Verdict.HELP and answer.kind == Kind.NORMS:
+            self._norms.help_with(*answer.value)
         elif answer.verdict == Verdict.HELP:
             self._passes.help_with(answer.value)
 

@@ -63,7 +63,7 @@ class AutoActivations(zcore.ActivationStrategy):
         if follows:
             self._calm.watch(demand)
             self._keeper.begin_pass()
-        self._watcher.is_needed = follows
+        self._watcher.begin_pass(is_known_to_fit=not follows)
         return follows
 
     def enter(self, module: torch.nn.Module) -> None:
