@@ -151,6 +151,10 @@ class Watcher(abc.ABC):
         """Run an operator on plain tensors: any of the training thread's and autograd's, and of the engine's."""
         return op(*args, **kwargs)
 
+    def rests(self) -> bool:
+        """A forward pass, a backward pass or an update is about to start. True keeps its operators from `run`."""
+        return False
+
     def enter(self, period: Period) -> None:  # noqa: B027
         """A period starts. Its unit has not been gathered for it yet."""
 

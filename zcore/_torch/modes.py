@@ -2,8 +2,9 @@
 
 import atexit
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +44,10 @@ class EngineMode(DispatchMode):
         if modes != present:
             set_engine_modes(modes)
 
+    def resting(self) -> contextlib.AbstractContextManager[None]:
+        """Around a backward. A mode that need not see it leaves the thread meanwhile."""
+        return _AS_IT_IS
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
@@ -57,6 +62,19 @@ def set_engine_modes(modes: Sequence[EngineMode]) -> None:
     stack = [_python_dispatch._pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
     for mode in [*modes, *(mode for mode in reversed(stack) if not isinstance(mode, EngineMode))]:
         _python_dispatch._push_mode(mode)
+
+
+def letting_modes_rest(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd gives each node the modes that were there at its start, so none can leave later."""
+
+    @functools.wraps(run_backward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as rests:
+            for mode in engine_modes():
+                rests.enter_context(mode.resting())
+            return run_backward(*args, **kwargs)
+
+    return run
 
 
 @contextlib.contextmanager

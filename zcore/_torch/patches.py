@@ -17,6 +17,7 @@ from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils
 
 from zcore._torch.interrupts import UnraisableHook
+from zcore._torch.modes import letting_modes_rest
 from zcore._torch.operators import decompose
 from zcore._torch.saving import after_removing_engine_hooks
 from zcore._torch.tidying import noting_apply, noting_zero_grad
@@ -48,6 +49,13 @@ def let_saved_tensor_hooks_yield() -> None:
     """See saving.py."""
     autograd: Any = torch._C._autograd
     autograd._saved_tensors_hooks_disable = after_removing_engine_hooks(autograd._saved_tensors_hooks_disable)
+
+
+@functools.cache
+def let_modes_rest_in_backward() -> None:
+    """See modes.py."""
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = letting_modes_rest(autograd._engine_run_backward)
 
 
 def keep_interrupts() -> None:

@@ -321,7 +321,7 @@ class Block(nn.Sequential):
 def test_the_guard_lies_beneath_the_users_modes_and_compiled_blocks_and_leaves_with_the_engine():
     def rank():
         reference, model = stack(), nn.Sequential(*(Block(*layers) for layers in stack()))
-        engine, model, optimizer = prepared(model, placement="auto", device_memory="1GB")
+        engine, model, optimizer = prepared(model, placement="auto")
         counter = torch._dynamo.testing.CompileCounter()
         with FlopCounterMode(display=False) as flops:
             train(model, optimizer)

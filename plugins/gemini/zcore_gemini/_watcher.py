@@ -38,7 +38,8 @@ class MemoryWatcher(zcore.Watcher):
         self.evictor = Evictor(memory, self.stats, moves_parts=evicts)
         self.is_needed = False
         """Whether the activation strategy wants this pass guarded."""
-        self._is_resting = False
+        self._is_familiar = False  # whether all passes of this step are known to fit
+        self._step_is_over = False
         self.unit = 0
         """That of the present period."""
         self._culprits = Culprits(self._device, self.gauge.capacity // _NOTABLE)
@@ -55,12 +56,16 @@ class MemoryWatcher(zcore.Watcher):
     @property
     def intercepts(self) -> bool:  # type: ignore[override]
         has_nothing_to_do = self.evictor.is_out_of_parts and self._memory.enforced
-        return self.measuring or self.is_needed or (self._guards and not (has_nothing_to_do or self._is_resting))
+        return self.measuring or self.is_needed or (self._guards and not has_nothing_to_do)
 
     def begin_pass(self, is_known_to_fit: bool) -> None:
-        """The guard rests from now on if a pass like this has fitted before, and half of the device has stayed free."""
+        """The activation strategy tells whether a pass like this one has fitted before."""
         self.is_needed = not is_known_to_fit
-        self._is_resting = is_known_to_fit and self.gauge.has_room_to_spare()
+        self._is_familiar = is_known_to_fit and (self._is_familiar or self._step_is_over)
+        self._step_is_over = False
+
+    def rests(self) -> bool:
+        return self._is_familiar and not (self.measuring or self.is_needed) and self.gauge.has_room_to_spare()
 
     def expect(self, units: int) -> None:
         """A further model is measured afresh."""
@@ -70,7 +75,7 @@ class MemoryWatcher(zcore.Watcher):
 
     def adopt(self, unplaced: int, anything_to_evict: bool) -> None:
         self._unplaced, self._placed_for = unplaced, self.route.stops
-        self.evictor.is_out_of_parts, self._is_resting = not anything_to_evict, False
+        self.evictor.is_out_of_parts, self._is_familiar = not anything_to_evict, False
         self.stats._count_holdings()
 
     def reserved(self) -> Mapping[str, int]:
@@ -107,6 +112,7 @@ class MemoryWatcher(zcore.Watcher):
 
     def before_step(self) -> bool:
         stops, self._stops, self._now, self._module = self._stops, [], 0, ""
+        self._step_is_over = True
         # A route that is taken once may be chance. One that is taken twice running is the new order.
         settled = stops == self.route.stops != self._placed_for
         self.route = Route(stops) if stops else self.route

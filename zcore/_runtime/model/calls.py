@@ -75,6 +75,7 @@ class ForwardPass:
     def end(self, call: "ModuleCalls", output: Any) -> None:
         self.outermost = None
         self.activations.end_forward()
+        self.periods.end_forward()
         error = sys.exception() if output is None else None
         self.passes.end_forward(failed=isinstance(error, torch.OutOfMemoryError))
         if isinstance(error, RuntimeError):

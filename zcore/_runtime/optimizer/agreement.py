@@ -87,7 +87,8 @@ class StepAgreement:
                 for member in stepping:
                     self._stores.ensure_master(member.weight)
                     member.weight.data.forget_edits()
-                yield stepping
+                with self._placer.interceptor.resting():
+                    yield stepping
         self._history.note_step(members.index)
         self._gradients.stepped()
 

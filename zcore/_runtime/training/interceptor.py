@@ -1,10 +1,13 @@
 """Shows a placement's watcher the operators that a thread runs."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from zcore._kernel.placement import Watcher
 from zcore._torch.modes import EngineMode
+from zcore._torch.patches import let_modes_rest_in_backward
 from zcore._torch.tensors import has_own_dispatch
 
 
@@ -14,6 +17,9 @@ class Interceptor(EngineMode):
     def __init__(self, watcher: Watcher | None) -> None:
         super().__init__()
         self._watcher = weakref.ref(watcher) if watcher else lambda: None
+        self._is_resting = False
+        if watcher is not None:
+            let_modes_rest_in_backward()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(has_own_dispatch, types)):
@@ -26,7 +32,29 @@ class Interceptor(EngineMode):
     @property
     def wanted(self) -> bool:
         watcher = self._watcher()
-        return watcher is not None and watcher.intercepts
+        return watcher is not None and watcher.intercepts and not self._is_resting
+
+    def rest(self) -> None:
+        """Leave this thread until `wake`, if the watcher has no use for the work that is about to start."""
+        watcher = self._watcher()
+        self._is_resting = watcher is not None and watcher.intercepts and watcher.rests()
+        self.update()
+
+    def wake(self) -> None:
+        if self._is_resting:
+            self._is_resting = False
+            self.update()
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        if self._is_resting or self._watcher() is None:
+            yield
+            return
+        self.rest()
+        try:
+            yield
+        finally:
+            self.wake()
 
     def close(self) -> None:
         self._watcher = lambda: None

@@ -46,7 +46,10 @@ class Periods:
     def begin_forward(self) -> None:
         self.followed = self._watcher is not None or not all(unit.placement.prefetch for unit in self._inventory.units)
         self._open, self._latest = [], None
-        self._interceptor.update()
+        self._interceptor.rest()
+
+    def end_forward(self) -> None:
+        self._interceptor.wake()
 
     def units_may_leave(self) -> bool:
         """Whether any unit might be let go between a forward and its backward."""
