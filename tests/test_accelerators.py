@@ -1,6 +1,7 @@
 """What a machine with several GPUs and NCCL does to an engine, on the strict simulated device."""
 
 import functools
+import io
 import math
 import os
 import sys
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 
 import zcore
 from support import ROOT, Capacities, prepared, run, sgd, spawn_on_strict_sim, stack, torchrun
+from zcore._runtime.control import rpc
 from zcore_shard_bucket import BucketTensorShardStrategy
 from zcore_shard_tensor import TensorShardStrategy
 from zcore_zoo import compare, simdevice, spawn
@@ -379,3 +381,21 @@ def test_a_capturable_optimizer_steps_on_the_host_too(kind, options, settings):
         assert_close(model.state_dict(), reference.state_dict())
 
     spawn_on_strict_sim(rank, 2)
+
+
+def test_rank_zero_may_wait_for_the_device_with_the_gil_held_right_after_a_meeting(monkeypatch):
+    """A thread of rank 0's has yet to tell the others, as on a busy machine."""
+
+    def slowly(connection, message, buffers):
+        if "reply" in message:
+            time.sleep(0.05)
+        send(connection, message, buffers)
+
+    def rank():
+        _, model, _ = prepared(timeout=20)
+        monkeypatch.setattr(rpc, "_send", slowly)
+        torch.save(model[0][0].weight, saved := io.BytesIO())
+        assert_close(torch.load(io.BytesIO(saved.getvalue())).cpu(), stack()[0][0].weight)
+
+    send = rpc._send
+    spawn_on_strict_sim(rank, 2, timeout=15)

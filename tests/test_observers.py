@@ -169,7 +169,7 @@ def test_steps_that_keep_to_the_served_path_are_warned_of_once_with_their_line(m
         records, (_, model, optimizer) = logged(logging.WARNING), prepared(observers=Ticking(), unit_size=0)
         for step in range(12):
             if rank == 1 or step % 3 == 0:
-                model[1][0].weight.norm()  # the line
+                model[1][0].bias.norm()  # the line
             train(model, optimizer)
         return [record.getMessage() for record in records]
 
@@ -177,7 +177,7 @@ def test_steps_that_keep_to_the_served_path_are_warned_of_once_with_their_line(m
         line = next(number for number, text in enumerate(file, 1) if text.endswith("# the line\n"))
     now_and_then, (always,) = spawn(rank, 2)
     assert now_and_then == []
-    assert "Rank 1 spends 100% of each step" in always and f"{__file__}:{line}, first for 1.0.weight" in always
+    assert "Rank 1 spends 100% of each step" in always and f"{__file__}:{line}, first for 1.0.bias" in always
 
 
 @pytest.mark.slow(keep=1)

@@ -75,15 +75,18 @@ def compare(
     optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
     init: bool = False,
     under_test: str | None = None,
+    steps: int | None = None,
     **settings: Any,
 ) -> None:
     """Raise an AssertionError unless `zcore.launch(**settings)` trains an entry as plain PyTorch does.
 
     Every rank calls it. `optimizer` takes the parameters, and replaces the case's own. With `init`, the model is
     built under `engine.init()`. `under_test` is the kind of strategy that a difference is explained by.
+    `steps` replaces the case's own number.
     """
     entry = model_zoo[entry] if isinstance(entry, str) else entry
     case = entry.case if isinstance(entry, Entry) else entry
+    case = case if steps is None else type(case.__name__, (case,), {"steps": steps})
     settings = {"device": "cpu"} | settings
     reference = {"fp32": Plain, "bf16-mixed": PlainAutocast}.get(settings.get("precision", "fp32"), PlainMixed)
 

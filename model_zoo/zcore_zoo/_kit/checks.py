@@ -152,7 +152,7 @@ def _of_the_zoo(subject: _Subject, models: str | None, exhaustive: bool) -> Iter
         reason = f'it suits only entries with the tag "{subject.tag}", which leaves out {left_out}'
         yield subject.check("other_entries", 1, lambda: None, skipped=reason)
     shapes, turn = list(itertools.product(subject.ranks, (3, 2, 1))), 0
-    for entry, (label, extra) in ((each, run) for each in suited for run in _runs(each)):
+    for entry, (label, extra) in ((each, run) for each in suited for run in _runs(subject, each)):
         if reason := _reason_to_skip(subject, entry, label, is_chosen=bool(models)):
             yield subject.check(f"{entry.name}-{label}".rstrip("-"), 1, lambda: None, skipped=reason)
             continue
@@ -162,12 +162,14 @@ def _of_the_zoo(subject: _Subject, models: str | None, exhaustive: bool) -> Iter
         turn += 1
 
 
-def _runs(entry: Entry) -> Iterator[tuple[str, dict[str, Any]]]:
+def _runs(subject: _Subject, entry: Entry) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "", {}
     if "model" in entry.tags and "checkpointed" not in entry.tags:
         yield "adam-", {"optimizer": adam}
         if "fp32_only" not in entry.tags:
-            yield "bf16-", {"precision": "bf16"}
+            # A topology may round a gradient in another place. From then on a router can break a tie the other way.
+            may_reroute = subject.kind == "topology" and "moe" in entry.tags
+            yield "bf16-", {"precision": "bf16"} | ({"steps": 1} if may_reroute else {})
 
 
 def _reason_to_skip(subject: _Subject, entry: Entry, label: str, is_chosen: bool) -> str:

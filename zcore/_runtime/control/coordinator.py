@@ -52,6 +52,7 @@ class Coordinator:
         self._left: set[int] = set()
         self._passive: set[int] = set()  # of those that wait
         self._lonely: set[tuple[int, str]] = set()  # passes that ran out of patience since the last full meeting
+        self._untold: dict[int, threading.Event] = {}  # other ranks, whose answers have yet to be sent
         self._drops: collections.Counter[str] = collections.Counter()
         self._freed: list[str] = []
         self._number = 0
@@ -95,6 +96,20 @@ class Coordinator:
                     self._looking_behind.release()
         return self.failure
 
+    def told(self, rank: int) -> None:
+        """A rank's answer has been sent to it."""
+        if (sent := self._untold.pop(rank, None)) is not None:
+            sent.set()
+
+    def wait_until_all_are_told(self) -> None:
+        """For rank 0, before it queues a collective on a device.
+
+        Its script may next wait for the device with the GIL held, as `torch.save` does. The threads that send the
+        answers could then not run, and the others would never join that collective.
+        """
+        for sent in list(self._untold.values()):
+            sent.wait(DEADLOCK)
+
     def fail(self, reason: str) -> None:
         """End all meetings, now and later. The first reason stands."""
         with self._lock:
@@ -127,6 +142,8 @@ class Coordinator:
                 self._passive.discard(arrival.rank)
                 if arrival.request.kind == Kind.EXIT and answer.verdict in (Verdict.GO, Verdict.ALONE):
                     self._left.add(arrival.rank)
+                if arrival.rank:
+                    self._untold[arrival.rank] = threading.Event()
                 arrival.answer = answer
                 arrival.answered.set()
 

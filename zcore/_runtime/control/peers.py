@@ -94,6 +94,7 @@ class Peers:
         if self.rank == 0:
             self._coordinator = Coordinator(self.size, timeout, self.locator.locate_all, self._summon)
             self.rpc.on_hang_up = self._coordinator.hung_up
+            self.rpc.after_reply["meet"] = self._coordinator.told
         self.health = Health(group, timeout, self.rpc, self.locator, self._coordinator, self.training)
         if self.size > 1:
             self.rpc.listen(self.cluster.open_address())
@@ -236,7 +237,10 @@ class Peers:
     def _ask(self, request: Request) -> Answer:
         try:
             if self._coordinator:
-                return self._coordinator.arrive(0, request)
+                answer = self._coordinator.arrive(0, request)
+                if self.device.type != "cpu":
+                    self._coordinator.wait_until_all_are_told()
+                return answer
             # Rank 0 keeps the time. This limit is for when rank 0 itself is frozen.
             # A rank that leaves waits for as long as others work, so it asks now and then whether rank 0 lives.
             limit = self.timeout + 2 * ANSWER_SECONDS

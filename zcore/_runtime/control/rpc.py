@@ -52,6 +52,8 @@ class Rpc:
     def __init__(self, rank: int, directory: dist.Store, device: torch.device, timeout: float) -> None:
         self.handlers: dict[str, Handler] = {}
         self.on_hang_up: Callable[[int], None] = lambda rank: None
+        self.after_reply: dict[str, Callable[[int], None]] = {}
+        """By verb. It is given the sender, once the reply has gone out."""
         self._rank, self._directory, self._device, self._timeout = rank, directory, device, timeout
         self._token = secrets.token_bytes(32)  # only who can read the job's store may ask anything
         self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
@@ -197,6 +199,9 @@ class Rpc:
             _send(connection, {"error": f"rank {self._rank} failed to answer rank {sender}: {error!r}"}, ())
         else:
             _send(connection, {"reply": reply}, buffers)
+        finally:
+            if (after := self.after_reply.get(message["verb"])) is not None:
+                after(sender)
 
 
 _all_rpcs: "weakref.WeakSet[Rpc]" = weakref.WeakSet()

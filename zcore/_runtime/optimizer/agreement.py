@@ -80,15 +80,17 @@ class StepAgreement:
         if self.overflow.is_possible and self.overflow.has_happened(subject, weights):
             yield None
         else:
-            with self._sync.change(subject, lambda: facts | gradient_facts(weights), SAME_GRADIENTS):
+            with (
+                self._placer.interceptor.resting(),  # no mode may leave for good inside joint work
+                self._sync.change(subject, lambda: facts | gradient_facts(weights), SAME_GRADIENTS),
+            ):
                 stepping = [member for member in present if member.weight.grad is not None and not report.overflowed]
                 if report.scale != 1:
                     self._editor.scale(filter(None, (member.weight.grad for member in stepping)), 1 / report.scale)
                 for member in stepping:
                     self._stores.ensure_master(member.weight)
                     member.weight.data.forget_edits()
-                with self._placer.interceptor.resting():
-                    yield stepping
+                yield stepping
         self._history.note_step(members.index)
         self._gradients.stepped()
 
