@@ -19,6 +19,7 @@ from torch.testing import assert_close
 import zcore
 from support import ROOT, prepared, run, sgd, stack, torchrun, train
 from zcore import ZcoreError
+from zcore._runtime.control.groups import ProcessGroups
 from zcore_zoo import spawn
 
 X = torch.ones(8)
@@ -336,3 +337,21 @@ def test_ctrl_c_ends_every_rank(script, interrupted):
         for index in interrupted:
             ranks[index].send_signal(signal.SIGINT)
         assert all(process.wait(60) != 0 for process in ranks)
+
+
+def test_a_rank_hangs_up_on_all_others_though_its_neighbour_has_hung_up_first():
+    def rank(rank):
+        groups = ProcessGroups(dist.group.WORLD, "test", torch.device("cpu"), "gloo", timeout=100)
+        group = groups.of(range(3))
+        waiting = group.recv([torch.empty(1)], 0, 0) if rank == 2 else None
+        for turn in (1, 0):
+            dist.barrier()
+            time.sleep(0.1)
+            if rank == turn:
+                groups.hang_up()
+        if waiting is not None:
+            with pytest.raises(RuntimeError, match=r"(?i)closed|reset"):
+                waiting.wait()
+        dist.barrier()
+
+    spawn(rank, 3, timeout=20)

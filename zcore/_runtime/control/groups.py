@@ -163,11 +163,14 @@ class ProcessGroups:
         return any(map(queues_collectives, list(self._made.values())))
 
     def hang_up(self) -> None:
-        """Make the other ranks' transfers over gloo with this one fail now. It hangs up when a wait times out."""
-        for group in list(self._made.values()):
-            if group.size() > 1 and group_exists(group):
+        """Make the other ranks' transfers over gloo with this one fail now. It hangs up when a wait times out.
+
+        A wait for a rank that has hung up already fails at once, and closes nothing. So it tries each rank.
+        """
+        for group in filter(group_exists, list(self._made.values())):
+            for peer in set(range(group.size())) - {group.rank()}:
                 with contextlib.suppress(RuntimeError):
-                    never_sent = group.recv([torch.empty(1, device="cpu")], (group.rank() + 1) % group.size(), 1 << 20)
+                    never_sent = group.recv([torch.empty(1, device="cpu")], peer, 1 << 20)
                     never_sent.wait(datetime.timedelta(milliseconds=1))
 
     def abort(self) -> None:
