@@ -105,7 +105,8 @@ def main() -> None:
     for ranks in (8, 512, 4096):
         held, meetings, said, collectives, seconds = spawn(functools.partial(one_of_many, ranks), 1)[0]
         counts = f"{ranks:5}{held / 1e6:9.2f}{meetings:10}{said:13}{collectives:13}"
-        print(f"{counts}{seconds * 1e3:10.0f}{deciding(ranks) * 1e3:12.1f}", flush=True)
+        least = min(deciding(ranks) for _ in range(5))  # a full garbage collection falls into some
+        print(f"{counts}{seconds * 1e3:10.0f}{least * 1e3:12.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from support import prepared, stack
 from zcore import ZcoreError
-from zcore_zoo import spawn
+from zcore_zoo import compare, spawn
 
 
 def one_weight(value=1.0):
@@ -214,3 +214,8 @@ def test_a_wrapper_and_its_inner_optimizer_work_on_the_masters():
         assert (model.weight.dtype, model.state_dict()["weight"].item()) == (torch.bfloat16, 1 - 2**-13)
 
     spawn(rank, 2)
+
+
+@pytest.mark.slow
+def test_blocks_that_are_compiled_after_prepare_stay_one_graph_under_autocast():
+    spawn(lambda: compare("compiled_blocks", precision="bf16-mixed"), 2)

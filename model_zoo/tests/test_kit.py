@@ -21,7 +21,7 @@ FAULTS = {
         ("AveragesTwice", "simple_net-stage", "0.5 times what it should be, as when it is not averaged"),
         ("HalvesWithAVastTolerance", "reduce_sums_over_ranks-2", "The sum over all ranks"),
         ("StaleGather", "gather_restores_current_values-2", "is the gather stale"),
-        ("StaleGather", "simple_net-stage", "the loss at step 1 .* a gather is wrong or stale"),
+        ("StaleGather", "simple_net-stage", "the weight .* at step 0 .* a gather is stale"),
         ("LostPadding", "shards_are_flat_and_padded-2", "padding makes it ceil"),
         ("Leak", "memory_is_flat", r"Memory leaks: \d+ more bytes"),
         ("MissingWait", "simple_net-stage", "the loss at step 0 .* a gather is wrong"),

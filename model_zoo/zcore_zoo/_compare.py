@@ -22,7 +22,7 @@ _HINTS: dict[str | None, dict[str, str]] = {
     "sharding": {
         "loss": "The weights that the model saw were not the stored ones: a gather is wrong or stale.",
         "gradient": "The loss was right, so the reduction is at fault.",
-        "weight": "The gradients were right, so a transfer has written to a shard, or shards share memory.",
+        "weight": "The gradients were right, so a gather is stale, a transfer writes to shards, or they share memory.",
         "working": "Its master is right, so a gather is wrong or stale.",
     },
     "offload": {

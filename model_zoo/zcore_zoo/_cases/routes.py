@@ -91,7 +91,8 @@ class WeightReturned(Stack):
         return net.blocks[0](x), net.head.weight, net.head.bias.clone()
 
     def criterion(self, output: Any) -> Tensor:
-        return F.linear(*output).float().square().mean()
+        x, weight, bias = output
+        return F.linear(x.to(weight.dtype), weight, bias).float().square().mean()
 
 
 class WeightCopiedAndEdited(Stack):

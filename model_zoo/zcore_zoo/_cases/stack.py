@@ -39,7 +39,7 @@ class Net(nn.Module):
         return self.route.method(self, x)
 
     def encode(self, x: Tensor) -> Tensor:
-        return self.blocks[0](x) @ self.head.weight.T
+        return self.blocks[0](x).to(self.head.weight.dtype) @ self.head.weight.T
 
 
 class Stack(Case):

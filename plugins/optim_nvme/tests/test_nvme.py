@@ -134,7 +134,8 @@ def test_auto_spills_weights_and_gradients_to_stay_within_the_host(device):
         train(reference, adam(reference), steps=3, width=512)
         expected = reference.state_dict()
         with zcore.launch(offload="nvme", placement=Capacities()) as probe:
-            budget = probe.placement.memory.overhead() + 36 * layer
+            overhead = probe.placement.memory.overhead()
+        budget = overhead + overhead // 64 + 36 * layer  # the watcher's margin grows with the process
         limits = {"host_memory": budget, "device_memory": 8 * layer if device == "sim" else None}
         engine = zcore.launch(offload="nvme", placement="auto", unit_size=0, **limits)
         with engine.init():

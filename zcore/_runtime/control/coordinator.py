@@ -52,7 +52,8 @@ class Coordinator:
         self._left: set[int] = set()
         self._passive: set[int] = set()  # of those that wait
         self._lonely: set[tuple[int, str]] = set()  # passes that ran out of patience since the last full meeting
-        self._untold: dict[int, threading.Event] = {}  # other ranks, whose answers have yet to be sent
+        self._untold: set[int] = set()  # other ranks, whose answers have yet to be sent
+        self._all_told = threading.Condition()
         self._drops: collections.Counter[str] = collections.Counter()
         self._freed: list[str] = []
         self._number = 0
@@ -98,8 +99,10 @@ class Coordinator:
 
     def told(self, rank: int) -> None:
         """A rank's answer has been sent to it."""
-        if (sent := self._untold.pop(rank, None)) is not None:
-            sent.set()
+        with self._all_told:
+            self._untold.discard(rank)
+            if not self._untold:
+                self._all_told.notify_all()
 
     def wait_until_all_are_told(self) -> None:
         """For rank 0, before it queues a collective on a device.
@@ -107,8 +110,9 @@ class Coordinator:
         Its script may next wait for the device with the GIL held, as `torch.save` does. The threads that send the
         answers could then not run, and the others would never join that collective.
         """
-        for sent in list(self._untold.values()):
-            sent.wait(DEADLOCK)
+        if self._untold:
+            with self._all_told:
+                self._all_told.wait_for(lambda: not self._untold, DEADLOCK)
 
     def fail(self, reason: str) -> None:
         """End all meetings, now and later. The first reason stands."""
@@ -143,7 +147,7 @@ class Coordinator:
                 if arrival.request.kind == Kind.EXIT and answer.verdict in (Verdict.GO, Verdict.ALONE):
                     self._left.add(arrival.rank)
                 if arrival.rank:
-                    self._untold[arrival.rank] = threading.Event()
+                    self._untold.add(arrival.rank)
                 arrival.answer = answer
                 arrival.answered.set()
 

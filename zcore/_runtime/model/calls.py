@@ -115,7 +115,7 @@ class ModuleCalls:
             ]
             vars(self.module)["_zcore_unhook"] = Unhook(self.module)
             if self._autocast is not None:
-                self._wrapper = vars(self.module)["forward"] = WrappedMethod(self.module.forward, self._autocasting)
+                self._wrapper = vars(self.module)["forward"] = WrappedMethod(self.module.forward, self._in_forward)
 
     def unhook(self) -> None:
         attributes = vars(self.module)
@@ -170,6 +170,10 @@ class ModuleCalls:
                 self._periods.leave(self, output)
             if self._forward.outermost is self and self._passes.leads():
                 self._forward.end(self, output)
+
+    def _in_forward(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The user may compile the wrapped `forward`. The module is then unhooked, and `around` does this work."""
+        return self._autocasting(forward, args, kwargs) if self._handles else forward(*args, **kwargs)
 
     def _autocasting(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Not for an inner call, which may be in a region where the model has turned autocast off."""
