@@ -59,6 +59,7 @@ bench: .venv/peers
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/python_time.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/meetings.py
 	$(BIN)/python benchmarks/report_cost.py
 	$(BIN)/python benchmarks/activations.py --parts speed --plot docs/activations.png
 	$(BIN)/python benchmarks/front_ends.py

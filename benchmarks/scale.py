@@ -83,15 +83,11 @@ def one_of_many(ranks: int) -> tuple[int, int, int, int, float]:
 
 
 def deciding(ranks: int) -> float:
-    """The seconds that rank 0 takes to decide a meeting, if no request has to wait."""
+    """The seconds that rank 0 takes to decide a meeting."""
     deciding = coordinator.Coordinator(ranks, 600, lambda ranks: {}, lambda rank: None)
     start = time.process_time()
-    with mock.patch("threading.Event.wait", lambda event, timeout: True):
-        for rank in range(ranks):
-            try:
-                deciding.arrive(rank, Request(kind=Kind.FORWARD, subject="a pass", value=[[0]]))
-            except AssertionError:  # it has no answer yet
-                continue
+    for rank in range(ranks):
+        deciding.arrive(rank, Request(kind=Kind.FORWARD, subject="a pass", value=[[0]]), lambda answer: None)
     return time.process_time() - start
 
 

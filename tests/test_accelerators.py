@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import zcore
 from support import ROOT, Capacities, prepared, run, sgd, spawn_on_strict_sim, stack, torchrun
-from zcore._runtime.control import rpc
+from zcore._runtime.control.server import Server
 from zcore_shard_bucket import BucketTensorShardStrategy
 from zcore_shard_tensor import TensorShardStrategy
 from zcore_zoo import compare, simdevice, spawn
@@ -386,16 +386,15 @@ def test_a_capturable_optimizer_steps_on_the_host_too(kind, options, settings):
 def test_rank_zero_may_wait_for_the_device_with_the_gil_held_right_after_a_meeting(monkeypatch):
     """A thread of rank 0's has yet to tell the others, as on a busy machine."""
 
-    def slowly(connection, message, buffers):
-        if "reply" in message:
-            time.sleep(0.05)
-        send(connection, message, buffers)
+    def slowly(*arguments):
+        time.sleep(0.05)
+        send(*arguments)
 
     def rank():
         _, model, _ = prepared(timeout=20)
-        monkeypatch.setattr(rpc, "_send", slowly)
+        monkeypatch.setattr(Server, "_send", slowly)
         torch.save(model[0][0].weight, saved := io.BytesIO())
         assert_close(torch.load(io.BytesIO(saved.getvalue())).cpu(), stack()[0][0].weight)
 
-    send = rpc._send
+    send = Server._send
     spawn_on_strict_sim(rank, 2, timeout=15)

@@ -1,6 +1,8 @@
-"""Rank 0's decisions, with a thread for each rank and no sockets."""
+"""Rank 0's decisions, with no sockets."""
 
 import concurrent.futures
+import threading
+import typing
 
 import pytest
 
@@ -14,21 +16,33 @@ IN_A_BARRIER = RankStatus("is in a barrier", blocked_on=[1])
 class Ranks:
     """`statuses` is what the absent ones would answer."""
 
+    made: typing.ClassVar = []
+
     def __init__(self, size, timeout=30, statuses=None):
         self.statuses, self.summoned = statuses or {}, []
         self.coordinator = coordinator.Coordinator(size, timeout, self._locate, self.summoned.append)
-        self._threads = concurrent.futures.ThreadPoolExecutor(size)
+        threading.Thread(target=self.coordinator.lookout.run, daemon=True).start()
+        self.made.append(self)
 
     def _locate(self, ranks):
         return {rank: self.statuses.get(rank, RankStatus("is at train.py:7")) for rank in ranks}
 
     def ask(self, rank, kind, subject="it", **fields):
         request = Request(kind=kind, subject=subject, **{"collectives": [0], "patience": 30} | fields)
-        return self._threads.submit(self.coordinator.arrive, rank, request)
+        answer = concurrent.futures.Future()
+        self.coordinator.arrive(rank, request, answer.set_result)
+        return answer
 
     def meet(self, *requests):
         futures = [self.ask(rank, **request) for rank, request in enumerate(requests)]
         return [future.result(30) for future in futures]
+
+
+@pytest.fixture(autouse=True)
+def no_lookout_is_left():
+    yield
+    while Ranks.made:
+        Ranks.made.pop().coordinator.lookout.stop()
 
 
 def together(**fields):
@@ -140,3 +154,10 @@ def test_a_rank_that_exits_waits_for_the_others_and_lets_their_passes_go_on_alon
     assert verdicts(ranks.meet(forward())) == [Verdict.ALONE]
     assert "rank 1 has exited" in ranks.meet(together())[0].error and not first.done()
     assert verdicts([*ranks.meet(leaving), first.result(30)]) == [Verdict.GO] * 2
+
+
+def test_rank_zero_is_answered_after_all_others():
+    deciding, order = Ranks(3).coordinator, []
+    for rank, request in enumerate([forward(subject="it"), together(), forward(subject="it")]):
+        deciding.arrive(rank, Request(patience=30, **request), lambda answer, rank=rank: order.append(rank))
+    assert sorted(order) == [0, 1, 2] and order[-1] == 0

@@ -1,4 +1,4 @@
-"""Rank 0's threads decide each meeting, so that all ranks get one answer."""
+"""Rank 0 decides each meeting, so that all ranks get one answer."""
 
 import collections
 import contextlib
@@ -11,12 +11,10 @@ from collections.abc import Callable, Iterable
 import attrs
 
 from zcore._kernel.errors import ZcoreError
+from zcore._runtime.control.lookout import Lookout
 from zcore._runtime.control.meetings import DEADLOCK, Answer, Kind, Request, Verdict, contrast, name_ranks
 from zcore._runtime.control.status import RankStatus
 from zcore._runtime.control.user_collectives import Counts, Tally, exceeds
-
-_FIRST_LOOK = 0.02  # seconds before the absent are asked where they are; it doubles up to the next
-_SLOWEST_LOOK = 0.5
 
 
 @attrs.define(eq=False)
@@ -25,16 +23,23 @@ class _Arrival:
 
     rank: int
     request: Request
+    reply: Callable[[Answer], None]
     since: float = attrs.Factory(time.monotonic)
-    answered: threading.Event = attrs.Factory(threading.Event)
-    answer: Answer | None = None
     stuck_since: float | None = None
 
 
-class Coordinator:
-    """Decides meetings from the requests. It has no thread of its own: each caller waits in `arrive`.
+@attrs.define(eq=False)
+class _Ahead:
+    """Ranks that wait for the others to start as many queued collectives as they have."""
 
-    While they wait, one of the callers at a time asks the absent ranks where they are, through `locate`. `summon` has
+    replies: list[tuple[int, Callable[[str | None], None]]] = attrs.Factory(list)
+    since: float = attrs.Factory(time.monotonic)
+
+
+class Coordinator:
+    """Decides meetings from the requests. No caller waits in it: each leaves a `reply`, which must not wait either.
+
+    While any rank waits, the thread that runs `lookout` asks the absent where they are, through `locate`. `summon` has
     a thread on a blocked rank come to the meeting in its place.
     """
 
@@ -47,23 +52,22 @@ class Coordinator:
     ) -> None:
         self._size, self._timeout, self._locate, self._summon = size, timeout, locate, summon
         self._lock = threading.Lock()
-        self._looking, self._looking_behind = threading.Lock(), threading.Lock()
         self._waiting: dict[int, _Arrival] = {}
         self._left: set[int] = set()
         self._passive: set[int] = set()  # of those that wait
         self._lonely: set[tuple[int, str]] = set()  # passes that ran out of patience since the last full meeting
-        self._untold: set[int] = set()  # other ranks, whose answers have yet to be sent
-        self._all_told = threading.Condition()
+        self._ahead: dict[Counts, _Ahead] = {}
+        self._decided: list[tuple[int, Callable[[], None]]] = []  # the replies to be given, each with its rank
         self._drops: collections.Counter[str] = collections.Counter()
         self._freed: list[str] = []
         self._number = 0
         self._tally = Tally(size)
         self._activity, self._last_activity = 0, 0.0  # a rank that exits stays for as long as others are active
         self.failure: str | None = None
+        self.lookout = Lookout(lambda: bool(self._waiting or self._ahead), self._look)
 
-    def arrive(self, rank: int, request: Request) -> Answer:
-        """Wait for the answer to a rank's request."""
-        arrival = _Arrival(rank, request)
+    def arrive(self, rank: int, request: Request, reply: Callable[[Answer], None]) -> None:
+        arrival = _Arrival(rank, request, reply)
         with self._lock:
             self._last_activity = arrival.since
             self._waiting[rank] = arrival
@@ -71,48 +75,18 @@ class Coordinator:
             self._tally.note({rank: request.queued} if any(request.queued) else {})
             self._passive |= {rank} if request.passive else set()
             self._decide(None if request.passive else arrival)
-        pause = _FIRST_LOOK
-        while not arrival.answered.wait(pause):
-            pause = min(2 * pause, _SLOWEST_LOOK)
-            if self._looking.acquire(blocking=False):
-                try:
-                    self._look_for_the_absent()
-                finally:
-                    self._looking.release()
-        assert arrival.answer is not None
-        return arrival.answer
+            if rank in self._waiting:
+                self.lookout.note_arrival()
 
-    def wait_for_queued(self, rank: int, counts: Counts) -> str | None:
-        """Wait until every rank has started this many queued collectives. Returns the engine's failure, if any."""
-        start, pause = time.monotonic(), _FIRST_LOOK
+    def await_queued(self, rank: int, counts: Counts, reply: Callable[[str | None], None]) -> None:
+        """The reply comes once every rank has started this many queued collectives. It is the failure, if any."""
         with self._lock:
-            joined = self._tally.event_for(counts)
+            self._ahead.setdefault(counts, _Ahead()).replies.append((rank, reply))
             self._tally.note({rank: counts})
-        while not self.failure and not joined.wait(pause):
-            pause = min(2 * pause, _SLOWEST_LOOK)
-            if self._looking_behind.acquire(blocking=False):
-                try:
-                    self._look_for_those_behind(counts, time.monotonic() - start)
-                finally:
-                    self._looking_behind.release()
-        return self.failure
-
-    def told(self, rank: int) -> None:
-        """A rank's answer has been sent to it."""
-        with self._all_told:
-            self._untold.discard(rank)
-            if not self._untold:
-                self._all_told.notify_all()
-
-    def wait_until_all_are_told(self) -> None:
-        """For rank 0, before it queues a collective on a device.
-
-        Its script may next wait for the device with the GIL held, as `torch.save` does. The threads that send the
-        answers could then not run, and the others would never join that collective.
-        """
-        if self._untold:
-            with self._all_told:
-                self._all_told.wait_for(lambda: not self._untold, DEADLOCK)
+            self._release_those_ahead()
+            self._give_replies()
+            if counts in self._ahead:
+                self.lookout.note_arrival()
 
     def fail(self, reason: str) -> None:
         """End all meetings, now and later. The first reason stands."""
@@ -125,6 +99,7 @@ class Coordinator:
         self._lock = threading.Lock()
         self._waiting.clear()
         self._passive.clear()
+        self._decided.clear()
         self._drops.clear()
         self._freed = []
 
@@ -146,10 +121,7 @@ class Coordinator:
                 self._passive.discard(arrival.rank)
                 if arrival.request.kind == Kind.EXIT and answer.verdict in (Verdict.GO, Verdict.ALONE):
                     self._left.add(arrival.rank)
-                if arrival.rank:
-                    self._untold.add(arrival.rank)
-                arrival.answer = answer
-                arrival.answered.set()
+                self._decided.append((arrival.rank, functools.partial(arrival.reply, answer)))
 
     def _refuse(self, arrivals: Iterable[_Arrival], error: str, fatal: bool = False) -> None:
         self._answer(arrivals, Answer(verdict=Verdict.ALONE, error=error, fatal=fatal))
@@ -158,7 +130,7 @@ class Coordinator:
         """Answer whoever can be answered from the requests alone. An ordinary newcomer concerns no other."""
         if self.failure:
             self._refuse(self._waiting.values(), self.failure, fatal=True)
-            self._tally.release()
+        self._release_those_ahead()
         anyone_out = self._left or self._passive
         complete = len(self._waiting) + len(self._left) == self._size
         for arrival in [newcomer] if newcomer else list(self._waiting.values()):
@@ -168,6 +140,18 @@ class Coordinator:
                 self._answer([arrival], Answer(verdict=Verdict.ALONE))
         if self._waiting and len(self._waiting) + len(self._left) == self._size:
             self._decide_for_all([self._waiting[rank] for rank in sorted(self._waiting)])
+        self._give_replies()
+
+    def _release_those_ahead(self) -> None:
+        for counts in [each for each in self._ahead if self.failure or self._tally.all_have_reached(each)]:
+            replies = self._ahead.pop(counts).replies
+            self._decided += [(rank, functools.partial(reply, self.failure)) for rank, reply in replies]
+
+    def _give_replies(self) -> None:
+        """Rank 0's comes last, because its script may next hold the GIL, which the sending of the others needs."""
+        decided, self._decided = self._decided, []
+        for _, reply in sorted(decided, key=lambda pair: pair[0] == 0):
+            reply()
 
     def _decide_for_all(self, arrivals: list[_Arrival]) -> None:
         requests = [arrival.request for arrival in arrivals]
@@ -230,6 +214,12 @@ class Coordinator:
         with_rank_zero = [arrival for arrival in optional if arrival.request.subject == optional[0].request.subject]
         return with_rank_zero if len(with_rank_zero) < self._size else []
 
+    def _look(self) -> None:
+        if self._waiting:
+            self._look_for_the_absent()
+        for counts, ahead in list(self._ahead.items()):
+            self._look_for_those_behind(counts, time.monotonic() - ahead.since)
+
     def _look_for_the_absent(self) -> None:
         """Answer those who wait for ranks that will not come."""
         with self._lock:
@@ -253,9 +243,11 @@ class Coordinator:
     def _look_for_those_behind(self, counts: Counts, waited: float) -> None:
         """A rank that has started the collective and then stopped for its result does not say so by itself."""
         with self._lock:
-            behind = self._tally.behind(counts)
+            behind = self._tally.behind(counts) if counts in self._ahead else []
         places = self._locate(behind)
         with self._lock:
+            if counts not in self._ahead:
+                return  # the news is out of date
             self._tally.note({rank: place.queued for rank, place in places.items() if place.queued})
             behind = [rank for rank in self._tally.behind(counts) if rank in places]
             if gone := self._left.intersection(behind):

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.control.coordinator import Coordinator
 from zcore._runtime.control.meetings import contrast
-from zcore._runtime.control.rpc import Buffers, Message, Rpc, Unreachable
+from zcore._runtime.control.rpc import Rpc, Unreachable
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator, TrainingThread
+from zcore._runtime.control.wire import Buffers, Message
 from zcore._runtime.messages import CLOSED, as_raised, is_interrupt
 from zcore._torch.modes import unobserved
 

@@ -72,7 +72,7 @@ class Request:
     """Likewise those that it has queued on its device."""
 
 
-@attrs.define(kw_only=True)
+@attrs.define(kw_only=True, eq=False)
 class Answer:
     """What rank 0 has decided. It travels as JSON."""
 

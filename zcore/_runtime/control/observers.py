@@ -19,8 +19,9 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.observer import Activity, Events, Observer
 from zcore._kernel.placement import Memory
-from zcore._runtime.control.rpc import Buffers, Message, Rpc, Unreachable
+from zcore._runtime.control.rpc import Rpc, Unreachable
 from zcore._runtime.control.status import TrainingThread
+from zcore._runtime.control.wire import Buffers, Message
 from zcore._runtime.messages import plugin_raised
 from zcore._torch.autograd import in_backward
 from zcore._torch.frames import place_of

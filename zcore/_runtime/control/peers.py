@@ -1,11 +1,13 @@
 """One rank among the others: its meetings with them, and its leaving. See the note on meetings."""
 
 import contextlib
+import functools
 import logging
 import os
+import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import attrs
 import torch
@@ -18,14 +20,17 @@ from zcore._runtime.control.exit import leave_at_exit
 from zcore._runtime.control.health import Health
 from zcore._runtime.control.meetings import Answer, Kind, Request, Verdict, contrast
 from zcore._runtime.control.observers import Observers
-from zcore._runtime.control.rpc import Buffers, Message, Rpc, Unreachable
+from zcore._runtime.control.rpc import Rpc, Unreachable
+from zcore._runtime.control.server import Reply, encode_reply
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator, RankStatus, TrainingThread
 from zcore._runtime.control.threads import engine_thread, using_device
 from zcore._runtime.control.user_collectives import UserCollectives
+from zcore._runtime.control.wire import Buffers, Message
 from zcore._runtime.messages import CLOSED, as_raised, reentry
 
 _WATCH_SECONDS = 0.1
 
+_T = TypeVar("_T")
 _log = logging.getLogger("zcore")
 
 Facts = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
@@ -78,7 +83,6 @@ class Peers:
         self._process = os.getpid()
         self._leaving: threading.Thread | None = None
         self._stopped = threading.Event()
-        self._watchdog = engine_thread(device, self._watch)
 
         store = group.get_group_store()
         launches = store.add(f"zcore/launches/{self.rank}", 1)
@@ -87,18 +91,21 @@ class Peers:
         self.collectives = UserCollectives(group)
         self.training = TrainingThread(self.collectives)
         self.rpc = Rpc(self.rank, directory, device, timeout)
-        self.rpc.handlers.update(meet=self._on_meet, summon=self._on_summon, queued=self._on_queued)
+        self.rpc.handlers["summon"] = self._on_summon
         self.observers = Observers(self.rank, self.size, self.rpc, self.training)
         self.locator = Locator(self.rank, device, self.rpc, self._status)
         self._coordinator: Coordinator | None = None
+        self._helpers = [engine_thread(device, self._watch)] if self.size > 1 else []
         if self.rank == 0:
             self._coordinator = Coordinator(self.size, timeout, self.locator.locate_all, self._summon)
-            self.rpc.on_hang_up = self._coordinator.hung_up
-            self.rpc.after_reply["meet"] = self._coordinator.told
+            self.rpc.server.on_hang_up = self._coordinator.hung_up
+            self.rpc.server.deferring.update(meet=self._on_meet, queued=self._on_queued)
+            self._helpers += [engine_thread(device, self._coordinator.lookout.run)] if self.size > 1 else []
         self.health = Health(group, timeout, self.rpc, self.locator, self._coordinator, self.training)
         if self.size > 1:
             self.rpc.listen(self.cluster.open_address())
-            self._watchdog.start()
+        for thread in self._helpers:
+            thread.start()
         leave_at_exit(self)
 
     def meet(self, request: Request, facts: Facts = dict) -> Answer:
@@ -142,7 +149,7 @@ class Peers:
         try:
             with self.observers.during("ranks", "a torch.distributed collective"):
                 if self._coordinator:
-                    failure = self._coordinator.wait_for_queued(0, counts)
+                    failure = self._await_reply(functools.partial(self._coordinator.await_queued, 0, counts))
                 else:
                     limit = self.timeout + 2 * ANSWER_SECONDS
                     failure = self.rpc.call(0, "queued", {"counts": counts}, timeout=limit)[0]["failure"]
@@ -208,8 +215,10 @@ class Peers:
             self.meet(Request(kind=Kind.EXIT, subject="the others to finish", passive=True))
         self.health.closed = True
         self._stopped.set()
-        if self.size > 1:
-            self._watchdog.join(ANSWER_SECONDS)
+        if self._coordinator:
+            self._coordinator.lookout.stop()
+        for thread in self._helpers:
+            thread.join(ANSWER_SECONDS)
         self.rpc.close()
         self.collectives.close()
         while self.on_close:
@@ -237,10 +246,7 @@ class Peers:
     def _ask(self, request: Request) -> Answer:
         try:
             if self._coordinator:
-                answer = self._coordinator.arrive(0, request)
-                if self.device.type != "cpu":
-                    self._coordinator.wait_until_all_are_told()
-                return answer
+                return self._await_reply(functools.partial(self._coordinator.arrive, 0, request))
             # Rank 0 keeps the time. This limit is for when rank 0 itself is frozen.
             # A rank that leaves waits for as long as others work, so it asks now and then whether rank 0 lives.
             limit = self.timeout + 2 * ANSWER_SECONDS
@@ -254,6 +260,16 @@ class Peers:
                 self.health.stop(f"rank {self.rank} raised {as_raised(error)} while it waited for {request.subject}")
             raise
 
+    def _await_reply(self, ask: Callable[[Callable[[_T], None]], None]) -> _T:
+        """Rank 0's own request goes through its server too, so that it returns only once the others have been told.
+
+        Its script may next wait for the device with the GIL held, as `torch.save` does. No reply could then be sent,
+        and the others would never join the collective that it waits for.
+        """
+        replies, soon = queue.SimpleQueue[_T](), self.rpc.server.call_soon
+        soon(lambda: ask(lambda reply: soon(lambda: replies.put(reply))))
+        return replies.get()
+
     def _status(self) -> RankStatus:
         if awaited := self._awaited:
             return RankStatus(f"waits for {awaited}", activity=self.activity, needs_everyone=True)
@@ -263,13 +279,14 @@ class Peers:
     def _summon(self, rank: int) -> object:
         return self._on_summon(0, {}, bytearray()) if rank == self.rank else self.rpc.call(rank, "summon", {})
 
-    def _on_meet(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+    def _on_meet(self, sender: int, request: Message, reply: Reply) -> None:
         assert self._coordinator
-        return attrs.asdict(self._coordinator.arrive(sender, Request(**request)), recurse=False), ()
+        self._coordinator.arrive(sender, Request(**request), lambda answer: reply(_encoded(answer)))
 
-    def _on_queued(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
+    def _on_queued(self, sender: int, request: Message, reply: Reply) -> None:
         assert self._coordinator
-        return {"failure": self._coordinator.wait_for_queued(sender, tuple(request["counts"]))}, ()
+        counts = tuple(request["counts"])
+        self._coordinator.await_queued(sender, counts, lambda failure: reply(encode_reply({"failure": failure})))
 
     def _on_summon(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         def deputize() -> None:
@@ -283,3 +300,9 @@ class Peers:
         if "collectives" not in request or self._status().waits_for(request["collectives"], ()):
             engine_thread(self.device, deputize).start()
         return {}, ()
+
+
+@functools.lru_cache(maxsize=2)
+def _encoded(answer: Answer) -> bytes:
+    """Once for all the ranks that get it."""
+    return encode_reply(attrs.asdict(answer, recurse=False))

@@ -9,9 +9,10 @@ import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._runtime.control.rpc import Buffers, Message, Rpc, Unreachable
+from zcore._runtime.control.rpc import Rpc, Unreachable
 from zcore._runtime.control.threads import engine_thread
 from zcore._runtime.control.user_collectives import UserCollectives, exceeds
+from zcore._runtime.control.wire import Buffers, Message
 from zcore._torch.frames import place_of
 from zcore._torch.patches import note_waits
 from zcore._torch.waits import seconds_in_a_wait

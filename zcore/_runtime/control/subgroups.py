@@ -8,7 +8,8 @@ from typing import Any
 
 from zcore._runtime.control.meetings import DEADLOCK, contrast
 from zcore._runtime.control.peers import Peers
-from zcore._runtime.control.rpc import Buffers, Message, Unreachable
+from zcore._runtime.control.rpc import Unreachable
+from zcore._runtime.control.wire import Buffers, Message
 
 _LOOK = 0.1  # seconds between asking the absent where they are
 

@@ -11,7 +11,6 @@ ever lies on a stream behind a collective that needs this work to finish first, 
 """
 
 import collections
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch.distributed as dist
@@ -63,7 +62,6 @@ class Tally:
         self._size = size
         self._known: dict[int, Counts] = {}
         self._ranks_at: collections.Counter[Counts] = collections.Counter()  # so that a note costs no pass over ranks
-        self._awaited: dict[Counts, threading.Event] = {}
 
     def note(self, counts_by_rank: Mapping[int, Sequence[int]]) -> None:
         for rank, counts in counts_by_rank.items():
@@ -72,21 +70,12 @@ class Tally:
             self._ranks_at -= collections.Counter([self._known[rank]] if rank in self._known else [])
             self._known[rank] = tuple(counts)
             self._ranks_at[tuple(counts)] += 1
-        for counts in list(self._awaited) if len(self._known) == self._size else ():
-            if not any(exceeds(counts, others) for others in self._ranks_at):
-                self._awaited.pop(counts).set()
 
-    def event_for(self, counts: Counts) -> threading.Event:
-        """It is set by the note which shows that every rank has reached these counts."""
-        return self._awaited.setdefault(counts, threading.Event())
+    def all_have_reached(self, counts: Counts) -> bool:
+        return len(self._known) == self._size and not any(exceeds(counts, others) for others in self._ranks_at)
 
     def behind(self, counts: Counts) -> list[int]:
         return [rank for rank in range(self._size) if rank not in self._known or exceeds(counts, self._known[rank])]
-
-    def release(self) -> None:
-        """End all waits."""
-        while self._awaited:
-            self._awaited.popitem()[1].set()
 
     def restart(self) -> None:
         self._known.clear()

@@ -18,7 +18,7 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.tiers import HOST
 from zcore._runtime.control.peers import Peers
-from zcore._runtime.control.rpc import Buffers, Message
+from zcore._runtime.control.wire import Buffers, Message
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.storage.catalog import Catalog
 from zcore._runtime.storage.stores import Store
