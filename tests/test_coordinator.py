@@ -161,3 +161,9 @@ def test_rank_zero_is_answered_after_all_others():
     for rank, request in enumerate([forward(subject="it"), together(), forward(subject="it")]):
         deciding.arrive(rank, Request(patience=30, **request), lambda answer, rank=rank: order.append(rank))
     assert sorted(order) == [0, 1, 2] and order[-1] == 0
+
+
+def test_a_look_that_fails_ends_the_wait():
+    ranks = Ranks(2, statuses=[0])  # which has no `get`
+    (answer,) = ranks.meet(together())
+    assert answer.fatal and "rank 0 raised AttributeError" in answer.error

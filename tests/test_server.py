@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import multiprocessing
 import queue
 import socket
 import threading
@@ -134,3 +135,19 @@ def test_rank_zero_has_as_many_threads_among_six_ranks_as_among_two():
         return min(counts)
 
     assert spawn(rank, 6)[0] == spawn(rank, 2)[0]
+
+
+def test_a_forked_childs_forward_pass_is_refused_on_every_rank_and_harms_none():
+    def rank():
+        _, model, optimizer = prepared()
+
+        def forward():
+            with pytest.raises(ZcoreError, match="forked process"):
+                model(torch.ones(8))
+
+        (child := multiprocessing.get_context("fork").Process(target=forward)).start()
+        child.join(30)
+        assert child.exitcode == 0
+        train(model, optimizer)
+
+    spawn(rank, 2)

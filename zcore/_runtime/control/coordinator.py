@@ -215,10 +215,13 @@ class Coordinator:
         return with_rank_zero if len(with_rank_zero) < self._size else []
 
     def _look(self) -> None:
-        if self._waiting:
-            self._look_for_the_absent()
-        for counts, ahead in list(self._ahead.items()):
-            self._look_for_those_behind(counts, time.monotonic() - ahead.since)
+        try:
+            if self._waiting:
+                self._look_for_the_absent()
+            for counts, ahead in list(self._ahead.items()):
+                self._look_for_those_behind(counts, time.monotonic() - ahead.since)
+        except Exception as error:  # or else no wait would ever time out
+            self.fail(f"rank 0 raised {error!r} while it looked for absent ranks")
 
     def _look_for_the_absent(self) -> None:
         """Answer those who wait for ranks that will not come."""

@@ -26,7 +26,7 @@ from zcore._runtime.control.status import ANSWER_SECONDS, Locator, RankStatus, T
 from zcore._runtime.control.threads import engine_thread, using_device
 from zcore._runtime.control.user_collectives import UserCollectives
 from zcore._runtime.control.wire import Buffers, Message
-from zcore._runtime.messages import CLOSED, as_raised, reentry
+from zcore._runtime.messages import CLOSED, FORKED, as_raised, reentry
 
 _WATCH_SECONDS = 0.1
 
@@ -268,7 +268,10 @@ class Peers:
         """
         replies, soon = queue.SimpleQueue[_T](), self.rpc.server.call_soon
         soon(lambda: ask(lambda reply: soon(lambda: replies.put(reply))))
-        return replies.get()
+        while self.size == 1 or self.rpc.server.is_listening:
+            with contextlib.suppress(queue.Empty):
+                return replies.get(timeout=ANSWER_SECONDS)
+        raise ZcoreError(FORKED if self.rpc.inherited else CLOSED)
 
     def _status(self) -> RankStatus:
         if awaited := self._awaited:
