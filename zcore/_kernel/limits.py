@@ -18,7 +18,7 @@ class Limits:
     bucketed_bytes: int = 1 << 18
     """Smaller tensors travel in one buffer. From this size on, packing costs more than one more message."""
     staging_bytes: int = 64 << 20
-    """The host memory through which a disk is read and written."""
+    """The host memory through which a disk is read and written. An update on the host copies through no more."""
 
 
 LIMITS = Limits()

@@ -1,7 +1,7 @@
 """The offload hook: how and where a shard is updated."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -35,6 +35,8 @@ class ShardUpdate:
     """Its name in the model."""
     unit: str = ""
     """The name of its unit."""
+    dtype: torch.dtype = torch.float32
+    """That of `weight`."""
 
     def new_state(self, key: str, dtype: torch.dtype, values: torch.Tensor | None = None) -> Slot:
         """A slot in `tier` that knows what it holds, for `state[key]`. With no values, it holds zeros."""
@@ -55,8 +57,22 @@ class Step(Protocol):
     @property
     def events(self) -> Events: ...
 
+    @property
+    def device(self) -> torch.device:
+        """The one that this rank computes on."""
+
     def run(self, shards: Sequence[ShardUpdate]) -> None:
         """Update these shards with the optimizer's own code. They may be changed copies, or pieces in their order."""
+
+    def defer(
+        self, shards: Sequence[ShardUpdate], work: Callable[[Iterator[ShardUpdate]], Iterable[ShardUpdate]]
+    ) -> None:
+        """Have these shards updated on another thread, after `step()` has returned. Defer the same on every rank.
+
+        `work` is given them in the order of their next use, and yields each once its slots hold the new values. Until
+        then, any other use of those slots waits. It may only read and write slots: note the options and set the
+        shards' `state` beforehand.
+        """
 
 
 class OffloadStrategy(abc.ABC):

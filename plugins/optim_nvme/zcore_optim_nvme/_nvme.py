@@ -8,19 +8,24 @@ from typing import Any
 import attrs
 import torch
 
-from zcore import OffloadStrategy, ShardUpdate, Slot, Step, Tier
-from zcore_optim_nvme._disk import pipeline
+from zcore import ShardUpdate, Slot, Step, Tier
 from zcore_optim_nvme._disk.tier import DiskSlot, DiskTier
 from zcore_optim_nvme._errors import check_fraction
-from zcore_optim_nvme._offload import update_in_memory
+from zcore_optim_nvme._native_step import count_traffic, divide, source_of
+from zcore_optim_nvme._offload import HostOffload
+from zcore_optim_nvme._pipeline import Job, Pipeline, Source
+from zcore_optim_nvme._staging import Tensors
 
 _STATE = "state "  # keeps the optimizer's keys apart from the other tensors' names
 
 
-class NvmeOffload(OffloadStrategy):
+class NvmeOffload(HostOffload):
     """`fraction` of the state is in `dir`, and the rest on the host. A placement may put more in the tier "disk"."""
 
-    def __init__(self, dir: str | os.PathLike[str] | None = None, fraction: float = 1.0) -> None:
+    _name = "nvme"
+
+    def __init__(self, dir: str | os.PathLike[str] | None = None, fraction: float = 1.0, overlap: bool = False) -> None:
+        super().__init__(overlap)
         check_fraction('offload "nvme": fraction', fraction)
         self.state_tier = {"disk": fraction, "host": 1 - fraction}
         self._folder = dir
@@ -41,8 +46,10 @@ class NvmeOffload(OffloadStrategy):
 
     def update(self, step: Step) -> None:
         assert self._disk is not None
+        queue, (native, others) = self._disk.queue, divide(step)
         with step.events.during("disk", "optimizer state"):  # what is not the update of a piece is waiting
-            pipeline.run(self._disk.queue, (_ShardJob(step, shard).job for shard in step.shards))
+            Pipeline(queue, self._staging_for(step)).run(_ShardJob(step, shard).job for shard in others)
+            self._update_natively(step, native, queue)
 
     def close(self) -> None:
         if self._disk is not None:
@@ -81,16 +88,16 @@ class _ShardJob:
         self._slots |= {"weight": shard.weight, "grad": shard.grad} | (
             {"working": shard.working} if shard.working else {}
         )
-        self._sources = {name: _source(slot) for name, slot in self._slots.items()}
+        self._sources = {name: source_of(slot) for name, slot in self._slots.items()}
         self._grad_scale = float(shard.grad_scale)
-        self._count("from disk", [s for name, s in self._on_disk().items() if name != "working" and not s.blank])
+        count_traffic(step.events, shard, self._sources)
 
     @property
-    def job(self) -> pipeline.Job:
+    def job(self) -> Job:
         functions: Any = {"update": self._update, "create": self._create, "finish": self._finish}
-        return pipeline.Job(numel=self._shard.numel, sources=self._sources, overwritten=["working"], **functions)
+        return Job(numel=self._shard.numel, sources=self._sources, overwritten=["working"], **functions)
 
-    def _update(self, tensors: pipeline.Tensors, last: bool) -> pipeline.Tensors:
+    def _update(self, tensors: Tensors, last: bool) -> Tensors:
         """Every piece starts from the same counters, so they advance once."""
         slots = {name: _PieceSlot(tensor) for name, tensor in tensors.items()}
         scalars = self._scalars if last else copy.deepcopy(self._scalars)
@@ -104,9 +111,8 @@ class _ShardJob:
             state=scalars | {self._keys[name]: slot for name, slot in slots.items() if name in self._keys},
             tier=_PieceTier(),
         )
-        # One thread keeps up with a disk. More would spin between pieces, in the way of those that do the I/O.
-        update_in_memory(self._step, [piece], not any(isinstance(each, DiskSlot) for each in self._sources.values()))
-        changed: pipeline.Tensors = {name: tensors[name] for name in ("weight", "working") if name in tensors}
+        self._step.run([piece])
+        changed: Tensors = {name: tensors[name] for name in ("weight", "working") if name in tensors}
         for key, value in piece.state.items():
             if isinstance(value, Slot):
                 self._keys[f"{_STATE}{key}"], changed[f"{_STATE}{key}"] = key, value.read()
@@ -114,9 +120,11 @@ class _ShardJob:
             self._shard.state = piece.state
         return changed
 
-    def _create(self, name: str, dtype: torch.dtype) -> DiskSlot | torch.Tensor:
+    def _create(self, name: str, dtype: torch.dtype) -> Source:
         self._slots[name] = self._shard.new_state(self._keys[name], dtype)
-        return _source(self._slots[name])
+        if isinstance(source := source_of(self._slots[name]), DiskSlot):
+            self._step.events.moved("to disk", source.size, self._shard.parameter)
+        return source
 
     def _finish(self) -> None:
         state = self._shard.state
@@ -124,15 +132,3 @@ class _ShardJob:
         for name, source in self._sources.items():
             if name != "grad" and isinstance(source, torch.Tensor):
                 self._slots[name].write(source)
-        self._count("to disk", [slot for name, slot in self._on_disk().items() if name != "grad"])
-
-    def _on_disk(self) -> dict[str, DiskSlot]:
-        return {name: source for name, source in self._sources.items() if isinstance(source, DiskSlot)}
-
-    def _count(self, path: str, slots: list[DiskSlot]) -> None:
-        """The pipeline goes past the engine's slots, so the engine cannot."""
-        self._step.events.moved(path, sum(slot.numel * slot.dtype.itemsize for slot in slots), self._shard.parameter)
-
-
-def _source(slot: Slot) -> DiskSlot | torch.Tensor:
-    return own if isinstance(own := slot.resolve(), DiskSlot) else slot.read()

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from zcore import ZcoreError
-from zcore_optim_nvme._disk import pipeline
 from zcore_optim_nvme._disk.tier import DiskSlot, DiskTier
+from zcore_optim_nvme._pipeline import Job, Pipeline
+from zcore_optim_nvme._staging import Tensors
 
 _State = dict[str, Any]
 _States = MutableMapping[Tensor, _State]
@@ -98,7 +99,7 @@ class OffloadedState:
     def step(self, work: Iterable[tuple[Tensor, Tensor, _State, _Update]]) -> None:
         if self._disk is not None:
             with torch.no_grad():
-                pipeline.run(self._disk.queue, (_job(*each) for each in work))
+                Pipeline(self._disk.queue).run(_job(*each) for each in work)
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
@@ -109,12 +110,12 @@ class OffloadedState:
             raise
 
 
-def _job(param: Tensor, grad: Tensor, state: _State, update: _Update) -> pipeline.Job:
+def _job(param: Tensor, grad: Tensor, state: _State, update: _Update) -> Job:
     flat = param.detach().contiguous().view(-1)
     moments: dict[str, DiskSlot | Tensor] = {key: value for key, value in state.items() if isinstance(value, DiskSlot)}
     moments |= {key: value.view(-1) for key, value in state.items() if key != "step" and isinstance(value, Tensor)}
 
-    def update_piece(tensors: pipeline.Tensors, last: bool) -> pipeline.Tensors:
+    def update_piece(tensors: Tensors, last: bool) -> Tensors:
         own = {key: tensors[key].to(param.device) for key in moments}
         update(tensors["param"], tensors["grad"], own | {"step": state["step"] if last else state["step"].clone()})
         return own
@@ -124,4 +125,4 @@ def _job(param: Tensor, grad: Tensor, state: _State, update: _Update) -> pipelin
             param.copy_(flat.view(param.shape))
 
     sources = moments | {"param": flat, "grad": grad.contiguous().view(-1)}
-    return pipeline.Job(numel=len(flat), sources=sources, update=update_piece, finish=finish)
+    return Job(numel=len(flat), sources=sources, update=update_piece, finish=finish)

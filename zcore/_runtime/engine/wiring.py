@@ -22,6 +22,7 @@ from zcore._runtime.engine.plugins import Plugins
 from zcore._runtime.engine.recipe import Recipe, RecipeKeeper
 from zcore._runtime.engine.teardown import Closer, Dropper, Releaser, leave_unasked
 from zcore._runtime.engine.training_state import Checkpoints, EngineState, OwnState, WeightLoader
+from zcore._runtime.exchange.background import Background
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.gathers import Gathers
 from zcore._runtime.exchange.history import History
@@ -129,7 +130,8 @@ def build_engine(
     history = History(inventory, stage)
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)
     private = PrivateWeights(residency)
-    sync = Sync(peers, passes, residency, publication, private)
+    background = Background(device, health, publication, observers)
+    sync = Sync(peers, passes, residency, publication, private, background)
     sweeps = Sweeps(gate, peers, inventory, passes, residency, gathers)
     norms = Norms(peers, catalog, meshes, sweeps)
 
@@ -175,7 +177,7 @@ def build_engine(
 
     def elementwise(members: Members) -> Updater:
         return ElementwiseUpdater(
-            members, joint, plugins.offload, inventory, tiers, stores, meshes, residency, observers
+            members, joint, plugins.offload, inventory, tiers, stores, meshes, residency, history, background, observers
         )
 
     def per_tensor(members: Members) -> Updater:
@@ -208,7 +210,7 @@ def build_engine(
     backing.keep_alive(responder, recovery, optimizers, models)
     peers.participant = weakref.ref(responder)
     gate.after_an_interrupt(recovery.after)
-    peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close, observers.close]
+    peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close, observers.close, background.finish]
     if groups.queue_collectives():
         health.on_stop.insert(0, publication.finish_published)
     weakref.finalize(responder, leave_unasked, peers, publication, placer.interceptor, activations).atexit = False

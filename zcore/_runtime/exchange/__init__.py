@@ -7,4 +7,5 @@ sweeps                   gathers for reads outside a pass
 passes, threads          opening and closing passes, and which thread does
 publication, served      the path that is always right
 sync, edits              changing shards, which all ranks do together
+background               an update that goes on after the step has returned
 """

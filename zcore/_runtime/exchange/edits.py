@@ -91,6 +91,8 @@ class ShardEditor:
                 self._residency.forget(part)
             elif not _is_its_own_whole(part):
                 by_unit.setdefault(part.unit, []).append(part)
+            elif part.shard.pending is not None:
+                part.withhold()
         for mesh in dict.fromkeys(unit.mesh.part for unit in by_unit):
             self._sharding.written(mesh.group)
         earlier = None

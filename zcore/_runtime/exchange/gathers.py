@@ -36,6 +36,8 @@ class Gathers:
     def start_for(self, unit: Unit, stores: Sequence[Store]) -> Gathered:
         """Likewise, where some may be its masters."""
         observers, name, others = self._observers, unit.name, len(stores[0].mesh.row) - 1
+        if unit.is_updated_late:
+            self._await_update(unit)
         with observers.during("gather", name):
             observers.moved("gather", others * sum(store.shard.nbytes for store in stores), name)
             tensors, wait = self._start(unit, stores)
@@ -46,6 +48,13 @@ class Gathers:
             return [tensor.payload for tensor in tensors]
 
         return finish
+
+    def _await_update(self, unit: Unit) -> None:
+        """No meeting has come since the other ranks' shards changed, so the strategy is told of that."""
+        unit.is_updated_late = False
+        for store in unit.stores:
+            store.shard.open()
+        self._sharding.written(unit.mesh.part.group)
 
     def _start(self, unit: Unit, stores: Sequence[Store]) -> tuple[list[ShardedTensor], Wait]:
         up, group, empty = self._staging.up, stores[0].mesh.group, unit.allocator(self._pool)

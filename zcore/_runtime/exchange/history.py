@@ -52,6 +52,13 @@ class History:
         """Whether the last forward shares these units with another that awaits the same backward."""
         return any(not set(units).isdisjoint(earlier.units) for earlier in self._forwards[:-1])
 
+    def order_of_use(self) -> dict[Unit, int]:
+        """Each unit's place in the next step's forward passes, if they are like this step's."""
+        units, used = self._inventory.units, list[Unit]()
+        for subject, declared in self._forwards:
+            used += [*(units[entry.unit] for entry in self.learned.get(subject, ())), *declared]
+        return {unit: place for place, unit in enumerate(dict.fromkeys([*used, *units]))}
+
     def propose_forward(self, subject: str, units: Sequence[Unit]) -> list[Entry] | None:
         """None if all of them are here already."""
         missing: list[Entry] = [Gather(unit.index) for unit in units if not _is_resident(unit)]

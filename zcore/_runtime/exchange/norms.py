@@ -15,7 +15,8 @@ from zcore._runtime.control.peers import Peers
 from zcore._runtime.exchange.sweeps import Sweeps
 from zcore._runtime.storage.catalog import Catalog
 from zcore._runtime.storage.meshes import Meshes
-from zcore._runtime.storage.slots import MemorySlot, ShardSlot, factor_key, moved
+from zcore._runtime.storage.pinned import sent
+from zcore._runtime.storage.slots import MemorySlot, ShardSlot, factor_key
 from zcore._runtime.storage.stores import Store
 from zcore._torch.tensors import norms_of
 
@@ -65,7 +66,7 @@ class Norms:
         for indices in alike.values():
             filled = {index: values for index in indices if (values := shards[index].read()).numel()}
             if filled:
-                norms = moved(torch.stack(norms_of(list(filled.values()), order)), device)
+                norms = sent(torch.stack(norms_of(list(filled.values()), order)), device)
                 norms = (norms * shards[indices[0]].factor).abs()
                 norms = norms if order == math.inf else norms**order / copies[indices[0]]
                 for index, norm in zip(filled, norms.unbind(), strict=True):

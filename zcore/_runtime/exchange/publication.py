@@ -49,8 +49,11 @@ class Publication:
             self._updating = None
         except BaseException as error:
             self._updating = None
-            self._torn = f"A step was left half-applied by {error!r}, so the model cannot be read or saved."
+            self.tear(error)
             raise
+
+    def tear(self, error: BaseException) -> None:
+        self._torn = self._torn or f"A step was left half-applied by {error!r}, so the model cannot be read or saved."
 
     def require_at_rest(self, doing: str) -> None:
         """For this rank's own reads. Those of other ranks wait for the update to be published."""

@@ -14,6 +14,7 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.control.meetings import Kind, Request, Verdict, name_ranks
 from zcore._runtime.control.peers import Facts, Peers
+from zcore._runtime.exchange.background import Background
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.private import PrivateWeights
 from zcore._runtime.exchange.publication import Publication
@@ -27,10 +28,16 @@ class Sync:
     """A `subject` completes "waits for", in errors. Ranks meet only if theirs are equal."""
 
     def __init__(
-        self, peers: Peers, passes: Passes, residency: Residency, publication: Publication, private: PrivateWeights
+        self,
+        peers: Peers,
+        passes: Passes,
+        residency: Residency,
+        publication: Publication,
+        private: PrivateWeights,
+        background: Background,
     ) -> None:
         self._peers, self._passes, self._residency, self._publication = peers, passes, residency, publication
-        self._private = private
+        self._private, self._background = private, background
         self.rank, self.size = peers.rank, peers.size
 
     def agree(self, subject: str, facts: Facts = dict, advice: str = "", value: Any = None) -> Any:
@@ -61,6 +68,7 @@ class Sync:
         """Change shards jointly: meet all ranks, and let them read the result once the block is done."""
         self._passes.end()
         self._private.require_none(subject)
+        self._background.finish()
         self._residency.check_watched()  # a whole tensor may be the shards' own memory
         self._peers.wait_for_queued()
         with self._peers.lock:

@@ -13,7 +13,9 @@ from zcore._kernel.limits import LIMITS
 from zcore._kernel.offload import OffloadStrategy, ShardUpdate
 from zcore._kernel.tiers import Slot
 from zcore._runtime.control.observers import Observers
+from zcore._runtime.exchange.background import Background, Deferred
 from zcore._runtime.exchange.edits import Edit
+from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.optimizer.divided import Apply, DividedUpdater, JointUpdate
 from zcore._runtime.optimizer.members import Member, Members
@@ -25,7 +27,7 @@ from zcore._runtime.storage.local_shards import local_shard, read_shard
 from zcore._runtime.storage.meshes import Meshes
 from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.tiers import StateTier, Tiers
-from zcore._runtime.storage.units import Inventory, Weight, unit_of
+from zcore._runtime.storage.units import Inventory, Unit, Weight, unit_of
 from zcore._runtime.tensor.paged import paged_beside, plain, whole_store
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # tells them from the state of a scalar parameter
@@ -44,11 +46,14 @@ class ElementwiseUpdater(DividedUpdater):
         stores: StoreFactory,
         meshes: Meshes,
         residency: Residency,
+        history: History,
+        background: Background,
         observers: Observers,
     ) -> None:
         super().__init__(members, joint)
         self._offload, self._inventory, self._tiers = offload, inventory, tiers
         self._stores, self._meshes, self._residency, self._observers = stores, meshes, residency, observers
+        self._history, self._background = history, background
 
     def divide(self, members: Sequence[Member]) -> None:
         for member in members:
@@ -78,7 +83,7 @@ class ElementwiseUpdater(DividedUpdater):
     def _update(self, partial: PartialSteps, shards: Mapping[ShardUpdate, Member], edit: Edit) -> None:
         # No more than backward has just had room for, which bounds the temporaries and the copies between tiers.
         largest = max(unit.info.gradients for unit in self._inventory.units) // torch.float32.itemsize
-        step = ShardStep(partial, shards, min(largest, LIMITS.update_elements), self._observers)
+        step = ShardStep(partial, shards, min(largest, LIMITS.update_elements), self._observers, self._tiers.device)
         self._offload.update(step)
         step.finish()
         for member in shards.values() if self._tiers.device.type != "cpu" else ():
@@ -86,6 +91,16 @@ class ElementwiseUpdater(DividedUpdater):
         for shard, member in shards.items():
             self._show_state(member, shard.state)
             edit.written(member.weight.data)
+        if step.deferred:
+            self._start(step.deferred, {shard: member.weight.unit for shard, member in shards.items()})
+
+    def _start(self, deferred: Sequence[Deferred], units: Mapping[ShardUpdate, Unit]) -> None:
+        order = self._history.order_of_use()
+        for shard in (shard for each in deferred for shard in each.shards):
+            units[shard].is_updated_late = True
+        self._background.start(
+            [Deferred(sorted(shards, key=lambda shard: order[units[shard]]), work) for shards, work in deferred]
+        )
 
     def _count_copies(self, weight: Weight) -> None:
         """What must cross between host and device, for an update where the state is."""
@@ -114,6 +129,7 @@ class ElementwiseUpdater(DividedUpdater):
             tier=StateTier(self._tiers, weight.unit, weight.name),
             parameter=weight.name,
             unit=weight.unit.name,
+            dtype=data.exact.dtype,
         )
 
     def _show_state(self, member: Member, updated: Mapping[str, Any]) -> None:

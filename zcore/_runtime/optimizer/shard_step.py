@@ -10,6 +10,7 @@ from zcore._kernel.observer import Events
 from zcore._kernel.offload import ShardUpdate
 from zcore._kernel.tiers import Slot
 from zcore._runtime.control.observers import updating
+from zcore._runtime.exchange.background import Deferred, Work
 from zcore._runtime.optimizer.copies import Copies
 from zcore._runtime.optimizer.members import Member
 from zcore._runtime.optimizer.stand_ins import PartialSteps, StandIn, stand_in
@@ -19,9 +20,17 @@ from zcore._runtime.storage.slots import MemorySlot, ShardSlot, apply_factors, m
 class ShardStep:
     """Its `run` calls the optimizer's own code, on stand-ins for at most `batch` elements at a time."""
 
-    def __init__(self, steps: PartialSteps, members: Mapping[ShardUpdate, Member], batch: int, events: Events) -> None:
+    def __init__(
+        self,
+        steps: PartialSteps,
+        members: Mapping[ShardUpdate, Member],
+        batch: int,
+        events: Events,
+        device: torch.device,
+    ) -> None:
         self._steps, self.optimizer, self._batch, self.events = steps, steps.optimizer, batch, events
-        self.shards = list(members)
+        self.shards, self.device = list(members), device
+        self.deferred: list[Deferred] = []
         self._named = {shard.name: member for shard, member in members.items()}
         self._copies = Copies(members)
 
@@ -35,6 +44,13 @@ class ShardStep:
                 self._steps.run(stand_ins)
                 for shard, done in zip(batch, stand_ins, strict=True):
                     self._write_back(shard, done)
+
+    def defer(self, shards: Sequence[ShardUpdate], work: Work) -> None:
+        if strangers := [
+            each.name for each in shards if each.name not in self._named or not self._copies.is_original(each)
+        ]:
+            raise ZcoreError(f'step.defer was given "{strangers[0]}", which is a copy or no shard of this step.')
+        self.deferred.append(Deferred(list(shards), work))
 
     def finish(self) -> None:
         """The offload's `update` has returned."""

@@ -14,7 +14,7 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.tiers import HOST
 from zcore._runtime.storage.pool import Pool
-from zcore._runtime.storage.slots import MemorySlot
+from zcore._runtime.storage.slots import MemorySlot, moved
 
 
 @attrs.define(eq=False)
@@ -87,6 +87,13 @@ class Staging:
         with slot.downloading(values):
             slot.tensor.copy_(values, non_blocking=True)
         return slot
+
+
+def sent(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A few values on the device, with no wait for it. torch keeps their pinned copy for as long as that takes."""
+    if values.device == device or not values.is_cpu:
+        return moved(values, device)
+    return values.pin_memory().to(device, non_blocking=True)
 
 
 def _pinned(device: torch.device, size: int) -> torch.Tensor:

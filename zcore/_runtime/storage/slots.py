@@ -1,7 +1,7 @@
 """Slots in the memory of the host or the device, and the slot that follows a shard from tier to tier."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 import torch
@@ -73,9 +73,13 @@ class ShardSlot(Slot):
     """If the slot is a plugin's: those in memory that it keeps its bytes in."""
     gone: str = CLOSED
     """The error for any use once it has no slot."""
+    pending: Callable[[], None] | None = None
+    """Waits for the update that is under way. See the note on the update in the background."""
 
     def open(self) -> Slot:
         """The tier's own slot. It is an error if the memory has been given back."""
+        if (wait := self.pending) is not None:
+            wait()
         if self.slot is None:
             raise ZcoreError(self.gone)
         return self.slot
@@ -90,7 +94,7 @@ class ShardSlot(Slot):
 
     def read(self) -> torch.Tensor:
         """Without the factor."""
-        return (self.slot or self.open()).read()
+        return self.open().read()
 
     def resolve(self) -> Slot:
         return self.open().resolve()

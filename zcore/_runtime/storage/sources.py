@@ -26,6 +26,8 @@ class Source:
     """What has been made from it, and is resident only while it is."""
     packed: "Source | None" = None
     """For an RNN's last weight: all of them in one buffer, until one leaves or changes."""
+    is_withheld = False
+    """Whether it is resident, but not to be read until its update has been waited for."""
     _hollow: torch.Tensor | None = None
     _storage: torch.UntypedStorage | None = None  # the hollow tensor's
     _take_back: Callable[[], None] | None = None
@@ -65,8 +67,19 @@ class Source:
         if take_back is not None:
             take_back()
         self.whole = self.packed = None
+        self.is_withheld = False
         for copy in self.copies or ():
             copy.hide()
+
+    def withhold(self) -> None:
+        """Stay resident, but lend nothing, so that native code cannot read half of an update through its pointer."""
+        whole = self.whole
+        self.hide()
+        self.whole, self.is_withheld = whole, True
+
+    def lend_again(self) -> None:
+        self.is_withheld = False
+        self._lend()
 
     def keep_copies(self) -> None:
         """Make copies of this source real, because it is about to change."""

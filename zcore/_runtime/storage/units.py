@@ -167,6 +167,8 @@ class Unit:
         self.weights: list[Weight] = []
         self.pins = 0
         """The open `engine.gathered` blocks that cover it, and its private weights."""
+        self.is_updated_late = False
+        """Whether the ranks have updated it in the background since they last gathered it."""
         self.tiers: dict[str, str] = {role: getattr(placement, role) for role in ROLES}
         """Where its shards are on this rank. An eviction makes that differ from the placement, which all share."""
         self.shards: dict[str, weakref.WeakSet[ShardSlot]] = {role: weakref.WeakSet() for role in ROLES}

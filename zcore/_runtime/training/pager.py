@@ -47,6 +47,9 @@ class ReadChecks:
             self._handed_out.check(store.exact)
         if store.contents is Contents.UNFILLED or self._peers.rpc.inherited or self._groups.aborted:
             self._require_readable(store)
+        if store.is_withheld:
+            store.shard.open()
+            store.lend_again()
         if type(store) is GradientStore:
             self._gradients.settle()
             if self.ever_interrupted:

@@ -70,12 +70,12 @@ class Queue:
 
     def read(self, into: torch.Tensor, offset: int, size: int) -> Future[None]:
         """`into` is bytes at an aligned address, with room for `size` rounded up."""
-        self.bytes_read += aligned(size)
+        with self._changed:
+            self.bytes_read += aligned(size)
         return self._submit(into[: aligned(size)], offset, False)
 
     def write(self, buffer: torch.Tensor, offset: int, size: int) -> Future[None]:
         """The buffer is given back once it is written."""
-        self.bytes_written += aligned(size)
         held = [buffer]  # a future keeps its callbacks
 
         def finish(done: Future[None]) -> None:
@@ -84,6 +84,7 @@ class Queue:
                 self.give_back(held.pop())
 
         with self._changed:
+            self.bytes_written += aligned(size)
             done = self._submit(buffer[: aligned(size)], offset, True)
             self._writing[done] = len(buffer) == BLOCK
             done.add_done_callback(finish)

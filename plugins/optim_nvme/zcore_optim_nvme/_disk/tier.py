@@ -43,14 +43,14 @@ class DiskSlot(Slot):
         self.blank = True  # all zeros, which need neither writing nor reading
         self._tier, self._queue = tier, tier.queue
         self._writes: list[Future[None]] = []
-        size = numel * dtype.itemsize
+        self.size = size = numel * dtype.itemsize
         self._offset = tier.file.allocate(size) if size else 0
         if size:
             weakref.finalize(self, _release, tier.file, self._offset, size, self._writes).atexit = False
 
     def read(self) -> torch.Tensor:
         self.settle()
-        size = self.numel * self.dtype.itemsize
+        size = self.size
         if self.blank or not size:
             return torch.zeros(self.numel, dtype=self.dtype, device="cpu")
         memory = torch.empty(aligned(size) + ALIGNMENT, dtype=torch.uint8, device="cpu")

@@ -1,0 +1,120 @@
+"""A step of Adam on the native kernel, wherever each shard's tensors are: now, or in the background."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from zcore import Events, ShardUpdate, Slot, Step
+from zcore_optim_nvme._adam import Rule, update_flat
+from zcore_optim_nvme._disk.queue import Queue
+from zcore_optim_nvme._disk.tier import DiskSlot
+from zcore_optim_nvme._optimizers import CPUAdam, HybridAdam
+from zcore_optim_nvme._pipeline import Job, Pipeline, Source
+from zcore_optim_nvme._staging import Staging, Tensors
+
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW, CPUAdam, HybridAdam)
+_BEYOND_THE_KERNEL = ("amsgrad", "differentiable")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # adding a Python number takes three times as long
+
+
+def divide(step: Step) -> tuple[list[ShardUpdate], list[ShardUpdate]]:
+    """The shards that the kernel can take, and those that need the optimizer's own code."""
+    native, others = list[ShardUpdate](), list[ShardUpdate]()
+    for shard in step.shards:
+        suits = shard.dtype is torch.float32 and not any(map(shard.options.get, _BEYOND_THE_KERNEL))
+        (native if suits and type(step.optimizer) in _ADAMS else others).append(shard)
+    return native, others
+
+
+class NativeStep:
+    """Making it counts the step and notes the options, so `apply` needs nothing more of the optimizer."""
+
+    def __init__(self, step: Step, shards: Sequence[ShardUpdate], queue: Queue | None, staging: Staging | None) -> None:
+        self._events, self._queue, self._staging = step.events, queue, staging
+        self._rules: dict[str, Rule] = {}  # by the shard's name, and for a gradient that needs no scaling
+        self._scales: dict[torch.Tensor, float] = {}
+        alike: dict[tuple[int, int], Rule] = {}
+        for shard in shards:
+            count = _count_step(shard)
+            if (key := (id(shard.options), count)) not in alike:
+                alike[key] = _rule(step.optimizer, shard.options, count)
+            self._rules[shard.name] = alike[key]
+        for shard in shards if queue is not None else ():  # once no new state can push another shard to the disk
+            count_traffic(step.events, shard, {name: slot.resolve() for name, slot in _slots(shard).items()})
+
+    def apply(self, shards: Iterable[ShardUpdate]) -> Iterator[ShardUpdate]:
+        """Gives each shard once it is updated."""
+        under_way: deque[ShardUpdate] = deque()
+
+        def job(shard: ShardUpdate) -> Job:
+            under_way.append(shard)
+            return self._job(shard)
+
+        for _ in Pipeline(self._queue, self._staging).finish_each(map(job, shards)):
+            yield under_way.popleft()
+
+    def _job(self, shard: ShardUpdate) -> Job:
+        slots, rule = _slots(shard), self._rules[shard.name]
+        sources = {name: source_of(slot) for name, slot in slots.items()}
+        rule = rule._replace(grad_scale=rule.grad_scale * self._number(shard.grad_scale))
+        # One thread keeps up with a disk. More would spin between pieces, in the way of those that do the I/O.
+        threaded = self._queue is None or all(isinstance(source, torch.Tensor) for source in sources.values())
+        del slots["grad"]
+
+        def update(pieces: Tensors, last: bool) -> Tensors:
+            with self._events.during("update", shard.unit):
+                update_flat(rule, threaded, [pieces[name] for name in sources])
+            del pieces["grad"]
+            return pieces
+
+        def finish() -> None:
+            for name, slot in slots.items():
+                if isinstance(source := sources[name], torch.Tensor):
+                    slot.write(source)
+            sources.clear()  # a wrapped slot's is a copy
+
+        return Job(numel=shard.numel, sources=sources, update=update, overwritten=("working",), finish=finish)
+
+    def _number(self, scale: float | torch.Tensor) -> float:
+        if not isinstance(scale, torch.Tensor):
+            return scale
+        if scale not in self._scales:
+            self._scales[scale] = float(scale) if scale.is_cpu or not self._staging else self._staging.value_of(scale)
+        return self._scales[scale]
+
+
+def source_of(slot: Slot) -> Source:
+    return own if type(own := slot.resolve()) is DiskSlot else slot.read().contiguous()
+
+
+def count_traffic(events: Events, shard: ShardUpdate, sources: Mapping[str, object]) -> None:
+    """What an update is about to move. The pipeline goes past the engine's slots, so the engine cannot count it."""
+    on_disk = {name: source for name, source in sources.items() if type(source) is DiskSlot}
+    read = sum(slot.size for name, slot in on_disk.items() if name != "working" and not slot.blank)
+    events.moved("from disk", read, shard.parameter)
+    events.moved("to disk", sum(slot.size for name, slot in on_disk.items() if name != "grad"), shard.parameter)
+
+
+def _slots(shard: ShardUpdate) -> dict[str, Slot]:
+    """In the kernel's order. It casts the working weights in the same pass, so half the bytes go to a device."""
+    slots = {"weight": shard.weight, "grad": shard.grad} | {key: shard.state[key] for key in _MOMENTS}
+    return slots if shard.working is None else slots | {"working": shard.working}
+
+
+def _count_step(shard: ShardUpdate) -> int:
+    state = shard.state
+    if not state:
+        state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        state.update({key: shard.new_state(key, torch.float32) for key in _MOMENTS})
+    state["step"] = state["step"] + _ONE
+    return int(state["step"].item())
+
+
+def _rule(optimizer: torch.optim.Optimizer, options: dict[str, Any], step: int) -> Rule:
+    numbers = (options[key] for key in ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"))
+    lr, betas, eps, decay, decoupled = numbers
+    corrected = options["bias_correction"] if isinstance(optimizer, HybridAdam) else True  # torch's ignores the key
+    return Rule.of(step, lr, betas, eps, decay, decoupled, corrected, options["maximize"], 1.0)

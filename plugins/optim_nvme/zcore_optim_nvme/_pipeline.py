@@ -1,0 +1,200 @@
+"""Updates tensors piece by piece: while one is updated, the next are on their way to the host, and the last back.
+
+A tensor may be in host memory, on disk or on a device.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, wait
+
+import attrs
+import torch
+
+from zcore import LIMITS
+from zcore_optim_nvme._disk.queue import BLOCK, Queue
+from zcore_optim_nvme._disk.tier import DiskSlot
+from zcore_optim_nvme._staging import Staging, Tensors, wait_for
+
+Source = DiskSlot | torch.Tensor
+_KEPT_FOR_WRITES = 6  # buffers
+_READ_AHEAD = 32  # pieces
+_DOWNLOADED = 2  # pieces: the one that is updated, and the next
+_STAGED_BLOCK = LIMITS.staging_bytes // 8  # three pieces are in pinned memory at a time, each of two tensors
+
+
+@attrs.define(eq=False, kw_only=True)
+class Job:
+    """Flat tensors of one length."""
+
+    numel: int
+    sources: dict[str, Source]
+    update: Callable[[Tensors, bool], Tensors]
+    """Takes a piece of each, and whether they are the last. Returns the new values of those that it changed."""
+    overwritten: Collection[str] = ()
+    """Those that it does not read."""
+    create: Callable[[str, torch.dtype], Source] | None = None
+    """Makes a place for a result under a new name."""
+    finish: Callable[[], None] = lambda: None
+
+
+@attrs.define(eq=False)
+class _Piece:
+    """A run of one job's elements, on its way to the host and back."""
+
+    job: Job
+    start: int
+    stop: int
+    in_memory: Tensors
+    on_disk: dict[str, DiskSlot]
+    on_device: Tensors
+    buffers: Tensors = attrs.Factory(dict)
+    """The disk queue's, as bytes."""
+    reads: list[Future[None]] = attrs.Factory(list)
+    pinned: Tensors = attrs.Factory(dict)
+    copied: torch.Event | None = None
+    """Follows its download, and later its upload."""
+
+
+class Pipeline:
+    """For one run. With no `staging`, a job's `update` is given pieces on whichever device they are."""
+
+    def __init__(self, queue: Queue | None, staging: Staging | None = None) -> None:
+        self._queue, self._staging = queue, staging
+        self._coming: deque[_Piece] = deque()
+        self._leaving: deque[_Piece] = deque()
+
+    def run(self, jobs: Iterable[Job]) -> None:
+        """Everything has reached the disk and the device when this returns."""
+        for _ in self.finish_each(jobs):
+            pass
+
+    def finish_each(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """Gives the jobs as they are finished, in their order. They are taken only as they are needed."""
+        coming = self._coming
+        try:
+            for piece in itertools.chain.from_iterable(map(self._pieces, jobs)):
+                while coming and not self._has_room_for(piece):
+                    yield from self._advance()
+                coming.append(piece)
+                self._start_reading(piece)
+                while coming and not (coming[0].on_disk or coming[0].on_device):
+                    yield from self._advance()
+            while coming:
+                yield from self._advance()
+            yield from self._land(keeping=0)
+        finally:
+            for piece in [*coming, *self._leaving]:
+                wait(piece.reads)
+                wait_for(piece.copied)
+                self._give_back(piece)
+        if self._queue is not None:
+            self._queue.flush()
+
+    @property
+    def _disk(self) -> Queue:
+        assert self._queue is not None
+        return self._queue
+
+    def _pieces(self, job: Job) -> Iterator[_Piece]:
+        in_memory: Tensors = {}
+        on_device: Tensors = {}
+        on_disk: dict[str, DiskSlot] = {}
+        for name, source in job.sources.items():
+            if isinstance(source, torch.Tensor):
+                (in_memory if source.is_cpu or self._staging is None else on_device)[name] = source
+            else:
+                source.settle()
+                on_disk[name] = source
+        if self._queue is None and not on_device:
+            yield _Piece(job, 0, job.numel, in_memory, {}, {})
+            return
+        block = _STAGED_BLOCK if self._queue is None else BLOCK
+        length = block // max(4, *(source.dtype.itemsize for source in job.sources.values()))
+        for start in range(0, job.numel or 1, length):
+            stop = min(start + length, job.numel)
+            yield _Piece(job, start, stop, _cut(in_memory, start, stop), on_disk, _cut(on_device, start, stop))
+
+    def _has_room_for(self, piece: _Piece) -> bool:
+        if self._queue is None:
+            return len(self._coming) < _DOWNLOADED
+        has_buffers = self._queue.spare_buffers() >= len(piece.on_disk) + _KEPT_FOR_WRITES
+        return has_buffers and len(self._coming) <= _READ_AHEAD
+
+    def _start_reading(self, piece: _Piece) -> None:
+        for name, slot in piece.on_disk.items():
+            buffer = piece.buffers[name] = self._disk.take_buffer((piece.stop - piece.start) * slot.dtype.itemsize)
+            if slot.blank:
+                _view(buffer, slot, piece).zero_()
+            elif name not in piece.job.overwritten:
+                piece.reads.append(slot.start_read(buffer, piece.start, piece.stop))
+
+    def _start_downloads(self, staging: Staging) -> None:
+        for piece in itertools.islice(self._coming, _DOWNLOADED):
+            if piece.on_device and not piece.pinned:
+                piece.pinned = {name: staging.buffer_for(tensor) for name, tensor in piece.on_device.items()}
+                needed = {name: tensor for name, tensor in piece.on_device.items() if name not in piece.job.overwritten}
+                piece.copied = staging.download(needed, piece.pinned)
+
+    def _advance(self) -> Iterator[Job]:
+        if self._staging is not None:
+            self._start_downloads(self._staging)
+        piece = self._coming[0]
+        self._update(piece)
+        self._leaving.append(self._coming.popleft())
+        return self._land(keeping=int(bool(piece.on_device)))
+
+    def _land(self, keeping: int) -> Iterator[Job]:
+        """An upload has the time of the next piece's update."""
+        while len(self._leaving) > keeping:
+            wait_for(self._leaving[0].copied)
+            piece = self._leaving.popleft()
+            piece.pinned.clear()
+            if piece.stop == piece.job.numel:
+                piece.job.finish()
+                yield piece.job
+
+    def _update(self, piece: _Piece) -> None:
+        for done in piece.reads:
+            done.result()
+        wait_for(piece.copied)
+        given = piece.in_memory | piece.pinned
+        for name, slot in piece.on_disk.items():
+            given[name] = _view(piece.buffers[name], slot, piece)
+        results = piece.job.update(given, piece.stop == piece.job.numel)
+        for name, values in results.items():
+            if values is not given.get(name):
+                self._room_for(piece, name, values.dtype).copy_(values)
+        self._send_back(piece, results)  # only now, since one result may have been a view of another's buffer
+
+    def _room_for(self, piece: _Piece, name: str, dtype: torch.dtype) -> torch.Tensor:
+        job = piece.job
+        if name not in job.sources:
+            assert job.create is not None
+            job.sources[name] = job.create(name, dtype)
+        if isinstance(target := job.sources[name], torch.Tensor):
+            return piece.pinned[name] if name in piece.pinned else target[piece.start : piece.stop]
+        if name not in piece.buffers:
+            piece.buffers[name] = self._disk.take_buffer()
+        return _view(piece.buffers[name], target, piece)
+
+    def _send_back(self, piece: _Piece, names: Collection[str]) -> None:
+        if self._staging is not None and piece.on_device:
+            changed = {name: buffer for name, buffer in piece.pinned.items() if name in names}
+            piece.copied = self._staging.upload(changed, piece.on_device)
+        for name in names if piece.buffers and piece.job.numel else ():
+            if isinstance(target := piece.job.sources[name], DiskSlot):
+                target.start_write(piece.buffers.pop(name), piece.start, piece.stop)
+        self._give_back(piece)
+
+    def _give_back(self, piece: _Piece) -> None:
+        while piece.buffers:
+            self._disk.give_back(piece.buffers.popitem()[1])
+
+
+def _cut(tensors: Tensors, start: int, stop: int) -> Tensors:
+    return {name: tensor[start:stop] for name, tensor in tensors.items()}
+
+
+def _view(buffer: torch.Tensor, slot: DiskSlot, piece: _Piece) -> torch.Tensor:
+    return buffer.view(slot.dtype)[: piece.stop - piece.start]
