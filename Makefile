@@ -50,7 +50,7 @@ HAS_TORCH := $(shell $(PYTHON) -B -c "import importlib.util as u; print(u.find_s
 CHECK_PYTHON := $(if $(HAS_TORCH)$(filter-out file,$(origin PYTHON)),$(PYTHON))
 endif
 gpu-check: $(if $(CHECK_PYTHON),,.venv/ready)
-	$(or $(CHECK_PYTHON),$(BIN)/python) -B benchmarks/from_source.py benchmarks/gpu_check.py
+	$(or $(CHECK_PYTHON),$(BIN)/python) -B benchmarks/from_source.py benchmarks/gpu_check.py $(if $(PARTS),--parts $(PARTS))
 
 bench: .venv/peers
 	$(PEERS) benchmarks/standard_job.py --plot docs/speed.png

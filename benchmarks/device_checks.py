@@ -40,6 +40,8 @@ def essentials(ranks: int, backend: str, has_transformers: bool) -> Iterator[Che
         yield Check(f"a budget of a quarter of the state, {placement}", functools.partial(budget, placement))
     yield Check("a checkpoint", checkpoint)
     yield Check("a capturable optimizer with its state on the host", capturable)
+    for placement in ("device", "host"):
+        yield Check(f"an overlapped update, {placement}", functools.partial(overlapped, placement))
     yield parity_check(model_zoo["gradient_logged_before_the_loss"], SETTINGS[0])
     experts = {"topology": {"name": "expert", "size": ranks}}
     entries = [each for each in model_zoo.get_sub_registry("moe").values() if runs_here(each, has_transformers)]
@@ -130,3 +132,8 @@ def capturable(settings: Settings) -> None:
     for kind in (torch.optim.AdamW, torch.optim.NAdam):
         optimizer = functools.partial(kind, eps=1e-3, capturable=True)
         compare("simple_net", optimizer=optimizer, **settings)
+
+
+def overlapped(placement: str, settings: Settings) -> None:
+    settings = settings | {"placement": placement, "offload": {"name": "host", "overlap": True}}
+    compare("accumulate_and_clip", optimizer=functools.partial(torch.optim.AdamW, eps=1e-3), **settings)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -123,7 +124,40 @@ def rate() -> None:
     print(f"  {ours / max(raws):.0%} of the best; by round, {min(ratios):.0%} to {max(ratios):.0%}")
 
 
-PARTS = {"ten-times": ten_times, "plain-result": plain_result, "rate": rate}
+def overlap() -> None:
+    print("64 layers of 1,024 x 1,024 on 64 rows, clipped, with one thread: seconds per step")
+    torch.set_num_threads(1)
+
+    def trainer(offload: Any) -> Callable[[], float]:
+        engine, batch = zcore.launch(device="cpu", offload=offload), torch.randn(64, 1024)
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(64)))
+        model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
+
+        def turn(steps: int = 4) -> float:
+            """The first step waits for no update, so it is not timed. Nor does one run into another trainer's turn."""
+            ends = []
+            for _ in range(1 + steps):
+                model(batch).square().mean().backward()
+                engine.clip_grad_norm_(model, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                ends.append(time.perf_counter())
+            with torch.no_grad():
+                model(batch)
+            return (ends[-1] - ends[0]) / steps
+
+        return turn
+
+    offloads = {"memory": "host", "disk": "nvme", "disk, overlapped": {"name": "nvme", "overlap": True}}
+    turns = list(map(trainer, offloads.values()))
+    rounds = [[turn() for turn in turns] for _ in range(6)][1:]
+    for index, name in enumerate(offloads):
+        seconds, ratios = [each[index] for each in rounds], [each[index] / each[0] for each in rounds]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"  {name}: {statistics.median(seconds):.2f}, {statistics.median(ratios):.2f} of memory's ({spread})")
+
+
+PARTS = {"ten-times": ten_times, "plain-result": plain_result, "rate": rate, "overlap": overlap}
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 Paste what it prints into a bug report. The checks have processes of their own, so this one never uses a device.
 """
 
+import argparse
 import functools
 import logging
 import os
@@ -16,6 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import attrs
 import device_checks
 import standard_job
 import torch
@@ -27,11 +29,13 @@ from jobs import Job
 import zcore
 from zcore_zoo import simdevice, spawn
 
-CHECKS_SECONDS, BENCHMARK_SECONDS = 380, 95  # for all the checks; for each of the two benchmarks
+CHECKS_SECONDS, ALL_SECONDS = 330, 580  # for all the checks; for those and the benchmarks
 PER_JOB = 12  # checks that share their processes, which take seconds to start on a GPU
 JOB_SECONDS, WAIT_SECONDS = 120, 30  # for such a job; for a rank that waits for another
 SIMULATION_SLOWDOWN = 5  # of all those but the wait: it computes on CPU cores, which other work may share
 MOST_RANKS = 4
+LARGE_MACHINE = 64e9  # bytes, on a device and on the host, in which two trainers of 1B parameters fit side by side
+COMPARISONS = ["plain FSDP2 zcore", "FSDP2-offload zcore-offload zcore-budget zcore-optimizer"]
 
 
 class Machine(NamedTuple):
@@ -42,6 +46,8 @@ class Machine(NamedTuple):
     """How many are used."""
     backend: str
     description: str
+    memory: int = 0
+    """Of one device, if that is known."""
 
     def allow(self, seconds: float) -> float:
         return seconds * (SIMULATION_SLOWDOWN if self.device == "sim" else 1)
@@ -66,7 +72,8 @@ def describe_machine() -> Machine:
     backend = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
     if accelerator.type == "cuda" and dist.is_nccl_available():
         text += f", CUDA {torch.version.cuda or torch.version.hip}, NCCL {torch.cuda.nccl.version()}"
-    return Machine(accelerator.type, min(count, MOST_RANKS), backend, text)
+    memory = getattr(getattr(module, "get_device_properties", lambda index: None)(0), "total_memory", 0)
+    return Machine(accelerator.type, min(count, MOST_RANKS), backend, text, memory)
 
 
 def arrangements(machine: Machine) -> Iterator[Arrangement]:
@@ -139,21 +146,39 @@ def run_all_checks(machine: Machine, has_transformers: bool) -> list[str]:
     return failures
 
 
-def run_benchmarks(machine: Machine, has_transformers: bool) -> list[str]:
-    shape, tokens = ("tiny", 8) if machine.device == "sim" else ("gpt2", 1024)
-    shape, failures = shape if has_transformers else f"plain-{shape}", []
-    print(f"\n{shape}, fp32, {tokens} tokens per rank. A rank's GB is on the device, and that of all is on the host.")
-    for trainers in ("FSDP2 zcore", "FSDP2-offload zcore-offload"):
-        job = Job(trainers=trainers, shape=shape, tokens=tokens, ranks=machine.devices, device=machine.device, rounds=5)
+def benchmark_job(machine: Machine, has_transformers: bool) -> Job:
+    """The budget is about a quarter of the training state. The steps of a turn follow each other, as overlap needs."""
+    threads = max(len(os.sched_getaffinity(0)) // machine.devices, 1)
+    job = Job(ranks=machine.devices, device=machine.device, bf16=True, threads=threads, rounds=2, steps=5)
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if machine.device == "sim":
+        job = attrs.evolve(job, shape="tiny", tokens=8, device_memory="1MB", threads=1, rounds=1, steps=2)
+    elif min(machine.memory, host) >= LARGE_MACHINE:
+        job = attrs.evolve(job, shape="llama-1b", tokens=2048, device_memory="6GB")
+    else:
+        job = attrs.evolve(job, shape="llama", tokens=2048, device_memory="2GB")
+    return job if has_transformers else attrs.evolve(job, shape=f"plain-{job.shape}")
+
+
+def run_benchmarks(machine: Machine, has_transformers: bool, deadline: float) -> list[str]:
+    job, failures = benchmark_job(machine, has_transformers), []
+    print(f"\n{job.shape} in bf16, with {job.tokens} tokens per rank. The budget is {job.device_memory}.")
+    print("A rank's GB is on the device, and that of all is on the host.")
+    for trainers in COMPARISONS:
         try:
-            standard_job.report(job, time.monotonic() + machine.allow(BENCHMARK_SECONDS))
+            results = standard_job.report(attrs.evolve(job, trainers=trainers), deadline)
         except Exception as error:
             print(f"FAIL  {error}", flush=True)
-            failures.append(f"the benchmark of {trainers}")
+            results = []
+        missing = {name for name in trainers.split() if name.startswith("zcore")} - {each.name for each in results}
+        failures += [f"the benchmark of {name}" for name in sorted(missing)]
     return failures
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=["checks", "speed"], default=["checks", "speed"])
+    parts = parser.parse_args().parts
     start, machine = time.monotonic(), spawn(describe_machine, 1)[0]
     print(f"zcore {version('zcore-kernel')}, torch {torch.__version__}, Python {platform.python_version()}")
     print(f"{platform.platform()}; {machine.description}", flush=True)
@@ -164,7 +189,8 @@ def main() -> int:
             simdevice.build()
         except zcore.ZcoreError as error:
             sys.exit(f"There is no accelerator, and {error}")
-    failures = [*run_all_checks(machine, not fault), *run_benchmarks(machine, not fault)]
+    failures = run_all_checks(machine, not fault) if "checks" in parts else []
+    failures += run_benchmarks(machine, not fault, start + machine.allow(ALL_SECONDS)) if "speed" in parts else []
     print(f"\n{len(failures)} failed, in {time.monotonic() - start:.0f} s", *failures, sep="\n  ")
     return int(bool(failures))
 

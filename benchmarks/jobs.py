@@ -19,6 +19,13 @@ import torch
 import torch.distributed as dist
 from process import disk_traffic, peak_resident, proportional_share
 
+_LLAMA_KEYS = ["num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"]
+_LLAMA_KEYS += ["intermediate_size", "num_key_value_heads"]
+_LLAMAS = {"llama": (30, 576, 9, 49152, 1536, 3), "llama-1b": (16, 2048, 32, 128256, 8192, 8)}
+"""The shapes of SmolLM2-135M and of Llama 3.2 1B."""
+_PLAIN = {"tiny": (48, 16, 2, 64), "gpt2": (12, 768, 12, 50257)} | {name: shape[:4] for name, shape in _LLAMAS.items()}
+"""Layers, width, heads and vocabulary."""
+
 
 @attrs.frozen(kw_only=True)
 class Job:
@@ -32,6 +39,11 @@ class Job:
     tokens: int = 128
     micro_batches: int = 1
     device: str = "cpu"
+    bf16: bool = False
+    device_memory: str | None = None
+    """For "zcore-budget"."""
+    threads: int = 1
+    """Of each rank."""
     warm_up: int = 2
     rounds: int = 3
     steps: int = 1
@@ -82,7 +94,7 @@ class Ranks(contextlib.ExitStack):
         trainer, _, checkout = self._trainer.partition("@")
         command = [sys.executable, __file__, trainer, json.dumps(attrs.asdict(job)), folder, str(writing)]
         common = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(job.ranks))
-        common |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": folder}
+        common |= {"OMP_NUM_THREADS": str(job.threads), "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": folder}
         if checkout:
             common["PYTHONPATH"] = from_source.install(Path(checkout), Path(tempfile.mkdtemp(dir=folder)))
         options: Any = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "text": True, "pass_fds": [writing]}
@@ -102,19 +114,20 @@ def build(shape: str) -> Any:
     if shape.startswith("plain"):
         from plain_model import LanguageModel
 
-        return LanguageModel(48, 16, 2, 64) if shape == "plain-tiny" else LanguageModel(12, 768, 12, 50257)
+        return LanguageModel(*_PLAIN[shape.removeprefix("plain-")])
     import transformers
 
-    if shape == "llama":  # SmolLM2-135M's
-        sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
-        heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **sizes, **heads))
+    if shape in _LLAMAS:
+        config: Any = dict(zip(_LLAMA_KEYS, _LLAMAS[shape], strict=True))
+        return transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(use_cache=False, tie_word_embeddings=True, **config)
+        )
     sizes = {"n_layer": 48, "n_embd": 16, "n_head": 2, "vocab_size": 64} if shape == "tiny" else {}
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes))
 
 
 def run_rank(name: str, job: Job, folder: str, answers: int) -> None:
-    from trainers import TRAINERS
+    from trainers import TRAINERS, Setup
 
     if job.device == "sim":
         from zcore_zoo import simdevice
@@ -127,8 +140,13 @@ def run_rank(name: str, job: Job, folder: str, answers: int) -> None:
     backend = backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=job.ranks)
     torch.manual_seed(0)
-    model = build(job.shape)
-    vocabulary, trainer = model.config.vocab_size, TRAINERS[name](model, job.stage, device)
+    with device:  # which is much faster than the host at drawing a large model's weights
+        model = build(job.shape).cpu()
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+    setup = Setup(stage=job.stage, device=device, bf16=job.bf16, device_memory=job.device_memory)
+    vocabulary, trainer = model.config.vocab_size, TRAINERS[name](model, setup)
     torch.manual_seed(1 + rank)
 
     def from_all(*numbers: int) -> torch.Tensor:
@@ -142,7 +160,8 @@ def run_rank(name: str, job: Job, folder: str, answers: int) -> None:
         start = time.perf_counter()
         for index, tokens in enumerate(batches, 1):
             with trainer.micro_batch(index == len(batches)):
-                loss = trainer.model(input_ids=tokens, labels=tokens).loss
+                with trainer.forward():
+                    loss = trainer.model(input_ids=tokens, labels=tokens).loss
                 trainer.backward(loss / len(batches))
         trainer.step()
         trainer.model.zero_grad()

@@ -16,7 +16,7 @@ class Output(NamedTuple):
 class LanguageModel(nn.Module):
     """It is called as a transformers model is, and has a tied head too."""
 
-    def __init__(self, layers: int, width: int, heads: int, vocabulary: int, positions: int = 1024) -> None:
+    def __init__(self, layers: int, width: int, heads: int, vocabulary: int, positions: int = 2048) -> None:
         super().__init__()
         self.config = types.SimpleNamespace(vocab_size=vocabulary)
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(positions, width)
@@ -35,5 +35,5 @@ class LanguageModel(nn.Module):
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         logits = nn.functional.linear(self.norm(hidden), self.tokens.weight)
-        loss = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+        loss = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
         return Output(loss)

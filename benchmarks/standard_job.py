@@ -80,18 +80,17 @@ def report(job: Job, deadline: float = math.inf) -> list[Result]:
             f"{last['peak'] / 1e9:9.2f}{each.share / 1e9:8.2f}{each.figures['loss']:9.4f}{traffic}",
             flush=True,
         )
-    _against_fsdp2({each.name: each for each in results})
+    _against_peers({each.name: each for each in results})
     return results
 
 
-def _against_fsdp2(results: dict[str, Result]) -> None:
-    if "FSDP2" not in results:
-        return
-    times, peer = {name: statistics.median(each.ratios) for name, each in results.items()}, results["FSDP2"]
-    for name in [name for name in results if name.startswith("zcore")]:
-        speed, memory = times["FSDP2"] / times[name], results[name].share / peer.share
-        print(f"{name}: {speed:.2f} times FSDP2's speed, and {memory:.2f} of its memory")
-    if {"plain", "zcore"} <= results.keys():
+def _against_peers(results: dict[str, Result]) -> None:
+    times = {name: statistics.median(each.ratios) for name, each in results.items()}
+    for peer in [name for name in results if name.startswith(("FSDP2", "plain"))]:
+        for name in [name for name in results if name.startswith("zcore")]:
+            speed, memory = times[peer] / times[name], results[name].share / results[peer].share
+            print(f"{name}: {speed:.2f} times {peer}'s speed, and {memory:.2f} of its memory on the host")
+    if {"plain", "FSDP2", "zcore"} <= results.keys():
         step = 1e3 * statistics.median(results["zcore"].seconds)
         ours, theirs = ((times[name] - times["plain"]) * step for name in ("zcore", "FSDP2"))
         print(f"beyond plain PyTorch's step: zcore {ours:.0f} ms, FSDP2 {theirs:.0f} ms")

@@ -9,9 +9,22 @@ from typing import Any
 import attrs
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 import zcore
+
+_OVERLAPPED = {"name": "host", "overlap": True}
+
+
+@attrs.frozen(kw_only=True)
+class Setup:
+    """What a trainer is to do. Only plain PyTorch, FSDP2 and zcore take bf16, each with fp32 weights to update."""
+
+    stage: int
+    device: torch.device
+    bf16: bool
+    device_memory: str | None
+    """For the trainer that keeps to a budget."""
 
 
 @attrs.frozen
@@ -23,49 +36,57 @@ class Trainer:
     backward: Callable[[torch.Tensor], object] = torch.Tensor.backward
     micro_batch: Callable[[bool], Any] = lambda last: contextlib.nullcontext()
     """A context for one forward and backward pass."""
+    forward: Callable[[], Any] = contextlib.nullcontext
+    """A context for the forward pass alone."""
 
 
 def adamw(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
-def floor(model: Any, stage: int, device: torch.device) -> Trainer:
+def floor(model: Any, setup: Setup) -> Trainer:
     """Forward and backward alone."""
-    return Trainer(model.to(device), lambda: None)
+    return Trainer(model.to(setup.device), lambda: None)
 
 
-def plain(model: Any, stage: int, device: torch.device) -> Trainer:
-    return Trainer(model.to(device), adamw(model).step)
+def plain(model: Any, setup: Setup) -> Trainer:
+    autocast = functools.partial(torch.autocast, setup.device.type, torch.bfloat16)
+    return Trainer(
+        model.to(setup.device), adamw(model).step, forward=autocast if setup.bf16 else contextlib.nullcontext
+    )
 
 
-def ddp(model: Any, stage: int, device: torch.device) -> Trainer:
-    model = torch.nn.parallel.DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
+def ddp(model: Any, setup: Setup) -> Trainer:
+    model = torch.nn.parallel.DistributedDataParallel(model.to(setup.device), gradient_as_bucket_view=True)
     return Trainer(
         model, adamw(model).step, micro_batch=lambda last: (contextlib.nullcontext if last else model.no_sync)()
     )
 
 
-def fsdp2(model: Any, stage: int, device: torch.device, offload: bool = False) -> Trainer:
+def fsdp2(model: Any, setup: Setup, offload: bool = False) -> Trainer:
     """It reduces once a step, which is faster than after each micro-batch and takes more memory."""
-    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    policy = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
+    mesh = init_device_mesh(setup.device.type, (torch.distributed.get_world_size(),))
+    policies: Any = {
+        "offload_policy": CPUOffloadPolicy(pin_memory=setup.device.type == "cuda") if offload else OffloadPolicy(),
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32) if setup.bf16 else MixedPrecisionPolicy(),
+    }
     for block in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
-        fully_shard(block, mesh=mesh, reshard_after_forward=stage == 3, offload_policy=policy)
-    fully_shard(model, mesh=mesh, offload_policy=policy)
+        fully_shard(block, mesh=mesh, reshard_after_forward=setup.stage == 3, **policies)
+    fully_shard(model, mesh=mesh, **policies)
 
     def micro_batch(last: bool) -> Any:
         model.set_requires_gradient_sync(last)
-        model.set_reshard_after_backward(last or stage == 3)
+        model.set_reshard_after_backward(last or setup.stage == 3)
         return contextlib.nullcontext()
 
     return Trainer(model, adamw(model).step, micro_batch=micro_batch)
 
 
-def deepspeed(model: Any, stage: int, device: torch.device, on_disk: Mapping[str, Any] | None = None) -> Trainer:
+def deepspeed(model: Any, setup: Setup, on_disk: Mapping[str, Any] | None = None) -> Trainer:
     import deepspeed
 
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 5_000_000)
-    zero: dict[str, Any] = {"stage": stage, "sub_group_size": 10_000_000, **buckets}
+    zero: dict[str, Any] = {"stage": setup.stage, "sub_group_size": 10_000_000, **buckets}
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, "zero_optimization": zero}
     if on_disk is not None:
         zero["offload_optimizer"] = {"device": "nvme", "nvme_path": tempfile.mkdtemp(), **on_disk}
@@ -81,14 +102,20 @@ def deepspeed(model: Any, stage: int, device: torch.device, on_disk: Mapping[str
     return Trainer(engine, engine.step, engine.backward, micro_batch)
 
 
-def ours(model: Any, stage: int, device: torch.device, **settings: Any) -> Trainer:
-    engine = zcore.launch(
-        stage=stage, device=device, **{"offload": "host" if device.type == "cpu" else "none"} | settings
-    )
+def ours(model: Any, setup: Setup, **settings: Any) -> Trainer:
+    usual: Any = {
+        "offload": "host" if setup.device.type == "cpu" else "none",
+        "precision": "bf16" if setup.bf16 else "fp32",
+    }
+    engine = zcore.launch(stage=setup.stage, device=setup.device, **usual | settings)
     return Trainer(model, engine.prepare(model, adamw(model))[1].step)
 
 
-TRAINERS: dict[str, Callable[[Any, int, torch.device], Trainer]] = {
+def ours_in_a_budget(model: Any, setup: Setup) -> Trainer:
+    return ours(model, setup, placement="auto", offload=_OVERLAPPED, device_memory=setup.device_memory)
+
+
+TRAINERS: dict[str, Callable[[Any, Setup], Trainer]] = {
     "floor": floor,
     "plain": plain,
     "DDP": ddp,
@@ -101,6 +128,8 @@ TRAINERS: dict[str, Callable[[Any, int, torch.device], Trainer]] = {
     ),
     "zcore": ours,
     "zcore-sockets": functools.partial(ours, sharding={"name": "bucket", "shared_memory": False}),
-    "zcore-offload": functools.partial(ours, placement="host", offload="host"),
+    "zcore-optimizer": functools.partial(ours, offload=_OVERLAPPED),
+    "zcore-offload": functools.partial(ours, placement="host", offload=_OVERLAPPED),
+    "zcore-budget": ours_in_a_budget,
     "zcore-nvme": functools.partial(ours, offload="nvme"),
 }
