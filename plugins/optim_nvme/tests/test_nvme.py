@@ -135,7 +135,8 @@ def test_auto_spills_weights_and_gradients_to_stay_within_the_host(device):
         expected = reference.state_dict()
         with zcore.launch(offload="nvme", placement=Capacities()) as probe:
             overhead = probe.placement.memory.overhead()
-        budget = overhead + overhead // 64 + 36 * layer  # the watcher's margin grows with the process
+        margin = overhead // 64 if device == "cpu" else 0  # the watcher keeps it only where the host is the device
+        budget = overhead + margin + 36 * layer
         limits = {"host_memory": budget, "device_memory": 8 * layer if device == "sim" else None}
         engine = zcore.launch(offload="nvme", placement="auto", unit_size=0, **limits)
         with engine.init():
