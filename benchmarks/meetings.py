@@ -76,6 +76,7 @@ def measure(size: int, meetings: int = 20) -> Figures:
         _store = dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
         if not figures.poll(_TIMEOUT):
             raise TimeoutError(f"{size} ranks did not finish in {_TIMEOUT} s.")
+        ranks[0].join(_TIMEOUT)  # it leaves once all have, so none sees it killed
         return figures.recv()
     finally:
         for process in filter(lambda process: process.pid, ranks):
