@@ -190,6 +190,32 @@ def test_a_failure_is_raised_on_every_rank_at_the_next_use(ranks):
     spawn(rank, ranks, timeout=60)
 
 
+def test_a_failure_that_cuts_off_the_ranks_own_transfer_is_named_there_too():
+    """Every shard is done. Rank 1 fails while it waits for rank 0, which is late, in a gather."""
+
+    class FailsAtTheEnd(zcore.OffloadStrategy):
+        def update(self, step):
+            def work(shards):
+                yield from shards
+                if dist.get_rank() == 1:
+                    in_forward.wait()
+                    time.sleep(0.2)
+                    raise OSError("the disk is gone")
+
+            step.defer(step.shards, work)
+
+    def rank(rank):
+        _, model, optimizer = prepared(offload=FailsAtTheEnd(), sharding="tensor", unit_size=0, timeout=30)
+        train(model, optimizer)
+        model[0].register_forward_hook(lambda *_: in_forward.set() or time.sleep(1 - rank))
+        with pytest.raises(zcore.ZcoreError, match="the disk is gone"):
+            train(model, optimizer)
+        dist.barrier()
+
+    in_forward = threading.Event()
+    spawn(rank, 2, timeout=60)
+
+
 @pytest.mark.parametrize(
     ("work", "message"),
     [

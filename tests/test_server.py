@@ -125,14 +125,15 @@ def test_a_handlers_error_reaches_the_caller(setting, table):
 
 @pytest.mark.slow
 def test_rank_zero_has_as_many_threads_among_six_ranks_as_among_two():
-    def rank():
-        _, model, optimizer = prepared()
+    def rank(rank):
+        engine, model, optimizer = prepared()
+        train(model, optimizer, steps=2)
         counts = []
-        for _ in range(8):
-            train(model, optimizer)
-            time.sleep(server._QUIET_SECONDS / 4)
+        for _ in range(40 if rank == 0 else 0):  # meanwhile the others wait at a meeting
+            time.sleep(server._QUIET_SECONDS / 10)
             counts.append(threading.active_count())
-        return min(counts)
+        assert engine.all_ranks_reach("the end")
+        return min(counts, default=None)
 
     assert spawn(rank, 6)[0] == spawn(rank, 2)[0]
 

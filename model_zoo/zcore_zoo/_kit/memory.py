@@ -28,6 +28,7 @@ def memory_is_flat_and_given_back(entry: str, settings: Mapping[str, Any]) -> No
             case.loss(model, 0).backward()
             optimizer.step()
             optimizer.zero_grad()
+        engine.clip_grad_norm_(model, 1.0)  # with no gradients, it only waits for an update that was deferred
         held.append(_held(engine.device))
     assert held[1] <= held[0], f"Memory leaks: {(held[1] - held[0]) // 5} more bytes of tensors are alive each step."
     engine.close()

@@ -38,6 +38,7 @@ class Health:
         """Called when this rank learns that the engine has stopped, for any reason."""
         self.on_break: Callable[[], None] = lambda: None
         """Called when this rank gives up in the middle of joint work."""
+        self._broken_by: int | None = None  # the thread that did, and so cut off the others' transfers
         rpc.handlers["fail"] = self._on_fail
 
     def check(self) -> None:
@@ -59,10 +60,14 @@ class Health:
             with unobserved():
                 yield
         except BaseException as error:
+            was_cut_off = self.failure and self._broken_by not in (None, thread)
+            if was_cut_off and not (is_interrupt(error) or isinstance(error, ZcoreError)):
+                raise ZcoreError(f"The engine has stopped. {self.failure}") from error
             if self.failure or self.closed or (transient and self.survives(error)):
                 raise
             lost = isinstance(error, Unreachable) or _is_transport_error(error)
             reason = self._diagnose() if lost else f"rank {self._rank} raised {as_raised(error)} during {subject}"
+            self._broken_by = thread
             message = self.stop(reason, subject if lost else None)
             self.on_break()
             if lost:

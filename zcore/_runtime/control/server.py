@@ -221,11 +221,11 @@ class Server:
             sender.join(_SLOW_READER_SECONDS)
 
     def _hand_over(self, link: _Link, message: Message, data_size: int) -> None:
-        thread = engine_thread(self._device, self._serve, link, message, data_size)
+        link.thread = engine_thread(self._device, self._serve, link, message, data_size)
         try:
-            thread.start()
-            link.thread = thread
+            link.thread.start()
         except RuntimeError:  # threads are short, so the caller waits
+            link.thread = None
             time.sleep(RETRY_SECONDS)
             self.call_soon(functools.partial(self._hand_over, link, message, data_size))
 
