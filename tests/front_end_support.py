@@ -14,6 +14,11 @@ QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PAR
 _CACHE = {"HF_DATASETS_CACHE": "datasets-cache"}  # in the folder that a command runs in
 
 
+def let_the_stock_trainer_resume():
+    """Call it in a rank. On several CPU ranks, transformers 5.17 loads optimizer.pt to "cpu:0", which torch refuses."""
+    torch.serialization.register_package(11, lambda storage: None, lambda each, to: each if to == "cpu:0" else None)
+
+
 def save_tokenizer(folder):
     import tokenizers
     import transformers

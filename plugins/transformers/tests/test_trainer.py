@@ -10,6 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 import zcore
+from front_end_support import let_the_stock_trainer_resume
 from zcore._cli import main
 from zcore_transformers import Trainer, from_pretrained, trainer_class
 from zcore_zoo import model_zoo, spawn
@@ -139,6 +140,7 @@ def test_a_subclass_saves_and_loads_in_its_own_way(ways, comes, base, tmp_path):
         return resumed.model.state_dict()
 
     def rank():
+        let_the_stock_trainer_resume()
         own = type("Own", (type("Library", (ways, transformers.Trainer), {}),), {})
         ours = trainer_class(own) if comes == "after" else type("Own", (ways, Trainer), {})
         assert_close(run(ours, tmp_path / "ours", zcore.launch), run(own, tmp_path / "stock", lambda: None))

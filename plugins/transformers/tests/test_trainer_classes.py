@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import zcore
 import zcore_transformers
-from front_end_support import QUIET, rows, save_model
+from front_end_support import QUIET, let_the_stock_trainer_resume, rows, save_model
 from zcore_transformers import trainer_class
 from zcore_zoo import spawn
 
@@ -147,6 +147,7 @@ def test_it_trains_as_the_stock_one_and_resumes(job, has_lora, tmp_path):
         whole = sum(each.nbytes for model in [stock.model, *filter(None, others)] for each in model.parameters())
         assert engine.report()["memory"]["host"]["weights"] < 0.6 * whole + window(trained)
 
+        let_the_stock_trainer_resume()
         stock = train(cls, "stock again", str(tmp_path / "stock/checkpoint-2"))
         resumed = train(ours, "ours again", str(tmp_path / "ours/checkpoint-2"), engine=zcore.launch())
         assert_close(resumed.model.state_dict(), stock.model.state_dict())
