@@ -23,7 +23,7 @@ _LLAMA_KEYS = ["num_hidden_layers", "hidden_size", "num_attention_heads", "vocab
 _LLAMA_KEYS += ["intermediate_size", "num_key_value_heads"]
 _LLAMAS = {"llama": (30, 576, 9, 49152, 1536, 3), "llama-1b": (16, 2048, 32, 128256, 8192, 8)}
 """The shapes of SmolLM2-135M and of Llama 3.2 1B."""
-_PLAIN = {"tiny": (48, 16, 2, 64), "gpt2": (12, 768, 12, 50257)} | {name: shape[:4] for name, shape in _LLAMAS.items()}
+_PLAIN = {"tiny": (48, 16, 2, 64)} | {name: shape[:4] for name, shape in _LLAMAS.items()}
 """Layers, width, heads and vocabulary."""
 
 

@@ -48,7 +48,8 @@ class NvmeOffload(HostOffload):
         assert self._disk is not None
         queue, (native, others) = self._disk.queue, divide(step)
         with step.events.during("disk", "optimizer state"):  # what is not the update of a piece is waiting
-            Pipeline(queue, self._staging_for(step)).run(_ShardJob(step, shard).job for shard in others)
+            if others:  # a run ends by waiting for all of the disk's writes
+                Pipeline(queue, self._staging_for(step)).run(_ShardJob(step, shard).job for shard in others)
             self._update_natively(step, native, queue)
 
     def close(self) -> None:
