@@ -28,6 +28,10 @@ class UnitInfo:
     states: int
     """The optimizer's state: what its class is known to keep, or what it has kept if that is more."""
 
+    @property
+    def whole_gradients(self) -> int:
+        return self.gradients * self.gathered // max(self.weights, 1)
+
 
 @attrs.frozen(kw_only=True)
 class Budget:
@@ -42,6 +46,8 @@ class Budget:
     """Whether "device" and "host" are the same memory, as they are on the CPU."""
     state_tier: str | Mapping[str, float] | None = None
     """Where the offload strategy keeps optimizer state, whatever the placement says."""
+    micro_batches: int = 1
+    """The most backward passes that a step has lately had."""
 
     def room(self, tier: str) -> int:
         return self.capacities[tier] - self.reserved.get(tier, 0)
@@ -68,6 +74,8 @@ class UnitPlacement:
     """Whether the whole weights stay on the device between uses, as they always do at stages 1 and 2."""
     prefetch: bool = True
     """Whether its transfers overlap computation. If not, it is whole only while its module runs."""
+    keep_gradients: bool = False
+    """Whether its whole gradients add up on the device over a step's micro-batches, and are reduced in the last."""
 
 
 @attrs.frozen(kw_only=True)
@@ -97,7 +105,11 @@ class Holdings:
 
 
 class Memory(Protocol):
-    """One rank's tiers. A unit's parts are "weights", "gradients", "optimizer" and, if it is kept so, "gathered"."""
+    """One rank's tiers.
+
+    A unit's parts are "weights", "gradients" and "optimizer". If its placement keeps whole weights or whole gradients,
+    those are the parts "gathered" and "unreduced".
+    """
 
     @property
     def device(self) -> torch.device: ...
@@ -135,7 +147,10 @@ class Memory(Protocol):
         """The size of each unit's part that belongs in a tier now, whether or not it has been made yet."""
 
     def evict(self, unit: int, part: str, tier: str) -> None:
-        """Move a part to another tier until the next placement. No other rank need do so. "gathered" is let go."""
+        """Move a part to another tier until the next placement. No other rank need do so.
+
+        "gathered" is let go, and "unreduced" is sent to its owners.
+        """
 
     def release(self) -> bool:
         """Let go of weights that linger after their use. Returns whether there were any."""

@@ -45,6 +45,9 @@ class Slot(abc.ABC):
     def write(self, values: torch.Tensor) -> None:
         """Replace the values with these, which may have any device and dtype."""
 
+    def read_ahead(self) -> None:  # noqa: B027
+        """A `read` will come soon. A slow tier may start it now, if a `write` meanwhile is still heeded."""
+
     def resolve(self) -> "Slot":
         """The slot that its tier made. The engine's stand for those, so that they stay valid when a shard moves."""
         return self

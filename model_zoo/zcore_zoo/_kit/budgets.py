@@ -80,6 +80,7 @@ def _totals(units: Sequence[UnitInfo], answer: Sequence[UnitPlacement], budget: 
             raise AssertionError(f'`place` chooses the tier "{tier}", but the tiers are {", ".join(used)}.')
         is_kept = placed.keep_gathered and budget.stage == 3
         used["device"]["whole weights"] += unit.gathered * is_kept
+        used["device"]["whole gradients"] += unit.whole_gradients * (placed.keep_gradients and budget.stage > 1)
         is_a_view = placed.weights == "device" and (is_kept or budget.stage < 3)
         used[placed.weights]["weights"] += 0 if is_a_view else unit.weights
         used[placed.gradients]["gradients"] += unit.gradients

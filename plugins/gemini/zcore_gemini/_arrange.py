@@ -24,12 +24,8 @@ def unplaced(units: Sequence[UnitInfo], stage: int, prefetch: bool) -> int:
         return sum(heapq.nlargest(2, in_flight))
 
     gathers = two_largest(lambda unit: (unit.gathered, unit.weights)) if stage == 3 else 0
-    reduces = two_largest(lambda unit: (whole_gradient(unit), unit.gradients)) if stage > 1 else 0
+    reduces = two_largest(lambda unit: (unit.whole_gradients, unit.gradients)) if stage > 1 else 0
     return sum(unit.gathered for unit in units) * (stage < 3) + (gathers + reduces) * prefetch
-
-
-def whole_gradient(unit: UnitInfo) -> int:
-    return unit.gradients * unit.gathered // max(unit.weights, 1)
 
 
 class Arrangement:
@@ -44,6 +40,7 @@ class Arrangement:
         self.headroom = headroom
         self.tiers: dict[tuple[int, str], str] = {}
         self.kept: set[int] = set()
+        self.unreduced: set[int] = set()
         for index in range(len(units)):
             if budget.stage < 3:
                 self.tiers[index, "weights"] = "device"  # the shard is a part of the whole
@@ -77,12 +74,20 @@ class Arrangement:
             self.room["device"] -= self.gathering_cost(index)
             self.kept.add(index)
 
+    def keep_gradients_if_they_fit(self, index: int) -> None:
+        unit = self.units[index]
+        saves_reductions = self.budget.micro_batches > 1 and self.budget.stage > 1 and unit.gathered > unit.weights
+        if saves_reductions and 0 < unit.whole_gradients <= self.room["device"]:
+            self.room["device"] -= unit.whole_gradients
+            self.unreduced.add(index)
+
     def placements(self) -> list[UnitPlacement]:
         return [
             UnitPlacement(
                 **{part: self.tiers[index, part] for part in PARTS},
                 keep_gathered=index in self.kept,
                 prefetch=self.prefetch,
+                keep_gradients=index in self.unreduced,
             )
             for index in range(len(self.units))
         ]

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 import zcore
 from zcore_gemini._stats import MemStatsCollector
 
-_FIRST_TO_GO = ("gathered", "weights", "optimizer", "gradients")  # among parts that are needed at the same time
+_WHOLE = ("unreduced", "gathered")  # parts that need no room elsewhere
+_FIRST_TO_GO = (*_WHOLE, "weights", "optimizer", "gradients")  # among parts that are needed at the same time
 
 NextUse = Callable[[int, str], float]
 """How far ahead a unit's part is needed."""
@@ -77,7 +78,7 @@ class Evictor:
         """The bytes of the units' parts that no placement would take off the device."""
         if self.moves_parts and self.has_a_refuge():
             return 0
-        return sum(size for (_, name), size in self._memory.placed("device").items() if name != "gathered")
+        return sum(size for (_, name), size in self._memory.placed("device").items() if name not in _WHOLE)
 
     def _free(self, size: int, next_use: NextUse, only_activations: bool) -> bool:
         def lateness(part: _Part) -> tuple[float, int, int]:
@@ -118,7 +119,7 @@ class Evictor:
             return self._memory.release()
 
     def _destination(self, part: _Part) -> str | None:
-        if part.name == "gathered" and self._on_the_host:
+        if part.name == "unreduced" or (part.name == "gathered" and self._on_the_host):
             return "device"
         # Activations that have moved are in no placement, so the host itself is asked too.
         return self._refuge(part.size, skips_the_host=self._on_the_host or not self._memory.has_room(part.size))

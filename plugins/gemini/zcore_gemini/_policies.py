@@ -5,16 +5,7 @@ from collections.abc import Sequence
 
 import zcore
 from zcore import Budget, UnitInfo, UnitPlacement
-from zcore_gemini._arrange import (
-    PARTS,
-    Arrangement,
-    by_urgency,
-    fill_the_device,
-    size_of,
-    spill,
-    unplaced,
-    whole_gradient,
-)
+from zcore_gemini._arrange import PARTS, Arrangement, by_urgency, fill_the_device, size_of, spill, unplaced
 from zcore_gemini._route import Route
 from zcore_gemini._stats import MemStatsCollector
 from zcore_gemini._watcher import MemoryWatcher
@@ -47,7 +38,7 @@ class _Policy(zcore.PlacementStrategy):
         route = Route.there_and_back(len(units)) if watcher is None else watcher.route
         measuring = watcher is not None and watcher.measuring
         # Until it is measured, guess that the largest unit needs as much again for its activations.
-        headroom = 2 * max((unit.gathered + whole_gradient(unit) for unit in units), default=0) * measuring
+        headroom = 2 * max((unit.gathered + unit.whole_gradients for unit in units), default=0) * measuring
         if not (measuring or budget.device_is_host):
             headroom = budget.capacities["device"] // _SPARE
         for prefetch in (False,) if measuring else (True, False):
@@ -57,7 +48,9 @@ class _Policy(zcore.PlacementStrategy):
                 break
         if watcher is not None:
             movable = [part for (_, part), tier in plan.tiers.items() if tier == "device" and len(plan.room) > 1]
-            anything = any(part != "weights" or budget.stage == 3 for part in movable) or bool(plan.kept)
+            anything = any(part != "weights" or budget.stage == 3 for part in movable) or bool(
+                plan.kept | plan.unreduced
+            )
             watcher.adopt(unplaced(units, budget.stage, plan.prefetch), self._evicts and anything)
         return plan.placements()
 
@@ -130,3 +123,5 @@ class AutoPlacement(_Policy):
         for index in () if measuring else order:
             if plan.tiers[index, "weights"] == "device" and plan.gathering_cost(index) <= plan.room["device"]:
                 plan.keep_gathered(index)
+        for index in () if measuring else order:
+            plan.keep_gradients_if_they_fit(index)

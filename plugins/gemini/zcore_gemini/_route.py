@@ -38,7 +38,7 @@ class Route:
     def next_use(self, unit: int, part: str, now: int) -> float:
         """The update comes after the last stop, and then the route starts again."""
         places, update = self._places[unit], len(self.stops)
-        if not places:
+        if not places or part == "unreduced":  # giving that up costs only reductions, which overlap computation
             return math.inf
         ahead = places[bisect.bisect_left(places, now) :]
         if part == "optimizer":

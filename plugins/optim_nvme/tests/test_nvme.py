@@ -22,6 +22,7 @@ from support import Capacities, prepared, spawn_on_sim, stack, train
 from zcore import ZcoreError
 from zcore_optim_nvme._disk.file import ScratchFile
 from zcore_optim_nvme._disk.queue import BLOCK, Queue
+from zcore_optim_nvme._disk.tier import DiskTier
 from zcore_zoo import Case, compare, conformance, live_bytes, model_zoo, spawn
 
 WIDTH = 1024  # so that a rank's shards of the weight and the bias are whole pages
@@ -149,6 +150,32 @@ def test_auto_spills_weights_and_gradients_to_stay_within_the_host(device):
         assert_close(model.state_dict(), expected)
 
     (spawn if device == "cpu" else spawn_on_sim)(rank, 1)
+
+
+class WeightsOnDisk(zcore.PlacementStrategy):
+    def place(self, units, budget):
+        return [zcore.UnitPlacement(weights="disk")] * len(units)
+
+
+def test_weights_are_read_two_units_ahead_and_once_for_each_gather():
+    engine, model, optimizer = prepared(stack(6, WIDTH), adam, offload="nvme", placement=WeightsOnDisk(), unit_size=0)
+    with engine:
+        train(model, optimizer, steps=2, width=WIDTH, ranks=[0])
+        start, read = engine.offload.bytes_read, []
+        for block in model:
+            block.register_forward_hook(lambda *_: read.append((engine.offload.bytes_read - start) / LAYER))
+        model(torch.ones(1, WIDTH))
+        assert read == [3, 4, 5, 6, 6, 6]
+        train(plain := stack(6, WIDTH), adam(plain), steps=2, width=WIDTH, ranks=[0])
+        assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_write_replaces_what_was_read_ahead(tmp_path):
+    slot = DiskTier(tmp_path).put(torch.ones(WIDTH))
+    slot.settle()
+    slot.read_ahead()
+    slot.write(torch.full((WIDTH,), 2.0))
+    assert slot.read().tolist() == [2.0] * WIDTH
 
 
 def raising(number):

@@ -44,9 +44,13 @@ class OwnState:
     _loss_scale: LossScale
     _stage: Stage
     _size: int
+    _placement: str
 
     def get(self) -> dict[str, Any]:
         state: dict[str, Any] = {"schedules": {self._arrangement(): self._history.state()}}
+        if keeping := [unit.index for unit in self._inventory.units if unit.keeps_gradients]:
+            backwards = list(self._history.in_a_step.items())
+            state["micro-batches"] = {(self._arrangement(), self._placement): (keeping, backwards)}
         return state | ({"loss_scale": self._loss_scale.state()} if self._loss_scale.enabled else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -54,6 +58,10 @@ class OwnState:
             self._loss_scale.restore(**state["loss_scale"])
         if learned := state["schedules"].get(self._arrangement()):  # they fix the order in which gradients are summed
             self._history.restore(**learned)
+        if kept := state.get("micro-batches", {}).get((self._arrangement(), self._placement)):  # and so do these
+            keeping, self._history.in_a_step = kept[0], dict(kept[1])
+            for index in keeping:
+                self._inventory.units[index].keeps_gradients = True
 
     def _arrangement(self) -> int:
         units = [(unit.info.parameters, unit.info.weights) for unit in self._inventory.units]

@@ -126,6 +126,7 @@ def build_engine(
         deliver=reduction.deliver,
         joint_work=transferring,
         finish_reduces=reduction.finish,
+        read_ahead=gathers.read_ahead,
     )
     history = History(inventory, stage)
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)
@@ -148,11 +149,11 @@ def build_engine(
 
     # Training: placement
     by_model: dict[torch.nn.Module, PreparedModel] = {}
-    rebalancer = Rebalancer(gate, inventory, tiers, residency, editor, history, pool, stage, observers)
+    rebalancer = Rebalancer(gate, inventory, tiers, residency, editor, reduction, history, pool, stage, observers)
     memory = EngineMemory(gate, capacities, tiers, inventory, residency, rebalancer, by_model)
     activations = Activations(plugins.activations, EngineStash(capacities, staging, weakref.proxy(memory), observers))
     placer = Placer(
-        sync, inventory, capacities, memory, rebalancer,
+        sync, inventory, history, capacities, memory, rebalancer,
         plugins.placement, activations, plugins.offload, stage, wrappers, observers,
     )  # fmt: skip
     periods = Periods(gate, health, inventory, residency, pager, placer)
@@ -197,7 +198,7 @@ def build_engine(
 
     # Checkpoints, and giving memory back
     loader = WeightLoader(editor, residency, stores, handed_out)
-    own_state = OwnState(inventory, history, loss_scale, stage, peers.size)
+    own_state = OwnState(inventory, history, loss_scale, stage, peers.size, type(plugins.placement).__name__)
     state = EngineState(gate, sync, publication, backing, models, optimizers, loader, own_state, device)
     checkpoints = Checkpoints(plugins.checkpoints, state, publication, handed_out)
     dropper = Dropper(residency, handed_out, optimizers)

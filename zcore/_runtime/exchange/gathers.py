@@ -49,6 +49,12 @@ class Gathers:
 
         return finish
 
+    def read_ahead(self, unit: Unit) -> None:
+        """Its gather is the next to start."""
+        if unit.placement.prefetch and unit.tiers["weights"] not in ("device", "host"):
+            for store in unit.stores:
+                store.shard.read_ahead()
+
     def _await_update(self, unit: Unit) -> None:
         """No meeting has come since the other ranks' shards changed, so the strategy is told of that."""
         unit.is_updated_late = False

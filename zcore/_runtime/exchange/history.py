@@ -1,4 +1,10 @@
-"""Proposes each pass's schedule, from the last pass of the same kind or else from the order of the modules."""
+"""Proposes each pass's schedule, from the last pass of the same kind or else from the order of the modules.
+
+Note: micro-batches
+Nothing says which backward is the last of its step, so each step is taken to have as many as it had the time before.
+The earlier ones propose no reduction for a unit that keeps its gradients, which then add up whole. After a wrong guess
+they are reduced once more, or when they are settled.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +36,13 @@ class History:
         self._optimizer = 0
         self._forwards: list[_Forward] = []
         self._backwards = 0
+        self._in_this_step = 0  # backwards
+        self.in_a_step: dict[int, int] = {}
+        """How many backwards a step last had, by the optimizer that stepped before them."""
+
+    @property
+    def micro_batches(self) -> int:
+        return max(1, self._in_this_step, *self.in_a_step.values())
 
     @property
     def step_has_begun(self) -> bool:
@@ -42,8 +55,10 @@ class History:
 
     def note_backward(self) -> None:
         self._backwards += 1
+        self._in_this_step += 1
 
     def note_step(self, optimizer: int) -> None:
+        self.in_a_step[self._optimizer], self._in_this_step = self._in_this_step, 0
         self._optimizer, self.steps = optimizer, self.steps + 1
         if not in_backward():
             self._forwards, self._backwards = [], 0
@@ -68,7 +83,10 @@ class History:
         """Its subject and its schedule."""
         forwards = ", ".join(forward.subject for forward in self._forwards)
         subject = f"backward pass {self._backwards} after optimizer {self._optimizer} and {forwards}"
-        return subject, self.learned.get(subject) or self._guess_backward()
+        schedule, units = self.learned.get(subject) or self._guess_backward(), self._inventory.units
+        if self._in_this_step + 1 < self.in_a_step.get(self._optimizer, 0):
+            schedule = [each for each in schedule if isinstance(each, Gather) or not units[each.unit].keeps_gradients]
+        return subject, schedule
 
     def forget(self) -> None:
         """The units or their placements have changed."""

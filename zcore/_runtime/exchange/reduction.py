@@ -1,6 +1,7 @@
 """Takes whole gradients to shards of their mean over the ranks, by reduce-scatters or by the served path."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -53,6 +54,7 @@ class Reduction:
         """Follows the device's latest work on gradients."""
         self._touched: set[int] = set()  # the weights that have had a gradient here since that meeting
         self._holding: set[Weight] = set()  # those with an unreduced gradient
+        self._is_in_flux = False  # whether `hold` or `collect` is at work, and an eviction must leave those alone
         self._across_replicas: tuple[Sequence[Weight], _Summed] | None = None
 
     def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
@@ -67,7 +69,8 @@ class Reduction:
                 return
             flat = layout.flatten(gradient)
             if weight.unreduced is not None:  # autograd has not made sure that a part's gradient is its alone
-                flat = weight.unreduced.to(weight.exact_dtype, copy=weight.has_parts).add_(flat)
+                with self._in_flux():
+                    flat = weight.unreduced.to(weight.exact_dtype, copy=weight.has_parts).add_(flat)
         weight.unreduced = flat
         self._holding.add(weight)
         self._mark_written()
@@ -122,6 +125,13 @@ class Reduction:
         for weight in sorted(self._holding, key=lambda weight: weight.index):
             self.deliver(weight)
 
+    def stop_keeping(self, unit: Unit) -> None:
+        """This rank needs the room of a unit's whole gradients, in the middle of any operator."""
+        unit.keeps_gradients = False
+        for weight in () if self._is_in_flux else unit.weights:
+            if weight in self._holding:
+                self.deliver(weight)
+
     def is_crowded(self) -> bool:
         return self._served.is_crowded()
 
@@ -148,7 +158,8 @@ class Reduction:
             if weight.grad is not None:
                 weight.grad.contents = Contents.VALUES
         if anyone_holds:
-            self._reduce_all(weights)
+            with self._in_flux():
+                self._reduce_all(weights)
         self.take_deliveries()
         for weight in weights:
             if (weight.grad or weight.pending) is None:
@@ -170,6 +181,15 @@ class Reduction:
         self._holding = {weight for weight in weights if weight.unreduced is not None or weight.rows is not None}
         self._touched |= {weight.index for weight in weights if weight.pending is not None or weight in self._holding}
         self.unsettled |= bool(self._touched)
+        self._is_in_flux = False
+
+    @contextlib.contextmanager
+    def _in_flux(self) -> Iterator[None]:
+        self._is_in_flux = True
+        try:
+            yield
+        finally:
+            self._is_in_flux = False
 
     def _reduce_all(self, weights: Sequence[Weight]) -> None:
         by_unit: dict[Unit, list[Weight]] = {}

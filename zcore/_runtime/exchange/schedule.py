@@ -61,6 +61,7 @@ class Transport(NamedTuple):
     joint_work: Callable[[str], AbstractContextManager[None]]
     finish_reduces: Wait = lambda: None
     """Completes what the last reduction's own `Wait` has left under way."""
+    read_ahead: Callable[[Unit], None] = lambda unit: None
 
 
 def _in_order_of_issue(schedule: Sequence[Entry], units: Sequence[Unit]) -> list[Entry]:
@@ -133,7 +134,8 @@ class Pass:
                 behind = [earlier for earlier in self._arrivals if earlier < place] if len(self._arrivals) > 1 else []
                 due = len(behind) > _HELD_BACK or self._is_ready()
         if place is None:
-            self._transport.deliver(weight)
+            if not unit.keeps_gradients:
+                self._transport.deliver(weight)
         elif due and not may_wait:
             with self._working(f"the gradients of {unit.name}"):
                 if len(behind) > _HELD_BACK:
@@ -231,6 +233,13 @@ class Pass:
         self._gathering[place] = self._transport.start_gather(unit.stores)
         if not unit.placement.prefetch and not is_wanted:
             self._gathering.pop(place)()
+        self._read_ahead(place + 1)
+
+    def _read_ahead(self, start: int) -> None:
+        """A gather cannot start until its shards have been read, so a disk gets the time of one more unit for that."""
+        places = (place for place in range(start, len(self._order)) if place not in self._reduces)
+        if (place := next(places, None)) is not None:
+            self._transport.read_ahead(self._units[self._order[place].unit])
 
     def _issue_reduce(self, place: int, unit: Unit, mask: int) -> None:
         # Finishing a reduction may involve replicas, so it happens at the same place on every rank.

@@ -96,6 +96,10 @@ class ShardSlot(Slot):
         """Without the factor."""
         return self.open().read()
 
+    def read_ahead(self) -> None:
+        if self.pending is None and self.slot is not None:
+            self.slot.read_ahead()
+
     def resolve(self) -> Slot:
         return self.open().resolve()
 

@@ -138,6 +138,9 @@ class _ObservedSlot(Slot):
         with self._events.during("disk", self._name):
             self._slot.write(values)
 
+    def read_ahead(self) -> None:
+        self._slot.read_ahead()
+
     def resolve(self) -> Slot:
         return self._slot.resolve()
 

@@ -167,6 +167,8 @@ class Unit:
         self.weights: list[Weight] = []
         self.pins = 0
         """The open `engine.gathered` blocks that cover it, and its private weights."""
+        self.keeps_gradients = placement.keep_gradients
+        """As the placement says, until this rank needs their room."""
         self.is_updated_late = False
         """Whether the ranks have updated it in the background since they last gathered it."""
         self.tiers: dict[str, str] = {role: getattr(placement, role) for role in ROLES}

@@ -43,6 +43,8 @@ def _needs(units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], budge
         shard_is_a_view = stays_whole and needs[placement.weights] is needs["device"]
         needs[placement.weights]["weights"] += 0 if shard_is_a_view else unit.weights
         needs[placement.gradients]["gradients"] += unit.gradients
+        if placement.keep_gradients and stage.reduces_in_backward:
+            needs["device"]["whole gradients"] += unit.whole_gradients
         needs[placement.optimizer]["optimizer state"] += unit.masters + unit.states
     for tier, size in budget.reserved.items():
         needs[tier]["activations and all else that the process holds"] = size

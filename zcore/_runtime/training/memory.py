@@ -85,7 +85,7 @@ class EngineMemory:
                 sizes["masters"] += data.master.shard.nbytes
             if on_device and weight.unreduced is not None:
                 sizes["gradients"] += weight.unreduced.nbytes
-                passing.append(weight.unreduced)
+                (placed if weight.unit.keeps_gradients else passing).append(weight.unreduced)
         buffers = set() if tier in tiers.added else {buffer for model in self._models for buffer in model.buffers()}
         buffers = {b for b in buffers if b.device == wanted.device and type(b) is torch.Tensor and not b.is_sparse}
         states = sizes.pop("optimizer") - sizes["masters"]
@@ -103,14 +103,19 @@ class EngineMemory:
                     here.pop("weights", 0)
                 elif any(store.whole is not None and not self._residency.is_in_window(store) for store in unit.stores):
                     here["gathered"] = max(info.gathered - here.get("weights", 0), 0)
+            if tiers[tier] is tiers["device"] and unit.keeps_gradients:
+                here["unreduced"] = info.whole_gradients
             found |= {(unit.index, role): size for role, size in here.items()}
         return found
 
     def evict(self, unit: int, part: str, tier: str) -> None:
         units = self._inventory.units
-        if tier not in self._tiers or part not in (*ROLES, "gathered") or not 0 <= unit < len(units):
+        if tier not in self._tiers or part not in (*ROLES, "gathered", "unreduced") or not 0 <= unit < len(units):
             raise ZcoreError(f'There is no part "{part}" of unit {unit} to evict to a tier "{tier}".')
-        self._rebalancer.evict(units[unit], "weights" if part == "gathered" else part, tier)
+        if part == "unreduced":
+            self._rebalancer.stop_keeping_gradients(units[unit])
+        else:
+            self._rebalancer.evict(units[unit], "weights" if part == "gathered" else part, tier)
 
     def release(self) -> bool:
         return self._rebalancer.release()

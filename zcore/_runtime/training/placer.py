@@ -10,6 +10,7 @@ from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import OffloadStrategy
 from zcore._kernel.placement import Budget, PlacementStrategy, UnitInfo, UnitPlacement
 from zcore._runtime.control.observers import Observers
+from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.units import ROLES, Inventory, Stage, Unit
@@ -29,6 +30,7 @@ class Placer:
         self,
         sync: Sync,
         inventory: Inventory,
+        history: History,
         capacities: Capacities,
         memory: EngineMemory,
         rebalancer: Rebalancer,
@@ -41,7 +43,7 @@ class Placer:
     ) -> None:
         self._sync, self._inventory, self._capacities, self._memory = sync, inventory, capacities, memory
         self._rebalancer, self._strategy, self._offload, self._stage = rebalancer, strategy, offload, stage
-        self.size_of, self._observers = wrappers.size_of, observers
+        self.size_of, self._history, self._observers = wrappers.size_of, history, observers
         # The strategy is kept until the engine has closed, so it must not be what keeps a dropped engine alive.
         self.watcher = activations.setup(weakref.proxy(memory), strategy.watch(weakref.proxy(memory)))
         self.activations = activations
@@ -120,6 +122,7 @@ class Placer:
             reserved=reserved,
             device_is_host=self._capacities.device_is_host,
             state_tier=self._offload.state_tier,
+            micro_batches=self._history.micro_batches,
         )
 
     def _ask(self, units: Sequence[UnitInfo], budget: Budget) -> list[UnitPlacement]:

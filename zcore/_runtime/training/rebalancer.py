@@ -10,6 +10,7 @@ from zcore._runtime.control.gate import Gate, access
 from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.history import History
+from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.slots import MemorySlot
@@ -28,6 +29,7 @@ class Rebalancer:
     _tiers: Tiers
     _residency: Residency
     _editor: ShardEditor
+    _reduction: Reduction
     _history: History
     _pool: Pool
     _stage: Stage
@@ -41,7 +43,7 @@ class Rebalancer:
         if any((u.placement.keep_gathered, u.placement.prefetch) != (p.keep_gathered, p.prefetch) for u, p in pairs):
             self._history.forget()
         for unit, placement in pairs:
-            unit.placement = placement
+            unit.placement, unit.keeps_gradients = placement, placement.keep_gradients
             if unit.gathering is Gathering.KEPT and not placement.keep_gathered:
                 unit.gathering = Gathering.ON_DEMAND
                 self._let_go(unit)
@@ -62,6 +64,11 @@ class Rebalancer:
             if role == "weights" and unit.gathering is Gathering.KEPT:
                 self._let_go(unit)
             self._observers.tell("evicted", unit.info, role, tier)
+
+    @access("an eviction")
+    def stop_keeping_gradients(self, unit: Unit) -> None:
+        """Likewise."""
+        self._reduction.stop_keeping(unit)
 
     def release(self) -> bool:
         """Let go of weights that linger after their use. Returns whether there were any."""

@@ -87,6 +87,7 @@ def placed(
             reserved={"device": reserved[device], **reserved},
             device_is_host=device == "host",
             state_tier=job.state_tier,
+            micro_batches=job.micro_batches,
         )
         fixed, places = budget.state_tiers(units), strategy.place(units, budget)
         places = [

@@ -69,12 +69,14 @@ class _Replay:
             if not unit.always_whole or ledger.apart(unit.place.weights, "device"):
                 ledger.add(unit.place.weights, "weights", unit.info.weights)
             ledger.add(unit.place.optimizer, "optimizer state", unit.info.masters + unit.info.states)
-        self._micro_batch()
-        if count > 1:  # the second stands for all the later ones
+        self._micro_batch(is_last=count == 1)
+        if count > 2:  # the second stands for all but the first and the last
             moved, received = ledger.moved.copy(), ledger.received
-            self._micro_batch()
-            ledger.moved += Counter({tier: size * (count - 2) for tier, size in (ledger.moved - moved).items()})
-            ledger.received += (ledger.received - received) * (count - 2)
+            self._micro_batch(is_last=False)
+            ledger.moved += Counter({tier: size * (count - 3) for tier, size in (ledger.moved - moved).items()})
+            ledger.received += (ledger.received - received) * (count - 3)
+        if count > 1:
+            self._micro_batch(is_last=True)
         trained = [unit for unit in self._units if unit.trained]
         if self._stage == 1:
             _overlapping(self._start_reduce(unit) for unit in trained)
@@ -82,18 +84,18 @@ class _Replay:
         _overlapping(self._start_refresh(unit) for unit in trained if unit.always_whole)
         return ledger
 
-    def _micro_batch(self) -> None:
+    def _micro_batch(self, is_last: bool) -> None:
         self._ledger.received += self._recording.exchanged
-        self._pass(self._recording.forward)
+        self._pass(self._recording.forward, is_last)
         # The loss's own backward runs before the engine hears of it.
         first, *rest = self._recording.backward
         self._ledger.set("device", "activations", first.peak)
         self._ledger.set("device", "activations", first.live)
         self._keep([unit for unit in self._window if unit.place.prefetch])
-        self._pass([first._replace(peak=first.live), *rest])
+        self._pass([first._replace(peak=first.live), *rest], is_last)
         self._keep([])
 
-    def _pass(self, events: Sequence[Event]) -> None:
+    def _pass(self, events: Sequence[Event], is_last: bool) -> None:
         ledger, ahead = self._ledger, deque(self._misses(events))
         awaited = {unit: sum(self._arrivals[name] for name in unit.trained) for unit in self._units}
         reducing: deque[Wait] = deque()
@@ -111,7 +113,7 @@ class _Replay:
             if kind == "gradient":
                 self._hold(name)
                 awaited[unit] -= 1
-                if self._stage > 1 and not awaited[unit]:
+                if self._stage > 1 and not awaited[unit] and (is_last or not unit.place.keep_gradients):
                     if len(reducing) >= LIMITS.reduces_in_flight:
                         reducing.popleft()()
                     reducing.append(self._start_reduce(unit))
@@ -148,8 +150,8 @@ class _Replay:
         packed = _packed([self._sizes[name] for name in info.parameters], ranks) * (ranks > 1)
         fetched = info.weights * (ledger.apart(unit.place.weights, "device") and ranks > 1)
         ledger.move(unit.place.weights, "device", info.weights)
-        if unit.place.weights == "disk" and ledger.apart("host", "device"):
-            ledger.briefly("host", "transfers", info.weights)
+        if unit.place.weights == "disk":  # it passes through the host, where the next unit's is read ahead
+            ledger.briefly("host", "transfers", info.weights * (ledger.apart("host", "device") + unit.place.prefetch))
         ledger.received += info.weights * (ranks - 1)
         ledger.add("device", "gathered weights", self._gathered(unit))
         ledger.add("device", "transfers", fetched + packed // ranks)

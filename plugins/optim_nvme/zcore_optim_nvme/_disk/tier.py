@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import torch
 
@@ -35,6 +36,13 @@ class DiskTier(Tier):
         return slot
 
 
+class _Reading(NamedTuple):
+    """All of a slot, on its way from the disk."""
+
+    values: torch.Tensor
+    blocks: list[Future[None]]
+
+
 class DiskSlot(Slot):
     """A write returns once its last block is queued. Whatever uses the slot next waits for it."""
 
@@ -43,6 +51,7 @@ class DiskSlot(Slot):
         self.blank = True  # all zeros, which need neither writing nor reading
         self._tier, self._queue = tier, tier.queue
         self._writes: list[Future[None]] = []
+        self._ahead: dict[None, _Reading] = {}  # at most one, which any thread can take in a single operation
         self.size = size = numel * dtype.itemsize
         self._offset = tier.file.allocate(size) if size else 0
         if size:
@@ -50,15 +59,16 @@ class DiskSlot(Slot):
 
     def read(self) -> torch.Tensor:
         self.settle()
-        size = self.size
-        if self.blank or not size:
+        if self.blank or not self.size:
             return torch.zeros(self.numel, dtype=self.dtype, device="cpu")
-        memory = torch.empty(aligned(size) + ALIGNMENT, dtype=torch.uint8, device="cpu")
-        memory = memory[-memory.data_ptr() % ALIGNMENT :]
-        reads = [self.start_read(memory[start * self.dtype.itemsize :], start, stop) for start, stop in self._blocks()]
-        for done in reads:
+        reading = self._ahead.pop(None, None) or self._start_reading()
+        for done in reading.blocks:
             done.result()
-        return memory[:size].view(self.dtype)
+        return reading.values
+
+    def read_ahead(self) -> None:
+        if self.size and not (self.blank or self._ahead) and all(done.done() for done in self._writes):
+            self._ahead[None] = self._start_reading()
 
     def write(self, values: torch.Tensor) -> None:
         self.settle()
@@ -72,6 +82,7 @@ class DiskSlot(Slot):
 
     def start_write(self, buffer: torch.Tensor, start: int, stop: int) -> None:
         """Pieces are written in order, and every one of them."""
+        self._ahead.clear()
         self._writes.append(self._queue.write(buffer, *self._span(start, stop)))
         self.blank &= stop < self.numel
 
@@ -80,6 +91,12 @@ class DiskSlot(Slot):
             done.result()
         self._writes.clear()
         self._tier.file.check()
+
+    def _start_reading(self) -> _Reading:
+        memory = torch.empty(aligned(self.size) + ALIGNMENT, dtype=torch.uint8, device="cpu")
+        memory = memory[-memory.data_ptr() % ALIGNMENT :]
+        blocks = [self.start_read(memory[start * self.dtype.itemsize :], start, stop) for start, stop in self._blocks()]
+        return _Reading(memory[: self.size].view(self.dtype), blocks)
 
     def _span(self, start: int, stop: int) -> tuple[int, int]:
         return self._offset + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
