@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import zcore
-from support import ROOT, Capacities, prepared, run, sgd, spawn_on_strict_sim, stack, torchrun
+from support import ROOT, Capacities, prepared, run, sgd, spawn_on_strict_sim, stack, torchrun, train
 from zcore._runtime.control.server import Server
 from zcore_shard_bucket import BucketTensorShardStrategy
 from zcore_shard_tensor import TensorShardStrategy
@@ -398,3 +398,23 @@ def test_rank_zero_may_wait_for_the_device_with_the_gil_held_right_after_a_meeti
 
     send = Server._send
     spawn_on_strict_sim(rank, 2, timeout=15)
+
+
+def test_a_rank_that_reads_from_inside_a_step_is_served_by_one_that_has_queued_all_of_it():
+    """A weight's new layout makes the step read its momentum whole, and broadcast that."""
+
+    class Late(zcore.Observer):
+        def begin(self, activity):
+            time.sleep(0.5 * (activity.kind == "served" and "momentum" in activity.name and dist.get_rank() == 0))
+
+    def run(model, optimizer):
+        train(model, optimizer)
+        model[0][0].weight.data = model[0][0].weight.data.T.contiguous().T
+        train(model, optimizer)
+        return model.state_dict()
+
+    def rank():
+        _, model, optimizer = prepared(observers=[Late()], timeout=10)
+        assert_close(run(model, optimizer), run(plain := stack(), sgd(plain)))
+
+    spawn_on_strict_sim(rank, 2)

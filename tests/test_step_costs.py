@@ -61,6 +61,21 @@ def test_replicas_take_one_all_reduce_for_each_unit(stage):
     spawn_on_strict_sim(rank, 2)
 
 
+def test_the_first_backward_with_some_units_kept_gathered_sends_nothing_by_the_served_path():
+    class KeepingTheLast(zcore.PlacementStrategy):
+        def place(self, units, budget):
+            return [zcore.UnitPlacement(keep_gathered=index >= 6 or index == 2) for index in range(len(units))]
+
+    def rank():
+        _, model, optimizer = prepared(stack(12), unit_size=0, placement=KeepingTheLast(), observers=[seen := Served()])
+        train(model, optimizer)
+        assert seen.bytes == 0
+        train(plain := stack(12), sgd(plain))
+        assert_close(model.state_dict(), plain.state_dict())
+
+    spawn(rank, 2)
+
+
 def test_the_operators_of_clipping_do_not_grow_with_the_tensors():
     class Counting(zcore.Watcher):
         intercepts, calls = True, 0

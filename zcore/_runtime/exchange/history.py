@@ -107,13 +107,13 @@ class History:
             return []
         units = self._inventory.units
         schedule: list[Entry] = []
+        paged = 0  # the uses so far of units that come and go
         for subject, declared in reversed(self._forwards or [_Forward("", units)]):
-            traced = [units[entry.unit] for entry in self.learned.get(subject, ())]
-            seen = set(traced)
-            used = [unit for unit in declared if unit not in seen] + traced
+            used = _with_the_ungathered([units[entry.unit] for entry in self.learned.get(subject, ())], declared)
             first_use = {unit: place for place, unit in reversed(list(enumerate(used)))}
             for place, unit in reversed(list(enumerate(used))):
-                lingers = len(schedule) < LIMITS.resident_units and unit.placement.prefetch
+                lingers = paged < LIMITS.resident_units and unit.placement.prefetch
+                paged += not (unit.stays_whole or unit.pins)
                 still_here = _is_resident(unit) and (lingers or unit.stays_whole or unit.pins)
                 if not still_here:
                     schedule.append(Gather(unit.index))
@@ -121,6 +121,22 @@ class History:
                 if bits and first_use[unit] == place and self._stage.reduces_in_backward:
                     schedule.append(Reduce(unit.index, len(bits), sum(bits)))
         return schedule
+
+
+def _with_the_ungathered(gathered: Sequence[Unit], declared: Sequence[Unit]) -> list[Unit]:
+    """A forward pass's units in their order, given those that it gathered.
+
+    One that stays whole is taken to be used where it is declared. Any other was not used, and goes first, so that its
+    reduction comes last and holds up no other.
+    """
+    seen, unused, run = set(gathered), list[Unit](), list[Unit]()
+    preceding: dict[Unit, list[Unit]] = {}
+    for unit in declared:
+        if unit not in seen:
+            (run if unit.stays_whole or unit.pins or not gathered else unused).append(unit)
+        elif unit not in preceding:
+            preceding[unit], run = run, []
+    return [*unused, *(each for unit in gathered for each in (*preceding.pop(unit, ()), unit)), *run]
 
 
 def _is_resident(unit: Unit) -> bool:

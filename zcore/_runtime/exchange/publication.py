@@ -3,10 +3,12 @@
 Note: publication
 Shards change only in joint changes, which all ranks make after the same meeting, but not at the same moment. So a
 request to read a shard names the last such meeting of its sender's, and waits until the owner has *published* its own
-part of that one. The owner cannot be further ahead, because the next change needs the sender.
+part of that one. The next change needs the sender, so the owner is further ahead only if the sender reads from inside
+it. The owner's device may then be waiting for the sender in a collective, so the read must not queue behind that.
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -28,16 +30,18 @@ class Publication:
         """Of the last meeting whose changes are complete here."""
         self._changed = threading.Condition()
         self._ready: torch.Event | None = None  # follows those changes on the device
+        self._earlier: tuple[float, torch.Event | None] = -1, None  # the number and the event before those
         self._serving = None if device.type == "cpu" else torch.Stream(device)
         self._updating: str | None = None
         self._torn: str | None = None
 
     def publish(self, number: float) -> None:
         """Announce that this rank has done its part of a meeting."""
-        if self._serving is not None:
-            self._ready = torch.accelerator.current_stream(self._device).record_event()
+        ready = None if self._serving is None else torch.accelerator.current_stream(self._device).record_event()
         with self._changed:
-            self.number = max(self.number, number)
+            if number > self.number:
+                self._earlier = self.number, self._ready
+            self.number, self._ready = max(self.number, number), ready
             self._changed.notify_all()
 
     @contextlib.contextmanager
@@ -66,13 +70,15 @@ class Publication:
             raise ZcoreError(f"{self._torn} Go back to what you last saved.")
 
     @contextlib.contextmanager
-    def working_on(self, stream: torch.Stream) -> Iterator[None]:
-        """Put this thread's work on a stream meanwhile, after all that has been published."""
+    def working_on(self, stream: torch.Stream, after: float = math.inf) -> Iterator[None]:
+        """Put this thread's work on a stream meanwhile, after what has been published up to a number."""
+        with self._changed:
+            ready = self._earlier[1] if after <= self._earlier[0] else self._ready
         before = torch.accelerator.current_stream(self._device)
         torch.accelerator.set_stream(stream)  # `with stream` cannot be entered by two threads at once
         try:
-            if self._ready is not None:
-                stream.wait_event(self._ready)
+            if ready is not None:
+                stream.wait_event(ready)
             yield
         finally:
             torch.accelerator.set_stream(before)
@@ -94,5 +100,6 @@ class Publication:
                 raise ZcoreError(f"rank {self._rank} did not finish its last step or write within the timeout.")
         self.require_intact()
         # A stream of its own, because the main one may be held up by a collective that waits for the sender.
-        with contextlib.nullcontext() if self._serving is None else self.working_on(self._serving), torch.no_grad():
+        aside = contextlib.nullcontext() if self._serving is None else self.working_on(self._serving, after)
+        with aside, torch.no_grad():
             yield
