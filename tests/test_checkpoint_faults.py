@@ -60,7 +60,7 @@ DAMAGE = {
     r"manifest.json is truncated or altered": lambda folder: os.truncate(folder / "manifest.json", 100),
     r"above the limit of 64MB": lambda folder: os.truncate(folder / "manifest.json", 10**10),
     r"damaged or altered: RecursionError": lambda folder: (folder / "manifest.json").write_text("[" * 10**6),
-    r"format version 3, but this zcore reads up to version 2": edited(lambda all, model: all.update(version=3)),
+    r"format version 4, but this zcore reads up to version 3": edited(lambda all, model: all.update(version=4)),
     r"manifest.json has been altered": edited(lambda all, model: model["spreads"][0]["ranks"].reverse()),
     r"outside its folder, to \.\./x": edited(lambda all, model: model["files"][0].update(path="../x")),
     r"outside its folder, to /x": edited(lambda all, model: model["files"][0].update(path="/x")),

@@ -22,6 +22,7 @@ PLUGINS = [
     "plugins/moe_ep",
     "plugins/transformers",
     "plugins/lightning",
+    "plugins/quantized",
 ]
 TRAIN = """
 import torch, zcore

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
         StoredTensor,
         TrainingState,
     )
+    from zcore._kernel.encoding import Encoding
+    from zcore._kernel.libraries import OptimizerRules, WeightFormat, weight_format
     from zcore._kernel.observer import Activity, Events, Observer, Run
     from zcore._kernel.offload import OffloadStrategy, ShardUpdate, Step
     from zcore._kernel.placement import (
@@ -58,6 +60,7 @@ __all__ = [
     "CheckpointFormat",
     "Command",
     "DividedOptimizer",
+    "Encoding",
     "Engine",
     "Events",
     "Graph",
@@ -68,6 +71,7 @@ __all__ = [
     "Mesh",
     "Observer",
     "OffloadStrategy",
+    "OptimizerRules",
     "Period",
     "PlacementStrategy",
     "Recipe",
@@ -91,6 +95,7 @@ __all__ = [
     "UnitPlacement",
     "Wait",
     "Watcher",
+    "WeightFormat",
     "World",
     "ZcoreError",
     "describe_units",
@@ -103,12 +108,15 @@ __all__ = [
     "match_input_dtypes",
     "parse_size",
     "suggestion",
+    "weight_format",
 ]
 
 # These import torch, which listing plugins must not. The light ones come first.
 _LAZY_MODULES = (
     "_kernel.activations",
     "_kernel.checkpoints",
+    "_kernel.encoding",
+    "_kernel.libraries",
     "_kernel.observer",
     "_kernel.offload",
     "_kernel.placement",

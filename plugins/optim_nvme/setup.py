@@ -9,8 +9,8 @@ from setuptools.errors import BaseError, CCompilerError
 
 KERNEL = Extension(
     "zcore_optim_nvme.libadam",
-    sources=["csrc/adam.c", "csrc/avx2.c", "csrc/portable.c"],
-    depends=["csrc/convert.h", "csrc/update.h"],
+    sources=["csrc/adam.c", "csrc/avx2.c", "csrc/portable.c", "csrc/small.c", "csrc/small_avx2.c"],
+    depends=["csrc/arithmetic.h", "csrc/convert.h", "csrc/lanes.h", "csrc/small.h", "csrc/update.h"],
     # These follow CFLAGS and so overrule it. Without contraction, every CPU computes the same bits.
     extra_compile_args=[
         "-std=c11",

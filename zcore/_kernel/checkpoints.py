@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 import attrs
 import torch
 
+from zcore._kernel.encoding import Encoding
 from zcore._kernel.topology import Mesh
 
 _T = TypeVar("_T")
@@ -32,6 +33,9 @@ class LocalShard:
     is_master: bool
     read: Callable[[], torch.Tensor]
     """Gives those elements, flat and on any device."""
+    compact_form: torch.dtype | Encoding | None = None
+    """If its slot has one, a format may store what `read_compact` gives instead."""
+    read_compact: Callable[[], torch.Tensor] | None = None
 
 
 class StoredTensor(Protocol):
@@ -104,6 +108,9 @@ class TrainingState(Protocol):
 
     def name_of(self, value: object) -> str | None:
         """That of a prepared parameter. None for anything else."""
+
+    def inner_tensors(self, parameter: torch.Tensor) -> Mapping[str, torch.Tensor] | None:
+        """Those of a quantized weight, which are saved and loaded as parameters are. None for an ordinary one."""
 
     def shard_of(self, tensor: torch.Tensor) -> LocalShard | None:
         """None unless this engine has sharded the tensor."""

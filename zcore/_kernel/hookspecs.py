@@ -68,6 +68,14 @@ class Hooks(Protocol):
         """Factories of `zcore.CheckpointFormat`, for the setting `checkpoints`."""
 
     @_hookspec
+    def zcore_weights(self) -> Mapping[str, Factory]:
+        """Factories of `zcore.WeightFormat`, by the package whose tensor subclasses each knows."""
+
+    @_hookspec
+    def zcore_optimizers(self) -> Mapping[str, Factory]:
+        """Factories of `zcore.OptimizerRules`, by the package whose optimizers each knows."""
+
+    @_hookspec
     def zcore_formats(self) -> Mapping[str, Factory]:
         """Readers of settings files, by suffix. Each takes the text, and gives the settings and the unneeded keys."""
 

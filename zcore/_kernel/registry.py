@@ -27,7 +27,17 @@ _HOMES = {
     ("offload", "host"): "zcore-optim-nvme",
     ("offload", "nvme"): "zcore-optim-nvme",
     ("topology", "expert"): "zcore-moe-ep",
+    ("weights", "bitsandbytes"): "zcore-quantized",
+    ("weights", "torchao"): "zcore-quantized",
+    ("optimizers", "bitsandbytes"): "zcore-quantized",
+    ("optimizers", "torchao"): "zcore-quantized",
+    ("optimizers", "transformers"): "zcore-transformers",
 }
+
+
+def home_of(kind: str, name: str) -> str | None:
+    """The first-party distribution that provides a name."""
+    return _HOMES.get((kind, name))
 
 
 @attrs.define
@@ -116,7 +126,7 @@ class Registry:
 
     def _not_installed(self, kind: str, name: str) -> str:
         names = self.names(kind)
-        home = _HOMES.get((kind, name))
+        home = home_of(kind, name)
         advice = f" It is in {home}." if home else suggestion(name, [*names, *(n for k, n in _HOMES if k == kind)])
         # What a plugin that does not load would have provided is unknown, so it may be the one that was meant.
         faults = "".join(f" The plugin {plugin.distribution} {plugin.error}" for plugin in self.plugins if plugin.error)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import attrs
 import torch
 
+from zcore._kernel.encoding import Encoding
+
 HOST = torch.device("cpu")
 
 
@@ -19,6 +21,8 @@ class SlotInfo:
     """The name in the model of the one that it belongs to. For activations, that of a module."""
     key: str | None = None
     """For optimizer state: its key, such as "exp_avg". None while that is not known."""
+    optimizer: type | None = None
+    """For optimizer state: its optimizer's class."""
     numel: int
     dtype: torch.dtype
 
@@ -34,6 +38,9 @@ class Slot(abc.ABC):
     nbytes: int
     """The bytes that it takes. Set it only if that is not the size of its values, or of the slots that it wraps."""
 
+    compact_form: torch.dtype | Encoding | None = None
+    """A narrower dtype, or an encoding, that holds its values exactly. A checkpoint then stores `read_compact()`."""
+
     @abc.abstractmethod
     def read(self) -> torch.Tensor:
         """The values, on the tier's device. This may be a copy: call `write` after changing it.
@@ -44,6 +51,10 @@ class Slot(abc.ABC):
     @abc.abstractmethod
     def write(self, values: torch.Tensor) -> None:
         """Replace the values with these, which may have any device and dtype."""
+
+    def read_compact(self) -> torch.Tensor:
+        """The values in `compact_form`, flat."""
+        raise NotImplementedError
 
     def read_ahead(self) -> None:  # noqa: B027
         """A `read` will come soon. A slow tier may start it now, if a `write` meanwhile is still heeded."""

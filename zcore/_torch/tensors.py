@@ -28,6 +28,13 @@ def make_wrapper(cls: type[_T], shape: Sequence[int], strides: Sequence[int], **
     return torch.Tensor._make_wrapper_subclass(cls, shape, strides, **options)
 
 
+def move_wrapper(wrapper: torch.Tensor, device: torch.device) -> None:
+    """Change the device that it claims to be on. It keeps its identity and attributes."""
+    _C._swap_tensor_impl(
+        wrapper, make_wrapper(type(wrapper), wrapper.shape, wrapper.stride(), dtype=wrapper.dtype, device=device)
+    )
+
+
 def hollow_tensor(cls: type[torch.Tensor], numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A plain flat tensor with no memory behind it. Native code that asks for its pointer gets an error."""
     wrapper = cls._make_wrapper_subclass(cls, (numel,), dtype=dtype, device=device)

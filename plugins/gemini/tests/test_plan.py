@@ -57,8 +57,8 @@ def test_a_layer_that_is_kept_in_fp32_is_planned_so():
 def test_traffic_between_ranks(precision, size, count):
     found = plan(precision=precision, micro_batches=count)
     gather, reduce = WEIGHTS * size * 3 // 4, WEIGHTS * 4 * 3 // 4
-    assert found[1, "device"].between_ranks == gather + reduce
-    assert found[2, "device"].between_ranks == found[3, "auto"].between_ranks == gather + count * reduce
+    assert found[1, "device"].between_ranks == found[3, "auto"].between_ranks == gather + reduce
+    assert found[2, "device"].between_ranks == gather + count * reduce
     # Backward finds the last two layers still there, and the input needs no gradient through the first.
     assert found[3, "device"].between_ranks == count * (gather + gather * (LAYERS - 3) // LAYERS + reduce)
 

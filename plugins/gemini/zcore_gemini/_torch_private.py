@@ -13,6 +13,8 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import zcore
+
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_map_only"]
 
 NEEDS_VALUES: tuple[Any, ...] = (DataDependentOutputException, DynamicOutputShapeException)
@@ -63,9 +65,17 @@ def standing_for(parameter: torch.Tensor, wrapped: torch.Tensor) -> torch.Tensor
     """A wrapper as a parameter, with the attributes of the real one and the methods of its class."""
     stand_in: Any = torch.nn.Parameter(wrapped, parameter.requires_grad)
     vars(stand_in).update(vars(parameter) | vars(stand_in))
-    if type(parameter) is not torch.nn.Parameter:
-        stand_in.__class__ = type(type(parameter).__name__, (type(wrapped), type(parameter)), {})
+    if type(parameter) not in (torch.nn.Parameter, torch.Tensor):
+        moves = {"to": torch.Tensor.to} if zcore.weight_format(parameter) else {}  # its own would make a plain one
+        stand_in.__class__ = type(type(parameter).__name__, (type(wrapped), type(parameter)), moves)
     return stand_in
+
+
+def swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    """`torch.utils.swap_tensors`, which would refuse one that has a view left or a weak reference."""
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
 
 
 def restride(tensor: torch.Tensor, like: torch.Tensor) -> None:

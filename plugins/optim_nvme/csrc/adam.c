@@ -11,13 +11,21 @@
 typedef void (*parallel_fn)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
 
 /* Dispatch is by hand because target_clones needs ifunc, which musl and macOS lack. */
-static void (*update_range)(const struct update *u, int64_t begin, int64_t end) = update_portable;
+static void (*update_fp32)(const struct update *u, int64_t begin, int64_t end) = update_portable;
+static void (*update_small)(const struct update *u, int64_t begin, int64_t end) = update_small_portable;
 
 #ifdef HAS_AVX2
 __attribute__((constructor)) static void choose_implementation(void) {
-    if (cpu_has_avx2()) update_range = update_avx2;
+    if (cpu_has_avx2()) {
+        update_fp32 = update_avx2;
+        update_small = update_small_avx2;
+    }
 }
 #endif
+
+static void update_range(const struct update *u, int64_t begin, int64_t end) {
+    (u->state_format == FP32 ? update_fp32 : update_small)(u, begin, end);
+}
 
 struct queue {
     const struct update *update;
@@ -42,7 +50,7 @@ EXPORT void zcore_adam(const struct update *u, parallel_fn parallel, int threads
         return;
     }
     /* Several pieces a thread even out a busy core; whole pages keep threads off each other's cache lines. */
-    const int64_t pieces = 4 * (int64_t)threads, page = 2048;
+    const int64_t pieces = 4 * (int64_t)threads, page = 8 * BLOCK;
     struct queue queue = {u, (u->size / pieces / page + 1) * page, 0};
     parallel(drain, &queue, (unsigned)threads, 0);
 }

@@ -7,20 +7,24 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* _library.py mirrors the version, the formats and the struct. Change them together. */
-#define ABI_VERSION 1
+#define ABI_VERSION 2
 
-enum format { FP32, BF16, FP16 };
+/* CODED is for the moments alone. Each BLOCK of them then has a scale, and a byte for each. */
+enum format { FP32, BF16, FP16, CODED };
+#define BLOCK 256
 
 struct update {
     /* `size` elements each; no two overlap; `low` may be null. */
     float *weight;
     const void *grad;
-    float *exp_avg;
-    float *exp_avg_sq;
+    void *exp_avg;
+    void *exp_avg_sq;
     uint16_t *low;
     int64_t size;
     int32_t grad_format;
     int32_t low_format;
+    int32_t state_format;
+    uint32_t dither;
     float grad_scale;
     float l2_penalty;
     float weight_factor;
@@ -49,12 +53,15 @@ INLINE float lerp_distance(const struct update *u) {
     return starts_from_average(u) ? u->one_minus_beta1 : u->one_minus_beta1 - 1.0f;
 }
 
-/* Both update the elements [begin, end), and give the same bits for every number. */
+/* Each updates the elements [begin, end), and gives the same bits for every number as its twin for AVX2. */
 void update_portable(const struct update *u, int64_t begin, int64_t end);
+/* For moments that are not FP32. `begin` is a multiple of BLOCK. */
+void update_small_portable(const struct update *u, int64_t begin, int64_t end);
 
 #if defined(__x86_64__) && !defined(ZCORE_PORTABLE)
 #define HAS_AVX2
 void update_avx2(const struct update *u, int64_t begin, int64_t end);
+void update_small_avx2(const struct update *u, int64_t begin, int64_t end);
 int cpu_has_avx2(void);
 #endif
 

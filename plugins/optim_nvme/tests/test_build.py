@@ -14,7 +14,8 @@ import torch
 from torch.testing import assert_close
 
 from zcore_optim_nvme import _library
-from zcore_optim_nvme._adam import adam_update
+from zcore_optim_nvme._adam import Rule, adam_update, update_small
+from zcore_optim_nvme._small_state import _AVERAGES, _SQUARES, encode
 
 pytestmark = pytest.mark.install
 
@@ -95,6 +96,26 @@ def test_the_portable_kernel_gives_the_same_bits_as_the_one_for_this_cpu(built, 
             adam_update(weight, grad, *moments, step=3, grad_scale=0.3, low=low, **rule)
             results.append((weight, *moments, low))
         assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+@needs_compiler
+@needs_kernel
+@pytest.mark.parametrize("forms", [[torch.bfloat16] * 2, [_AVERAGES, _SQUARES]], ids=["bf16", "8bit"])
+def test_the_portable_kernel_rounds_small_moments_alike(forms, built, monkeypatch):
+    ours, portable = _library.load(), ctypes.CDLL(str(built[2] / LIBRARY))
+    portable.zcore_adam.argtypes = ours.zcore_adam.argtypes
+    grads = torch.randn(5, 3000) * torch.randn(3000).mul(8).exp()
+    grads[:, :300] = 0
+    results = []
+    for library in (ours, portable):
+        monkeypatch.setattr(_library, "load", lambda library=library: library)
+        weight, low = torch.ones(3000), torch.empty(3000, dtype=torch.bfloat16)
+        moments = [encode(form, torch.zeros(3000), None) for form in forms]
+        for step, grad in enumerate(grads, 1):
+            rule = Rule.of(step, 0.01, (0.9, 0.999), 1e-8, 0.1, True, True, False, 0.3)
+            update_small(rule, False, [weight, grad, *moments, low], forms)
+        results.append((weight, *moments, low))
+    assert_close(*results, rtol=0, atol=0)
 
 
 ONE_STEP = """

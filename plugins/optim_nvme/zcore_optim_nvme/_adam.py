@@ -13,6 +13,7 @@ from torch.optim.adam import adam as torch_adam
 
 from zcore import ZcoreError
 from zcore_optim_nvme import _layout, _library, _threads
+from zcore_optim_nvme._small_state import Form, decode, encode, extent
 
 # At this step both bias corrections are exactly 1: the way to turn them off in torch's code.
 UNBIASED_STEP = 2.0**100
@@ -36,6 +37,8 @@ class Rule(NamedTuple):
     weight_decay: float
     decoupled: bool
     grad_scale: float
+    dither: int
+    """The step's own number, by which small moments are rounded."""
 
     @staticmethod
     def of(
@@ -56,7 +59,7 @@ class Rule(NamedTuple):
             raise ZcoreError(f"Adam: betas={betas} is out of range. Each must be at least 0 and below 1.")
         count = float(step) if bias_correction else UNBIASED_STEP
         scale = -float(grad_scale) if maximize else float(grad_scale)
-        return Rule(count, float(lr), beta1, beta2, float(eps), float(weight_decay), decoupled, scale)
+        return Rule(count, float(lr), beta1, beta2, float(eps), float(weight_decay), decoupled, scale, int(step))
 
 
 def adam_update(
@@ -108,6 +111,28 @@ def update_flat(rule: Rule, threaded: bool, tensors: Sequence[Tensor]) -> None:
             _update_with_torch(rule, weight.is_cpu or weight.is_cuda, *pieces)
 
 
+def update_small(rule: Rule, threaded: bool, tensors: Sequence[Tensor], forms: Sequence[Form]) -> None:
+    """`update_flat`, where the two moments are the flat data of these forms."""
+    weight, grad, *moments = tensors[:4]
+    if any(len(data) != extent(form, len(weight)) for data, form in zip(moments, forms, strict=True)):
+        raise ZcoreError(f"Adam: a weight of {len(weight)} elements has the state of another.")
+    if _update_natively(
+        rule, threaded, tensors, _library.Format.BF16 if forms[0] is torch.bfloat16 else _library.Format.CODED
+    ):
+        return
+    for start in range(0, len(weight), _PIECE_SIZE):
+        stop = min(start + _PIECE_SIZE, len(weight))
+        pieces = [
+            (form, data[extent(form, start) : extent(form, stop)]) for data, form in zip(moments, forms, strict=True)
+        ]
+        values = [decode(*piece).to(weight.device) for piece in pieces]
+        _update_with_torch(
+            rule, False, weight[start:stop], grad[start:stop], *values, *(low[start:stop] for low in tensors[4:])
+        )
+        for (form, data), updated in zip(pieces, values, strict=True):
+            data.copy_(encode(form, updated, rule.dither))
+
+
 def _check_tensors(named: dict[str, Tensor]) -> None:
     weight = named["weight"]
     for name, tensor in named.items():
@@ -145,24 +170,29 @@ def _torch_parallel() -> int | None:
         return None
 
 
-def _update_natively(rule: Rule, threaded: bool, tensors: Sequence[Tensor]) -> bool:
+def _update_natively(
+    rule: Rule, threaded: bool, tensors: Sequence[Tensor], state: _library.Format = _library.Format.FP32
+) -> bool:
     """For tensors that are flat in one order. Returns whether the kernel could take them."""
     weight, grad, exp_avg, exp_avg_sq, *low = tensors
     library, size, addresses = _library.load(), weight.numel(), []
     threads = _threads.count() if threaded and size >= _THREADED_SIZE else 1
+    in_fp32 = [weight, exp_avg, exp_avg_sq] if state is _library.Format.FP32 else [weight]
+    if any(tensor.numel() != size for tensor in (*in_fp32, grad, *low)):
+        return False
     for tensor in tensors:
         # A tensor made from a byte buffer may be misaligned.
-        if not tensor.is_cpu or tensor.numel() != size or (address := tensor.data_ptr()) % tensor.itemsize:
+        if not tensor.is_cpu or (address := tensor.data_ptr()) % tensor.itemsize:
             return False
         addresses.append(address)
     formats = _FORMATS.get(grad.dtype), _NARROW.get(low[0].dtype) if low else 0
-    if library is None or None in formats or not weight.dtype is exp_avg.dtype is exp_avg_sq.dtype is torch.float32:
+    if library is None or None in formats or any(tensor.dtype is not torch.float32 for tensor in in_fp32):
         return False
     if threads > 1 and _torch_parallel() is None:
         if torch.get_num_threads() > 1:
             return False  # on one thread the kernel would lose to torch's code on many
         threads = 1
-    update = _library.Update(*addresses, *[None] * (not low), size, *formats, *_constants(rule))
+    update = _library.Update(*addresses, *[None] * (not low), size, *formats, state, rule.dither, *_constants(rule))
     library.zcore_adam(update, _torch_parallel(), threads)
     return True
 

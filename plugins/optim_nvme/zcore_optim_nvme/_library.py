@@ -9,7 +9,7 @@ _PATH = Path(__file__).with_name("libadam.so")
 _REINSTALL = "reinstall zcore-optim-nvme with pip's --force-reinstall --no-deps --no-cache-dir"
 
 # The version, the formats and the struct mirror csrc/update.h.
-_ABI_VERSION = 1
+_ABI_VERSION = 2
 
 
 class Format(enum.IntEnum):
@@ -18,6 +18,7 @@ class Format(enum.IntEnum):
     FP32 = 0
     BF16 = 1
     FP16 = 2
+    CODED = 3  # 8-bit moments
 
 
 class Update(ctypes.Structure):
@@ -32,6 +33,8 @@ class Update(ctypes.Structure):
         ("size", ctypes.c_int64),
         ("grad_format", ctypes.c_int32),
         ("low_format", ctypes.c_int32),
+        ("state_format", ctypes.c_int32),
+        ("dither", ctypes.c_uint32),
         ("grad_scale", ctypes.c_float),
         ("l2_penalty", ctypes.c_float),
         ("weight_factor", ctypes.c_float),

@@ -1,5 +1,6 @@
 """A step of Adam on the native kernel, wherever each shard's tensors are: now, or in the background."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -7,16 +8,16 @@ from typing import Any
 import torch
 
 from zcore import Events, ShardUpdate, Slot, Step
-from zcore_optim_nvme._adam import Rule, update_flat
+from zcore_optim_nvme._adam import Rule, update_flat, update_small
 from zcore_optim_nvme._disk.queue import Queue
 from zcore_optim_nvme._disk.tier import DiskSlot
 from zcore_optim_nvme._optimizers import CPUAdam, HybridAdam
 from zcore_optim_nvme._pipeline import Job, Pipeline, Source
+from zcore_optim_nvme._small_state import MOMENTS, SmallSlot, extent
 from zcore_optim_nvme._staging import Staging, Tensors
 
-_ADAMS = (torch.optim.Adam, torch.optim.AdamW, CPUAdam, HybridAdam)
+ADAMS = (torch.optim.Adam, torch.optim.AdamW, CPUAdam, HybridAdam)
 _BEYOND_THE_KERNEL = ("amsgrad", "differentiable")
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # adding a Python number takes three times as long
 
 
@@ -25,8 +26,16 @@ def divide(step: Step) -> tuple[list[ShardUpdate], list[ShardUpdate]]:
     native, others = list[ShardUpdate](), list[ShardUpdate]()
     for shard in step.shards:
         suits = shard.dtype is torch.float32 and not any(map(shard.options.get, _BEYOND_THE_KERNEL))
-        (native if suits and type(step.optimizer) in _ADAMS else others).append(shard)
+        (native if suits and type(step.optimizer) in ADAMS else others).append(shard)
     return native, others
+
+
+def dither_next_write(shards: Iterable[ShardUpdate]) -> None:
+    """For small moments that the optimizer's own code is about to update."""
+    for shard in shards:
+        for slot in shard.state.values():
+            if isinstance(slot, Slot) and type(own := slot.resolve()) is SmallSlot:
+                own.step = int(shard.state["step"]) + 1
 
 
 class NativeStep:
@@ -62,11 +71,15 @@ class NativeStep:
         rule = rule._replace(grad_scale=rule.grad_scale * self._number(shard.grad_scale))
         # One thread keeps up with a disk. More would spin between pieces, in the way of those that do the I/O.
         threaded = self._queue is None or all(isinstance(source, torch.Tensor) for source in sources.values())
+        forms = {key: slot.compact_form for key, slot in _small_moments(shard).items()}
         del slots["grad"]
 
         def update(pieces: Tensors, last: bool) -> Tensors:
             with self._events.during("update", shard.unit):
-                update_flat(rule, threaded, [pieces[name] for name in sources])
+                if forms:  # a disk then keeps up with several threads
+                    update_small(rule, True, [pieces[name] for name in sources], list(forms.values()))
+                else:
+                    update_flat(rule, threaded, [pieces[name] for name in sources])
             del pieces["grad"]
             return pieces
 
@@ -76,7 +89,10 @@ class NativeStep:
                     slot.write(source)
             sources.clear()  # a wrapped slot's is a copy
 
-        return Job(numel=shard.numel, sources=sources, update=update, overwritten=("working",), finish=finish)
+        extents = {key: functools.partial(extent, form) for key, form in forms.items()}
+        return Job(
+            numel=shard.numel, sources=sources, update=update, overwritten=("working",), finish=finish, extents=extents
+        )
 
     def _number(self, scale: float | torch.Tensor) -> float:
         if not isinstance(scale, torch.Tensor):
@@ -100,15 +116,22 @@ def count_traffic(events: Events, shard: ShardUpdate, sources: Mapping[str, obje
 
 def _slots(shard: ShardUpdate) -> dict[str, Slot]:
     """In the kernel's order. It casts the working weights in the same pass, so half the bytes go to a device."""
-    slots = {"weight": shard.weight, "grad": shard.grad} | {key: shard.state[key] for key in _MOMENTS}
+    slots = {"weight": shard.weight, "grad": shard.grad} | {key: shard.state[key] for key in MOMENTS}
+    slots |= {key: slot.inner for key, slot in _small_moments(shard).items()}
     return slots if shard.working is None else slots | {"working": shard.working}
+
+
+def _small_moments(shard: ShardUpdate) -> dict[str, SmallSlot]:
+    """Both, or neither if another plugin has wrapped one."""
+    found = {key: own for key in MOMENTS if type(own := shard.state[key].resolve()) is SmallSlot}
+    return found if len(found) == len(MOMENTS) else {}
 
 
 def _count_step(shard: ShardUpdate) -> int:
     state = shard.state
     if not state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        state.update({key: shard.new_state(key, torch.float32) for key in _MOMENTS})
+        state.update({key: shard.new_state(key, torch.float32) for key in MOMENTS})
     state["step"] = state["step"] + _ONE
     return int(state["step"].item())
 

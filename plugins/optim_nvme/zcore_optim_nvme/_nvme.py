@@ -11,7 +11,7 @@ import torch
 from zcore import ShardUpdate, Slot, Step, Tier
 from zcore_optim_nvme._disk.tier import DiskSlot, DiskTier
 from zcore_optim_nvme._errors import check_fraction
-from zcore_optim_nvme._native_step import count_traffic, divide, source_of
+from zcore_optim_nvme._native_step import count_traffic, dither_next_write, divide, source_of
 from zcore_optim_nvme._offload import HostOffload
 from zcore_optim_nvme._pipeline import Job, Pipeline, Source
 from zcore_optim_nvme._staging import Tensors
@@ -24,8 +24,14 @@ class NvmeOffload(HostOffload):
 
     _name = "nvme"
 
-    def __init__(self, dir: str | os.PathLike[str] | None = None, fraction: float = 1.0, overlap: bool = False) -> None:
-        super().__init__(overlap)
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        fraction: float = 1.0,
+        overlap: bool = False,
+        state: str = "fp32",
+    ) -> None:
+        super().__init__(overlap, state)
         check_fraction('offload "nvme": fraction', fraction)
         self.state_tier = {"disk": fraction, "host": 1 - fraction}
         self._folder = dir
@@ -49,6 +55,7 @@ class NvmeOffload(HostOffload):
         queue, (native, others) = self._disk.queue, divide(step)
         with step.events.during("disk", "optimizer state"):  # what is not the update of a piece is waiting
             if others:  # a run ends by waiting for all of the disk's writes
+                dither_next_write(others)
                 Pipeline(queue, self._staging_for(step)).run(_ShardJob(step, shard).job for shard in others)
             self._update_natively(step, native, queue)
 

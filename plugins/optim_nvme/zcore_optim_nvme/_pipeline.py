@@ -5,7 +5,7 @@ A tensor may be in host memory, on disk or on a device.
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 
 import attrs
@@ -25,7 +25,7 @@ _STAGED_BLOCK = LIMITS.staging_bytes // 8  # three pieces are in pinned memory a
 
 @attrs.define(eq=False, kw_only=True)
 class Job:
-    """Flat tensors of one length."""
+    """Flat tensors that each have as many values."""
 
     numel: int
     sources: dict[str, Source]
@@ -36,6 +36,12 @@ class Job:
     create: Callable[[str, torch.dtype], Source] | None = None
     """Makes a place for a result under a new name."""
     finish: Callable[[], None] = lambda: None
+    extents: Mapping[str, Callable[[int], int]] = attrs.Factory(dict)
+    """For those that are encoded: the elements that a number of values take."""
+
+    def span(self, name: str, start: int, stop: int) -> tuple[int, int]:
+        """The elements that hold these values."""
+        return (start, stop) if (extent := self.extents.get(name)) is None else (extent(start), extent(stop))
 
 
 @attrs.define(eq=False)
@@ -54,6 +60,14 @@ class _Piece:
     pinned: Tensors = attrs.Factory(dict)
     copied: torch.Event | None = None
     """Follows its download, and later its upload."""
+
+    def span(self, name: str) -> tuple[int, int]:
+        return self.job.span(name, self.start, self.stop)
+
+    def view(self, name: str, slot: DiskSlot) -> torch.Tensor:
+        """Its part of a slot, in that one's buffer."""
+        start, stop = self.span(name)
+        return self.buffers[name].view(slot.dtype)[: stop - start]
 
 
 class Pipeline:
@@ -113,7 +127,9 @@ class Pipeline:
         length = block // max(4, *(source.dtype.itemsize for source in job.sources.values()))
         for start in range(0, job.numel or 1, length):
             stop = min(start + length, job.numel)
-            yield _Piece(job, start, stop, _cut(in_memory, start, stop), on_disk, _cut(on_device, start, stop))
+            yield _Piece(
+                job, start, stop, _cut(job, in_memory, start, stop), on_disk, _cut(job, on_device, start, stop)
+            )
 
     def _has_room_for(self, piece: _Piece) -> bool:
         if self._queue is None:
@@ -123,11 +139,12 @@ class Pipeline:
 
     def _start_reading(self, piece: _Piece) -> None:
         for name, slot in piece.on_disk.items():
-            buffer = piece.buffers[name] = self._disk.take_buffer((piece.stop - piece.start) * slot.dtype.itemsize)
+            start, stop = piece.span(name)
+            buffer = piece.buffers[name] = self._disk.take_buffer((stop - start) * slot.dtype.itemsize)
             if slot.blank:
-                _view(buffer, slot, piece).zero_()
+                piece.view(name, slot).zero_()
             elif name not in piece.job.overwritten:
-                piece.reads.append(slot.start_read(buffer, piece.start, piece.stop))
+                piece.reads.append(slot.start_read(buffer, start, stop))
 
     def _start_downloads(self, staging: Staging) -> None:
         for piece in itertools.islice(self._coming, _DOWNLOADED):
@@ -160,7 +177,7 @@ class Pipeline:
         wait_for(piece.copied)
         given = piece.in_memory | piece.pinned
         for name, slot in piece.on_disk.items():
-            given[name] = _view(piece.buffers[name], slot, piece)
+            given[name] = piece.view(name, slot)
         results = piece.job.update(given, piece.stop == piece.job.numel)
         for name, values in results.items():
             if values is not given.get(name):
@@ -173,10 +190,10 @@ class Pipeline:
             assert job.create is not None
             job.sources[name] = job.create(name, dtype)
         if isinstance(target := job.sources[name], torch.Tensor):
-            return piece.pinned[name] if name in piece.pinned else target[piece.start : piece.stop]
+            return piece.pinned[name] if name in piece.pinned else target[slice(*piece.span(name))]
         if name not in piece.buffers:
             piece.buffers[name] = self._disk.take_buffer()
-        return _view(piece.buffers[name], target, piece)
+        return piece.view(name, target)
 
     def _send_back(self, piece: _Piece, names: Collection[str]) -> None:
         if self._staging is not None and piece.on_device:
@@ -184,7 +201,7 @@ class Pipeline:
             piece.copied = self._staging.upload(changed, piece.on_device)
         for name in names if piece.buffers and piece.job.numel else ():
             if isinstance(target := piece.job.sources[name], DiskSlot):
-                target.start_write(piece.buffers.pop(name), piece.start, piece.stop)
+                target.start_write(piece.buffers.pop(name), *piece.span(name))
         self._give_back(piece)
 
     def _give_back(self, piece: _Piece) -> None:
@@ -192,9 +209,5 @@ class Pipeline:
             self._disk.give_back(piece.buffers.popitem()[1])
 
 
-def _cut(tensors: Tensors, start: int, stop: int) -> Tensors:
-    return {name: tensor[start:stop] for name, tensor in tensors.items()}
-
-
-def _view(buffer: torch.Tensor, slot: DiskSlot, piece: _Piece) -> torch.Tensor:
-    return buffer.view(slot.dtype)[: piece.stop - piece.start]
+def _cut(job: Job, tensors: Tensors, start: int, stop: int) -> Tensors:
+    return {name: tensor[slice(*job.span(name, start, stop))] for name, tensor in tensors.items()}

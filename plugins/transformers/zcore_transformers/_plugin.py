@@ -16,6 +16,11 @@ def zcore_formats() -> dict[str, str]:
 
 
 @zcore.hookimpl
+def zcore_optimizers() -> dict[str, str]:
+    return {"transformers": "zcore_transformers._adafactor:Adafactor"}
+
+
+@zcore.hookimpl
 def zcore_status() -> str:
     versions = (f"{name} {importlib.metadata.version(name)}" for name in ("transformers", "accelerate"))
     return f"from_pretrained, Trainer and Accelerator, on {' and '.join(versions)}"

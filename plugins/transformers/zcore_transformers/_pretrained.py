@@ -15,7 +15,7 @@ from zcore import Engine, ZcoreError
 from zcore_transformers import _private
 
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
-_CLASHING = ("device_map", "quantization_config", "tp_plan", "distributed_config", "disable_mmap", "gguf_file")
+_CLASHING = ("device_map", "tp_plan", "distributed_config", "disable_mmap", "gguf_file")
 
 _streaming = contextvars.ContextVar("streaming", default=False)
 is_streaming = _streaming.get
@@ -30,7 +30,7 @@ def from_pretrained(engine: Engine, model_class: Any, name: str | os.PathLike[st
     if option := clash_in(options):
         raise ZcoreError(f"from_pretrained cannot honour {option}: the engine reads and places the weights.")
     with into_shards(engine):
-        return model_class.from_pretrained(name, *args, **options)
+        return model_class.from_pretrained(name, *args, **quantizing_on(engine.device, options))
 
 
 def clash_in(options: Mapping[str, Any]) -> str | None:
@@ -38,19 +38,32 @@ def clash_in(options: Mapping[str, Any]) -> str | None:
     return next((name for name in _CLASHING if options.get(name) is not None and options[name] is not False), None)
 
 
+def quantizing_on(device: torch.device, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, such that a weight is quantized by the kernels of the GPU that will use it."""
+    moves = options.get("quantization_config") is not None and device.type in ("cuda", "xpu")
+    return {**options, "device_map": {"": device}} if moves else dict(options)
+
+
 @contextlib.contextmanager
 def into_shards(engine: Engine) -> Iterator[None]:
-    """The loader's threads would read all tensors ahead, and its files stay mapped. It has no argument for either."""
+    """Stops what the loader has no argument for.
+
+    Its threads would read all tensors ahead, its files would stay mapped, and it would set aside a whole quantized
+    model's room on a GPU.
+    """
     loader: Any = importlib.import_module("transformers.modeling_utils")  # which may be what is importing this module
-    _private.require("transformers", loader, "safe_open")
-    setting, opener, token = os.environ.get(_NO_THREADS), loader.safe_open, _streaming.set(True)
-    os.environ[_NO_THREADS], loader.safe_open = "1", _Unmapped
+    replacements = {"safe_open": _Unmapped, "caching_allocator_warmup": lambda *_, **__: None}
+    _private.require("transformers", loader, *replacements)
+    stock = {name: getattr(loader, name) for name in replacements}
+    setting, token = os.environ.get(_NO_THREADS), _streaming.set(True)
+    os.environ[_NO_THREADS] = "1"
+    vars(loader).update(replacements)
     try:
         with engine.init():
             yield
     finally:
         _streaming.reset(token)
-        loader.safe_open = opener
+        vars(loader).update(stock)
         if setting is None:
             del os.environ[_NO_THREADS]
         else:

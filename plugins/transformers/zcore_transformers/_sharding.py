@@ -21,8 +21,6 @@ class Sharding:
         """Parameters that an optimizer has and no model does, such as a learned temperature."""
 
     def expect(self, optimizer: torch.optim.Optimizer) -> None:
-        if (type(optimizer).__module__, type(optimizer).__name__) == ("transformers.optimization", "Adafactor"):
-            vars(optimizer).setdefault("zcore_update", "per_tensor")
         if optimizer not in self._waiting:
             self._waiting.append(optimizer)
 

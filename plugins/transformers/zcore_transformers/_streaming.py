@@ -28,7 +28,7 @@ def streaming(base: Any, engine_for: Callable[[str], Engine | None]) -> Iterator
         if engine is None:
             return stock.__func__(cls, *args, **options)
         with _pretrained.into_shards(engine):
-            model = stock.__func__(cls, *args, **kept)
+            model = stock.__func__(cls, *args, **_pretrained.quantizing_on(engine.device, kept))
         _WholeUnlessPrepared(engine, model, wants_device=options.get("device_map") not in (None, "cpu"))
         return model
 

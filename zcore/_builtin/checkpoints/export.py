@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,9 @@ class Export:
             )
         checkpoint.verify([name])
         with manifest.reading(checkpoint.folder):
-            state, notes = checkpoint.state(name, 0)["state"], checkpoint.entry(name).get("transformers", {})
-            items = _items(state, notes.get("tied", {}), _DTYPES.get(arguments.precision))
+            tables, notes = checkpoint.state(name, 0), checkpoint.entry(name).get("transformers", {})
+            quantized = tables.get("inner", {})
+            items = _items(tables["state"], quantized, notes.get("tied", {}), _DTYPES.get(arguments.precision))
         if "config" in notes:
             floating = (name_of(item.dtype) for item in items.values() if item.dtype.is_floating_point)
             notes["config"]["dtype"] = next(floating, None)
@@ -63,13 +64,15 @@ class Export:
         return 0
 
 
-def _items(state: Mapping[str, Any], tied: Mapping[str, str], precision: torch.dtype | None) -> dict[str, Item]:
+def _items(
+    state: Mapping[str, Any], quantized: Collection[str], tied: Mapping[str, str], precision: torch.dtype | None
+) -> dict[str, Item]:
     items = {}
     for key, saved in state.items():
         if not isinstance(saved, Saved) or not tensorfile.is_standard(saved.dtype):
             raise ZcoreError(f"{key} is not a dense tensor of a dtype that safetensors has, so it cannot be exported.")
         if key not in tied or getattr(state.get(tied[key]), "key", None) != saved.key:
-            is_weight = saved.dtype.is_floating_point and saved.about.get("parameter")
+            is_weight = saved.dtype.is_floating_point and saved.about.get("parameter") and key not in quantized
             dtype = precision if precision and is_weight else saved.dtype
             items[key] = Item(dtype, saved.shape, functools.partial(_pieces, saved, dtype))
     return items

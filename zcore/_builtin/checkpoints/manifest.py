@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from zcore import ZcoreError, format_size
+from zcore import Encoding, ZcoreError, format_size
 from zcore._builtin.checkpoints.tensorfile import dtype_named
 
 NAME = "manifest.json"
-FORMAT, VERSION = "zcore checkpoint", 2  # a save states the oldest version that can hold it
+FORMAT, VERSION = "zcore checkpoint", 3  # a save states the oldest version that can hold it
 ENGINE = "zcore-engine"  # the object that holds the engine's own state. No user's name has a hyphen.
 LIMIT = 64_000_000
+_LARGEST_BLOCK = 1 << 16
 
 
 def dumps(content: Mapping[str, Any]) -> str:
@@ -69,9 +70,19 @@ def reading(folder: Path) -> Iterator[None]:
 
 
 def size_of(tensor: Mapping[str, Any]) -> int:
+    """Without the scales of an encoded one."""
     if not all(type(size) is int and 0 <= size < 1 << 62 for size in tensor["shape"]) or len(tensor["shape"]) > 64:
         raise ValueError(f"{tensor['shape']} is no shape")
-    return math.prod(tensor["shape"]) * dtype_named(tensor["dtype"]).itemsize
+    return math.prod(tensor["shape"]) * (1 if "encoding" in tensor else dtype_named(tensor["dtype"]).itemsize)
+
+
+def encoding_of(entry: Mapping[str, Any], tensor: Mapping[str, Any]) -> Encoding | None:
+    if "encoding" not in tensor:
+        return None
+    stated = entry["encodings"][tensor["encoding"]]
+    if type(stated["block"]) is not int or not 0 < stated["block"] <= _LARGEST_BLOCK or len(stated["table"]) != 256:
+        raise ValueError(f"an encoding has blocks of {stated['block']} and {len(stated['table'])} values")
+    return Encoding(block=stated["block"], table=tuple(map(float, stated["table"])))
 
 
 def _check_object(folder: Path, name: str, entry: Mapping[str, Any], ranks: int) -> None:

@@ -61,6 +61,12 @@ def other_buffers(model: torch.nn.Module, state: Mapping[str, Any]) -> dict[str,
     return {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in state}
 
 
+def inner_tensors(engine: TrainingState, state: Mapping[str, Any]) -> dict[str, Mapping[str, torch.Tensor]]:
+    """Those of each quantized weight in a model's state."""
+    found = {key: engine.inner_tensors(each) for key, each in state.items() if isinstance(each, torch.nn.Parameter)}
+    return {key: inner for key, inner in found.items() if inner is not None}
+
+
 def random_state(device: torch.device) -> dict[str, Any]:
     return {name: get() for name, (get, _) in _generators(device).items()}
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from zcore import LocalShard, ZcoreError, suggestion
+from zcore import Encoding, LocalShard, ZcoreError, suggestion
 from zcore._builtin.checkpoints import manifest, tensorfile, tree
 from zcore._builtin.checkpoints.classes import Classes
 from zcore._builtin.checkpoints.tensorfile import TensorFile, dtype_named
@@ -67,7 +67,8 @@ class Checkpoint:
                 about, spread = entry["tensors"][key], entry["spreads"][entry["tensors"][key]["spread"]]
             shape, dtype = torch.Size(about["shape"]), dtype_named(about["dtype"])
             layout = Layout.in_order(shape, about.get("order", range(len(shape))))
-            return Saved(self, name, key, dtype, layout, spread["ranks"], spread["parts"], about)
+            encoding = manifest.encoding_of(entry, about)
+            return Saved(self, name, key, dtype, layout, spread["ranks"], spread["parts"], about, encoding)
 
         with manifest.reading(self.folder):
             decoder = tree.Decoder(tensor, classes or Classes(), device)
@@ -92,6 +93,7 @@ class Saved:
     _ranks: Sequence[int]
     _parts: int
     about: Mapping[str, Any]
+    _encoding: Encoding | None
 
     @property
     def shape(self) -> torch.Size:
@@ -121,13 +123,22 @@ class Saved:
         """Fill a flat host tensor of its dtype, from an element onwards in the order of memory."""
         with manifest.reading(self._checkpoint.folder):
             for file, offset, start, stop in self._pieces(slice(first, first + len(into))):
-                file.read(self.key, offset, into[start - first : stop - first])
+                self._read_piece(file, offset, into[start - first : stop - first])
 
     def whole(self) -> torch.Tensor:
         self.check()
         flat = torch.empty(self.shape.numel(), dtype=self.dtype, device="cpu")
         self.read(0, flat)
         return self.layout.view(flat)
+
+    def _read_piece(self, file: TensorFile, offset: int, into: torch.Tensor) -> None:
+        if (encoding := self._encoding) is None:
+            file.read(self.key, offset, into)
+            return
+        before = offset % encoding.block
+        data = torch.empty(encoding.size(before + len(into)), dtype=torch.uint8, device="cpu")
+        file.read(self.key, encoding.size(offset - before), data)
+        into.copy_(encoding.decode(data)[before:])
 
     def _is_laid_out_as(self, shard: LocalShard) -> bool:
         return self.layout.agrees_with(Layout(shard.shape, shard.strides))
@@ -142,7 +153,7 @@ class Saved:
             place, offset = divmod(inside, size)
             count = min(size, length - place * size)
             file = self._checkpoint.file(self._object, self._ranks[part * each + place])
-            file.require(self.key, count * self.dtype.itemsize)
+            file.require(self.key, self._encoding.size(count) if self._encoding else count * self.dtype.itemsize)
             stop = min(position + count - offset, span.stop)
             yield file, offset, position, stop
             position = stop

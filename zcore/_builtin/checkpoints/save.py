@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from zcore import LocalShard, TrainingState, ZcoreError
+from zcore import Encoding, LocalShard, TrainingState, ZcoreError
 from zcore._builtin.checkpoints import folder, manifest, objects, tensorfile, tree
 from zcore._builtin.checkpoints.classes import Classes
 from zcore._builtin.checkpoints.tensorfile import Item, name_of
 from zcore._builtin.model_libraries import export_notes
+from zcore._torch.instances import wraps_tensors
 from zcore._torch.layout import Layout
 
 _ADVICE = "Every rank must save the same objects."
@@ -65,6 +66,7 @@ class _Share:
         self.entry: dict[str, Any] = {"kind": kind, "spreads": [], "tensors": {}}
         self._items: dict[str, Item] = {}
         self._keys: dict[Hashable, str] = {}  # by the identity of each sharded tensor
+        self._encodings: dict[Encoding, int] = {}
         self._spreads: dict[tuple[tuple[int, ...], int], int] = {}
         if kind == "model":
             state = self._of_model(value)
@@ -75,7 +77,7 @@ class _Share:
             self.entry |= {} if state is value else {"class": type(value).__name__}
         encoder = tree.Encoder(self._tensor, Classes(value if kind == "optimizer" else None))
         self._state = tree.to_json(encoder, state, name)
-        self.version = encoder.version
+        self.version = 3 if "encodings" in self.entry else encoder.version
 
     def summary(self) -> str:
         return f"{len(self.entry['tensors'])}, set {manifest.checksum(self.entry['tensors']):x}"
@@ -95,6 +97,9 @@ class _Share:
                 )
         self.entry |= export_notes(model)
         tables = {"state": state, "other_buffers": objects.other_buffers(model, state)}
+        if inner := objects.inner_tensors(self._engine, state):
+            tables["inner"] = inner
+            state.update({key: type(state[key]).__name__ for key in inner if wraps_tensors(state[key])})
         return {key: {objects.plain_name(k): v for k, v in table.items()} for key, table in tables.items()}
 
     def _of_optimizer(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -131,12 +136,16 @@ class _Share:
         if (spread := self._spreads.setdefault((row, mesh.parts), len(self._spreads))) == len(self.entry["spreads"]):
             self.entry["spreads"].append({"ranks": list(row), "parts": mesh.parts})
         order = Layout(shard.shape, shard.strides).order()
-        tensors[key] = {
-            "dtype": name_of(shard.dtype),
-            "shape": list(shard.shape),
-            "order": order,
-            "spread": spread,
-            **role,
-        }
+        form, count = shard.compact_form, shard.span.stop - shard.span.start
+        dtype, read = form if isinstance(form, torch.dtype) else shard.dtype, shard.read_compact or shard.read
+        tensors[key] = {"dtype": name_of(dtype), "shape": list(shard.shape), "order": order, "spread": spread, **role}
+        if isinstance(form, Encoding):
+            tensors[key]["encoding"], dtype, count = self._number_of(form), torch.uint8, form.size(count)
         if self._engine.rank in row:
-            self._items[key] = Item(shard.dtype, [shard.span.stop - shard.span.start], lambda: [shard.read()])
+            self._items[key] = Item(dtype, [count], lambda: [read()])
+
+    def _number_of(self, encoding: Encoding) -> int:
+        if encoding not in self._encodings:
+            self._encodings[encoding] = len(self._encodings)
+            self.entry.setdefault("encodings", []).append({"block": encoding.block, "table": list(encoding.table)})
+        return self._encodings[encoding]

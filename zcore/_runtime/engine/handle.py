@@ -28,7 +28,9 @@ from zcore._runtime.model.late_precision import LatePrecision
 from zcore._runtime.model.prepare import Preparer
 from zcore._runtime.optimizer.kinds import states_per_weight
 from zcore._runtime.optimizer.optimizers import Optimizers
+from zcore._runtime.storage.wrapping import ExpectedState
 from zcore._runtime.tensor.backing import Backing
+from zcore._runtime.tensor.formats import all_behind, weights_behind
 from zcore._runtime.tensor.paged import weight_of
 from zcore._runtime.training.clipping import Clipper
 from zcore._runtime.training.initializer import Initializer, is_early, make_whole
@@ -143,7 +145,7 @@ class Engine:
 
         One rank alone may do so.
         """
-        early = list(filter(is_early, model.parameters()))
+        early = list(filter(is_early, all_behind(model.parameters())))
         for parameter in early:
             make_whole(parameter)
         return bool(early)
@@ -159,7 +161,7 @@ class Engine:
         return self._operate("engine.prepare", self._prepare, model, optimizer)
 
     def _prepare(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
-        def check() -> Mapping[torch.Tensor, int]:
+        def check() -> Mapping[torch.Tensor, ExpectedState]:
             if not isinstance(model, torch.nn.Module):
                 raise ZcoreError(f"prepare() takes a torch.nn.Module first, not a {type(model).__name__}.")
             if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
@@ -206,7 +208,7 @@ class Engine:
     def gathered(self, model: torch.nn.Module) -> Iterator[None]:
         """Keep a model's weights, or a submodule's, whole meanwhile. One rank alone may do so."""
         self._peers.health.check()
-        weights = list(filter(None, map(weight_of, model.parameters())))
+        weights = weights_behind(model.parameters())
         if not all(map(self._optimizers.owns, weights)) or (not weights and next(model.parameters(), None) is not None):
             raise ZcoreError("gathered() was given a model that this engine has not prepared.")
         with self._pager.pinned(list(dict.fromkeys(weight.unit for weight in weights))):

@@ -71,7 +71,11 @@ class Plugins:
         plugins.append((f"offload {type(self.offload).__name__}", self.offload))
         defaults = Transform.wrap_slot, OffloadStrategy.wrap_slot
         return Wrappers(
-            [Wrapper(name, each.wrap_slot) for name, each in plugins if type(each).wrap_slot not in defaults]
+            [
+                Wrapper(name, each.wrap_slot)
+                for name, each in plugins
+                if getattr(each.wrap_slot, "__func__", None) not in defaults
+            ]
         )
 
     def closers(self) -> list[Callable[[], None]]:

@@ -27,6 +27,7 @@ from zcore._runtime.storage.local_shards import local_shard, read_shard
 from zcore._runtime.storage.stores import Contents, EarlyStore
 from zcore._runtime.storage.units import Inventory, Stage, Weight
 from zcore._runtime.tensor.backing import Backing
+from zcore._runtime.tensor.formats import inner_tensors
 from zcore._runtime.tensor.paged import PagedTensor, to_host, weight_of, whole_store
 from zcore._runtime.training.handed_out import HandedOut
 from zcore._runtime.training.loss_scale import LossScale
@@ -132,6 +133,9 @@ class EngineState:
 
     def name_of(self, value: object) -> str | None:
         return None if (weight := self._own_weight(value)) is None else weight.name
+
+    def inner_tensors(self, parameter: torch.Tensor) -> Mapping[str, torch.Tensor] | None:
+        return inner_tensors(parameter)
 
     def shard_of(self, tensor: torch.Tensor) -> LocalShard | None:
         store = whole_store(tensor)

@@ -18,6 +18,7 @@ from zcore._runtime.model.native import NativeReads
 from zcore._runtime.model.precision import cast_inputs
 from zcore._runtime.model.wrappers import Hook, Unhook, WrappedMethod
 from zcore._runtime.storage.units import Unit
+from zcore._runtime.tensor.formats import weights_behind
 from zcore._runtime.tensor.paged import weight_of
 from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.graph import nodes_behind
@@ -202,5 +203,5 @@ class ModuleCalls:
 
 def units_of(module: torch.nn.Module) -> list[Unit]:
     """A module's units in the order of their definition. One that holds a tied weight appears each time."""
-    weights = (weight_of(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
-    return [unit for unit, _ in itertools.groupby(weight.unit for weight in weights if weight is not None)]
+    weights = weights_behind(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    return [unit for unit, _ in itertools.groupby(weight.unit for weight in weights)]

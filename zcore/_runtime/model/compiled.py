@@ -7,8 +7,10 @@ from typing import Any
 import attrs
 import torch
 
+from zcore._kernel.errors import ZcoreError
 from zcore._runtime.model.wrappers import WrappedMethod
 from zcore._runtime.storage.sources import Source
+from zcore._runtime.tensor.formats import inner_tensors
 from zcore._runtime.tensor.paged import PagedTensor, Unpage
 from zcore._runtime.training.activations import CHANGED_IN_PLACE
 from zcore._runtime.training.world import has_parts
@@ -21,6 +23,8 @@ _Around = Callable[[Callable[..., Any], Any, Any], Any]
 
 def wrap_compiled(module: torch.nn.Module, entry: str, around: _Around) -> None:
     call = getattr(module, entry)
+    if quantized := [name for name, each in module.named_parameters() if inner_tensors(each) is not None]:
+        raise ZcoreError(f"A block whose {quantized[0]} is quantized and sharded cannot be compiled. Run it as it is.")
     if not isinstance(call, _CompiledCall):
         setattr(module, entry, _CompiledCall(module, call, around))
 

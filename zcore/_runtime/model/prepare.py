@@ -19,6 +19,8 @@ from zcore._runtime.model.refusals import check_meshes, new_parameters
 from zcore._runtime.model.sharder import Sharder
 from zcore._runtime.model.survey import Candidate, describe_unit, survey
 from zcore._runtime.storage.slots import MemorySlot
+from zcore._runtime.storage.wrapping import ExpectedState
+from zcore._runtime.tensor.formats import adapt_formats, follow_inner_tensors
 from zcore._runtime.tensor.paged import whole_store
 from zcore._runtime.training.initializer import make_whole
 from zcore._runtime.training.placer import Placer
@@ -39,8 +41,10 @@ class Preparer:
     _precision: LatePrecision
     _models: PreparedModels
 
-    def prepare(self, model: torch.nn.Module, optimizer: str, check: Callable[[], Mapping[torch.Tensor, int]]) -> None:
-        """Collective. `check` refuses bad arguments, or counts the tensors of state for each parameter."""
+    def prepare(
+        self, model: torch.nn.Module, optimizer: str, check: Callable[[], Mapping[torch.Tensor, ExpectedState]]
+    ) -> None:
+        """Collective. `check` refuses bad arguments, or gives the state to expect for each parameter."""
         sync, sharder = self._sync, self._sharder
         with sync.all_or_none("prepare"):
             states = check()
@@ -70,6 +74,8 @@ class Preparer:
                 sharder.add_unit(group, info, placement, states, may_share=may_share)
         with sync.change("prepare"):
             unfilled = sharder.move_buffers(model, list(buffers.values()))
+        for parameter in model.parameters():
+            follow_inner_tensors(parameter, self._passes.device)
 
         if settings.low_dtype is not None:
             match_input_dtypes(model, self._transforms)
@@ -92,6 +98,7 @@ class Preparer:
         for transform in self._transforms:
             transform.adapt(model)
         self._topology.adapt(model)
+        adapt_formats(model, self._passes.device)
         parameters = new_parameters(model, self._sharder.backing)
         groups = survey(model, parameters, self._precision.settings, self._transforms, self._topology.mesh)
         check_meshes([member for group in groups for member in group], self._sync.size)

@@ -9,6 +9,7 @@ from zcore._kernel.errors import ZcoreError
 from zcore._runtime.messages import UNRECORDABLE, Warnings
 from zcore._runtime.model.survey import Candidate
 from zcore._runtime.tensor.backing import Backing
+from zcore._runtime.tensor.formats import tensors_behind
 from zcore._runtime.tensor.paged import PagedTensor
 from zcore._runtime.training.initializer import is_early, obstacle_to_sharding
 from zcore._torch.autograd import has_accumulator_hooks
@@ -26,12 +27,8 @@ def new_parameters(model: torch.nn.Module, backing: Backing) -> dict[str, torch.
             )
     parameters = {}
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, PagedTensor):
-            if parameter._zcore_backing is not backing and not is_early(parameter):
-                raise ZcoreError(f"{name} belongs to another engine. Build a new model and load its state_dict().")
-            if parameter._zcore_weight is not None:
-                parameter._zcore_weight.data.shard.open()  # it may have been released
-                continue
+        if _is_prepared(name, parameter, backing):
+            continue
         if reason := obstacle_to_sharding(parameter):
             raise ZcoreError(f"The parameter {name} {reason}.")
         if has_accumulator_hooks(parameter):
@@ -39,6 +36,17 @@ def new_parameters(model: torch.nn.Module, backing: Backing) -> dict[str, torch.
         parameters[name] = parameter
     _refuse_overlap(dict(model.named_parameters()), dict(model.named_buffers()))
     return parameters
+
+
+def _is_prepared(name: str, parameter: torch.Tensor, backing: Backing) -> bool:
+    for tensor in tensors_behind(parameter).values():
+        if isinstance(tensor, PagedTensor):
+            if tensor._zcore_backing is not backing and not is_early(tensor):
+                raise ZcoreError(f"{name} belongs to another engine. Build a new model and load its state_dict().")
+            if tensor._zcore_weight is not None:
+                tensor._zcore_weight.data.shard.open()  # it may have been released
+                return True
+    return False
 
 
 def check_meshes(members: Sequence[Candidate], size: int) -> None:
@@ -51,6 +59,8 @@ def check_meshes(members: Sequence[Candidate], size: int) -> None:
             continue
         raise ZcoreError(f"The topology gave {member.name} the mesh {mesh.rows}, which {problem}.")
     for member in members:
+        if member.has_format and member.mesh.parts > 1:
+            raise ZcoreError(f"The topology cuts {member.name} into parts, but it is quantized. Leave it unquantized.")
         if not Layout.of(member.parameter).divides_into(member.mesh.parts):
             raise ZcoreError(
                 f"The topology cuts {member.name}, which is {member}, into {member.mesh.parts} parts. It must be "

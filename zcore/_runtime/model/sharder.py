@@ -1,6 +1,7 @@
 """Turns a group of parameters into a unit: each is cut into shards, and becomes a paged tensor in place."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import attrs
 import torch
@@ -16,6 +17,7 @@ from zcore._runtime.storage.meshes import LocalMesh, Meshes
 from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.tiers import Tiers
 from zcore._runtime.storage.units import Inventory, Stage, Unit, Weight
+from zcore._runtime.storage.wrapping import NO_STATE, ExpectedState
 from zcore._runtime.tensor.backing import Backing
 from zcore._runtime.tensor.paged import PagedTensor, page, plain, take_local_gradient, whole_store
 from zcore._runtime.training.gradients import Gradients, on_gradient
@@ -46,7 +48,7 @@ class Sharder:
         group: Sequence[Candidate],
         info: UnitInfo,
         placement: UnitPlacement,
-        states: Mapping[torch.Tensor, int],
+        states: Mapping[torch.Tensor, ExpectedState],
         may_share: bool,
     ) -> None:
         """With `may_share`, the sharding strategy provides the memory of shards that are on the device."""
@@ -54,7 +56,7 @@ class Sharder:
         self._inventory.add_unit(unit)
         memory = self._allocate(unit, group, may_share)
         for member in group:
-            self._add_weight(unit, member, memory.pop(member)).states = states.get(member.parameter, 0)
+            self._add_weight(unit, member, memory.pop(member)).states = states.get(member.parameter, NO_STATE)
         self._editor.refresh(unit.stores)
 
     def move_buffers(self, model: torch.nn.Module, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -100,10 +102,10 @@ class Sharder:
             self._stores.ensure_master(weight, shard)
         store.mark(Contents.UNFILLED if parameter.is_meta else Contents.VALUES)
         if not isinstance(parameter, PagedTensor):
-            ShardedParam(parameter).release()  # frees the whole tensor's memory
+            ShardedParam(cast(torch.nn.Parameter, parameter)).release()  # frees the whole tensor's memory
         page(parameter, store.exact if member.shows_master else store, self.backing)
         vars(parameter)["_zcore_weight"] = weight
-        if parameter.is_floating_point() or parameter.is_complex():
+        if (parameter.is_floating_point() or parameter.is_complex()) and not member.has_format:
             hook_first_after_accumulation(parameter, on_gradient)
         if gradient is not None:
             self._gradients.adopt(weight, gradient)

@@ -1,6 +1,7 @@
 """Makes `state_dict()` give plain, whole host tensors. One rank alone may ask."""
 
 import contextlib
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -14,8 +15,10 @@ from zcore._runtime.control.gate import Gate
 from zcore._runtime.model.wrappers import Hook, WrappedMethod
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.stores import Store
-from zcore._runtime.tensor.paged import PagedTensor, to_host, whole_store
+from zcore._runtime.tensor.formats import all_behind, copy_of_wrapper, inner_tensors
+from zcore._runtime.tensor.paged import PagedTensor, to_host, weight_of, whole_store
 from zcore._runtime.training.handed_out import HandedOut
+from zcore._torch.instances import wraps_tensors
 from zcore._torch.modes import unobserved
 from zcore._torch.modules import parameters_of
 
@@ -36,7 +39,9 @@ class StateDicts:
 
     def hook(self, module: torch.nn.Module, is_root: bool) -> None:
         module.register_state_dict_pre_hook(Hook(self._check_size))
-        module.register_state_dict_post_hook(Hook(self._convert_all if is_root else self._convert_own))
+        # A quantized layer has entries of its own making.
+        converts_all = is_root or any(inner_tensors(each) is not None for each in module.parameters(recurse=False))
+        module.register_state_dict_post_hook(Hook(self._convert_all if converts_all else self._convert_own))
         module.register_load_state_dict_pre_hook(Hook(self._before_load))
         if is_root:
             vars(module)["load_state_dict"] = WrappedMethod(module.load_state_dict, self._load)
@@ -61,7 +66,7 @@ class StateDicts:
 
     def _check_size(self, module: torch.nn.Module, prefix: str, keep_vars: bool) -> None:
         if not prefix and not keep_vars:
-            self.require_room(module.parameters())
+            self.require_room(all_behind(module.parameters()))
 
     def _convert_own(self, module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
         own = [*parameters_of(module), *dict(module.named_buffers(recurse=False))]
@@ -75,7 +80,12 @@ class StateDicts:
             return
         for key in keys:
             value = state.get(key)
-            if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):  # as with keep_vars=True
+            if not isinstance(value, torch.Tensor):
+                continue
+            if isinstance(value, torch.nn.Parameter) or weight_of(value) is not None:  # as with keep_vars=True
+                continue
+            if wraps_tensors(value):
+                state[key] = copy_of_wrapper(value, functools.partial(self._copy_inner, key))
                 continue
             store = whole_store(value)
             last = None if store is None else self._last_copied.get(store)
@@ -89,6 +99,13 @@ class StateDicts:
             if copy is not value:
                 self._handed_out.add(store.exact if store else _owner_of(module, key.removeprefix(prefix)), key, copy)
 
+    def _copy_inner(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        with unobserved():
+            copy = to_host(tensor)
+        if (store := whole_store(tensor)) is not None:
+            self._handed_out.add(store, key, copy)
+        return copy
+
     def _before_load(
         self, module: torch.nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
@@ -97,7 +114,7 @@ class StateDicts:
         if metadata.get("assign_to_params_buffers"):
             raise ZcoreError("load_state_dict(assign=True) would replace the sharded parameters. Leave assign out.")
         for name, parameter in module.named_parameters(prefix.removesuffix("."), recurse=False):
-            if name in state and (store := whole_store(parameter)) is not None:
+            for store in filter(None, map(whole_store, all_behind([parameter]))) if name in state else ():
                 self._handed_out.accept(store.exact)
         unhooked = [child for child in module.children() if not _is_sharded(child)]  # as they have no weights
         for owner in (module, *(each for child in unhooked for each in child.modules())):
@@ -112,4 +129,4 @@ def _owner_of(module: torch.nn.Module, name: str) -> torch.nn.Module:
 
 
 def _is_sharded(module: torch.nn.Module) -> bool:
-    return any(isinstance(parameter, PagedTensor) for parameter in module.parameters())
+    return any(isinstance(parameter, PagedTensor) for parameter in all_behind(module.parameters()))

@@ -18,6 +18,7 @@ from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.scaler import NO_SCALER, ScalerReport
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.units import Weight
+from zcore._runtime.storage.wrapping import NO_STATE
 from zcore._runtime.training.gradients import SAME_GRADIENTS, Gradients, gradient_facts, require_unspoiled, take_finite
 from zcore._runtime.training.handed_out import HandedOut
 from zcore._runtime.training.loss_scale import LossScale
@@ -75,7 +76,7 @@ class StepAgreement:
         if self._placer.watcher is not None:
             states = states_per_weight(members.optimizer)
             for member in present:
-                member.weight.states = states.get(member.parameter, 0)
+                member.weight.states = states.get(member.parameter, NO_STATE)
             self._placer.before_step(subject)
         if self.overflow.is_possible and self.overflow.has_happened(subject, weights):
             yield None

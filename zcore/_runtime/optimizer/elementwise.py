@@ -126,7 +126,7 @@ class ElementwiseUpdater(DividedUpdater):
             grad=weight.grad.shard,
             grad_scale=weight.grad.shard.factor,
             state=state | {key: store.shard for key, store in stores.items()},
-            tier=StateTier(self._tiers, weight.unit, weight.name),
+            tier=StateTier(self._tiers, weight.unit, weight.name, type(self._optimizer)),
             parameter=weight.name,
             unit=weight.unit.name,
             dtype=data.exact.dtype,
@@ -165,7 +165,7 @@ class ElementwiseUpdater(DividedUpdater):
                         stacklevel=2,
                     )
                 flat = self._meshes.from_rank_zero(data.layout.flatten(plain(value).to_dense()).to(data.device))
-                stores[key] = self._stores.state(weight, key, self._meshes.cut(flat, data.mesh))
+                stores[key] = self._stores.state(weight, key, self._meshes.cut(flat, data.mesh), type(self._optimizer))
                 state[key] = paged_beside(weight, stores[key])
         return stores
 
@@ -176,4 +176,5 @@ class ElementwiseUpdater(DividedUpdater):
         return has_an_element_for_each
 
     def _read(self, weight: Weight, key: str, stored: StoredTensor) -> torch.Tensor:
-        return paged_beside(weight, self._stores.state(weight, key, read_shard(stored, weight.data)))
+        shard = read_shard(stored, weight.data)
+        return paged_beside(weight, self._stores.state(weight, key, shard, type(self._optimizer)))

@@ -5,6 +5,8 @@ import enum
 import torch
 
 from zcore._kernel.errors import ZcoreError
+from zcore._kernel.libraries import rules_for
+from zcore._runtime.storage.wrapping import ExpectedState
 
 
 class Update(enum.Enum):
@@ -31,6 +33,8 @@ def declared_update(optimizer: torch.optim.Optimizer) -> Update | None:
     if optimizer.defaults.get("differentiable"):
         raise ZcoreError(f"{cls.__name__}(differentiable=True) cannot record a step on shards. Leave it out.")
     declared = optimizer.zcore_update if "zcore_update" in {*vars(optimizer), *vars(cls)} else None  # type: ignore[attr-defined]
+    if declared is None and (rules := rules_for(optimizer)) is not None:
+        declared = rules.update(optimizer)
     if declared is None:
         return _KNOWN.get(cls)
     try:
@@ -40,13 +44,13 @@ def declared_update(optimizer: torch.optim.Optimizer) -> Update | None:
         raise ZcoreError(f"{cls.__name__}.zcore_update={declared!r} is not valid. Use one of {choices}.") from None
 
 
-def states_per_weight(optimizer: torch.optim.Optimizer | None) -> dict[torch.Tensor, int]:
+def states_per_weight(optimizer: torch.optim.Optimizer | None) -> dict[torch.Tensor, ExpectedState]:
     """At least how many tensors of its size an optimizer will keep for each parameter, divided over the ranks."""
     if optimizer is None or declared_update(optimizer) in (None, Update.WHOLE):
         return {}
-    states: dict[torch.Tensor, int] = {}
+    states: dict[torch.Tensor, ExpectedState] = {}
     for group in optimizer.param_groups:
         like_adam = declared_update(optimizer) is Update.ELEMENTWISE and {"betas", "eps"} <= group.keys()
         count = _STATES.get(type(optimizer), 2 * like_adam) + sum(bool(group.get(key)) for key in _ADD_A_STATE)
-        states |= dict.fromkeys(group["params"], count)
+        states |= dict.fromkeys(group["params"], ExpectedState(count, type(optimizer)))
     return states

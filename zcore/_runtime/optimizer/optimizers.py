@@ -11,6 +11,7 @@ import torch
 
 from zcore._kernel.checkpoints import CheckpointFormat
 from zcore._kernel.errors import ZcoreError
+from zcore._kernel.libraries import missing_plugin
 from zcore._runtime.messages import Warnings
 from zcore._runtime.optimizer.binding import Binding
 from zcore._runtime.optimizer.kinds import Update, declared_update
@@ -66,10 +67,12 @@ class Optimizers:
         ensure_hook_tables(optimizer)
         declared = declared_update(optimizer)
         if declared is None and self._rank == 0:
+            home = missing_plugin("optimizers", optimizer)
+            advice = f" Or install {home}, which may know it." if home else ""
             warnings.warn(
                 f"{type(optimizer).__name__} may look across tensors, so it runs whole on every rank: its state is "
                 'not divided, and its step is slow. If it does not, set its zcore_update to "elementwise" or '
-                '"per_tensor". Setting "whole" silences this.',
+                f'"per_tensor". Setting "whole" silences this.{advice}',
                 stacklevel=4,
             )
         members = Members(optimizer, next(self._numbers), self._inventory, self._warnings.once)

@@ -122,7 +122,8 @@ class PerTensorUpdater(DividedUpdater):
                     source.hide()
                     state[key] = before[key]
                 else:
-                    slot = self._tiers.put(weight.unit, describe("states", weight.name, flat, key), flat)
+                    info = describe("states", weight.name, flat, key, type(self._optimizer))
+                    slot = self._tiers.put(weight.unit, info, flat)
                     state[key] = paged_beside(weight, Parked(value, slot))
 
     def _reads_later(self, weight: Weight, stored: StoredTensor) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import torch
 
+from zcore._kernel.libraries import rules_for
 from zcore._runtime.optimizer.members import Member
 from zcore._runtime.storage.slots import moved
 from zcore._runtime.tensor.paged import ENGINE_ATTRIBUTES
@@ -20,6 +21,7 @@ class StandIn:
     """A plain tensor that takes a parameter's place in one call of `step`."""
 
     tensor: torch.Tensor
+    parameter: torch.Tensor
     options: dict[str, Any]
     state: dict[str, Any]
     changes: dict[str, Any]
@@ -42,7 +44,8 @@ def stand_in(
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and (value.dim() or counts_on_device or not value.is_cpu):
             state[key] = moved(value, values.device)
-    return StandIn(tensor, group, state, {key: changes[key] for key in changes.keys() & group.keys() - {"params"}})
+    changes = {key: changes[key] for key in changes.keys() & group.keys() - {"params"}}
+    return StandIn(tensor, member.parameter, group, state, changes)
 
 
 @contextlib.contextmanager
@@ -119,7 +122,11 @@ class PartialSteps:
             for key, number in numbers.items():  # a tensor keeps its identity, since a scheduler may hold it
                 table[key] = number.copy_(values[key]) if isinstance(number, torch.Tensor) else number
         self._stepped = True
-        with standing_in(self.optimizer, stand_ins, self._shared):
+        stand_ins, rules = list(stand_ins), rules_for(self.optimizer)
+        with contextlib.ExitStack() as stack:
+            if rules is not None:
+                stack.enter_context(rules.standing_in(self.optimizer, {s.tensor: s.parameter for s in stand_ins}))
+            stack.enter_context(standing_in(self.optimizer, stand_ins, self._shared))
             bare_step(self.optimizer)(self.optimizer, *self._args, **self._kwargs)
 
 

@@ -29,13 +29,12 @@ class StoreFactory:
         store.join(unit)
         return store
 
-    def early(self, name: str, whole: torch.Tensor) -> EarlyStore:
-        """Shard rank 0's values over all ranks, on the device where they are. Collective."""
+    def early(self, name: str, whole: torch.Tensor, on_the_host: bool = False) -> EarlyStore:
+        """Shard rank 0's values over all ranks, by default on the device where they are. Collective."""
         layout, mesh = Layout.of(whole), self._meshes.of_everyone()
         values = self._meshes.cut(self._meshes.from_rank_zero(layout.flatten(whole)), mesh)
-        return self._catalog.add(
-            EarlyStore(name, layout, whole.dtype, whole.device, mesh, self._tiers.put_early(name, values))
-        )
+        shard = self._tiers.put_early(name, values.cpu() if on_the_host else values)
+        return self._catalog.add(EarlyStore(name, layout, whole.dtype, whole.device, mesh, shard))
 
     def pending_gradient(self, weight: Weight, values: torch.Tensor, factor: float = 1.0) -> GradientStore:
         """It has no key yet, because ranks get their first gradients at different times. See `enrol`."""
@@ -47,10 +46,10 @@ class StoreFactory:
     def enrol(self, gradient: GradientStore) -> GradientStore:
         return self._catalog.add(gradient)
 
-    def state(self, weight: Weight, key: str, values: torch.Tensor) -> Store:
+    def state(self, weight: Weight, key: str, values: torch.Tensor, optimizer: type) -> Store:
         """Optimizer state with one element for each of a weight's. Floating-point values take the exact dtype."""
         values = values.to(weight.exact_dtype) if values.is_floating_point() else values
-        slot = self._tiers.put(weight.unit, describe("states", weight.name, values, key), values)
+        slot = self._tiers.put(weight.unit, describe("states", weight.name, values, key, optimizer), values)
         return self.state_in(weight, key, slot)
 
     def state_in(self, weight: Weight, key: str, slot: Slot) -> Store:

@@ -3,6 +3,7 @@
 import torch
 
 from zcore._kernel.checkpoints import LocalShard, StoredTensor
+from zcore._kernel.encoding import Encoding
 from zcore._runtime.storage.slots import MemorySlot
 from zcore._runtime.storage.stores import Store
 
@@ -10,6 +11,9 @@ from zcore._runtime.storage.stores import Store
 def local_shard(store: Store) -> LocalShard:
     """For a weight with a master, that of the master."""
     exact, span = store.exact, store.span
+    count = span.stop - span.start
+    form = None if exact.shard.is_scaled() else exact.shard.resolve().compact_form
+    extent = form.size(count) if isinstance(form, Encoding) else count
     return LocalShard(
         identity=store,
         dtype=exact.dtype,
@@ -18,7 +22,9 @@ def local_shard(store: Store) -> LocalShard:
         mesh=exact.mesh.mesh,
         span=span,
         is_master=exact is not store,
-        read=lambda: exact.shard.values()[: span.stop - span.start],
+        read=lambda: exact.shard.values()[:count],
+        compact_form=form,
+        read_compact=None if form is None else lambda: exact.shard.resolve().read_compact()[:extent],
     )
 
 

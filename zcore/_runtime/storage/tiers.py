@@ -114,8 +114,12 @@ class Tiers:
         return pinned
 
 
-def describe(kind: str, parameter: str, values: torch.Tensor, key: str | None = None) -> SlotInfo:
-    return SlotInfo(kind=kind, parameter=parameter, key=key, numel=values.numel(), dtype=values.dtype)
+def describe(
+    kind: str, parameter: str, values: torch.Tensor, key: str | None = None, optimizer: type | None = None
+) -> SlotInfo:
+    return SlotInfo(
+        kind=kind, parameter=parameter, key=key, optimizer=optimizer, numel=values.numel(), dtype=values.dtype
+    )
 
 
 @attrs.define(eq=False)
@@ -148,13 +152,13 @@ class _ObservedSlot(Slot):
 class StateTier(Tier):
     """The tier of a parameter's optimizer state, as an offload is given it. What is put there can still be moved."""
 
-    def __init__(self, tiers: Tiers, unit: Unit, parameter: str) -> None:
-        self._tiers, self._unit, self._parameter = tiers, unit, parameter
+    def __init__(self, tiers: Tiers, unit: Unit, parameter: str, optimizer: type) -> None:
+        self._tiers, self._unit, self._parameter, self._optimizer = tiers, unit, parameter, optimizer
         placed = tiers[unit.placement.optimizer]
         self.device, self.capacity = placed.device, placed.capacity
 
     def new_slot(self, info: SlotInfo, values: torch.Tensor | None) -> Slot:
-        return self._tiers.put(self._unit, info, values)
+        return self._tiers.put(self._unit, attrs.evolve(info, optimizer=self._optimizer), values)
 
     def put(self, values: torch.Tensor) -> Slot:
         return self.new_slot(describe("states", self._parameter, values), values)

@@ -14,6 +14,7 @@ from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.slots import ShardSlot
 from zcore._runtime.storage.sources import Source
 from zcore._runtime.storage.stores import Contents, GradientStore, Store
+from zcore._runtime.storage.wrapping import NO_STATE
 from zcore._torch.layout import Layout
 
 ROLES = ("weights", "gradients", "optimizer")
@@ -126,8 +127,7 @@ class Weight:
         """Stands for it among its unit's."""
         self.exact_dtype = exact_dtype
         """Of its master, its gradient and its optimizer state."""
-        self.states = 0
-        """The tensors of its size that its optimizer is known to keep."""
+        self.states = NO_STATE
         self.shows_master = False
         """Under "bf16-mixed" the parameter is its fp32 master, and only casts of it use `data`."""
         self.unreduced: torch.Tensor | None = None

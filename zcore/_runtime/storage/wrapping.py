@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
@@ -10,11 +11,22 @@ from zcore._kernel.tiers import MakeSlot, Slot, SlotInfo
 from zcore._runtime.messages import plugin_raised
 from zcore._runtime.storage.slots import MemorySlot, size_of_slot
 
-SizeOf = Callable[[str, str, int, torch.dtype], int]
+SizeOf = Callable[[str, str, int, torch.dtype, type | None], int]
 """`Wrappers.size_of`."""
 
 _KEYS: dict[str, list[str | None]] = {"masters": [None], "states": [None, "exp_avg", "exp_avg_sq", "momentum_buffer"]}
 """The kinds of slot that may be wrapped, each with the keys that it is likely to have."""
+
+
+class ExpectedState(NamedTuple):
+    """What an optimizer is known to keep for one weight."""
+
+    tensors: int
+    """Of the weight's size."""
+    optimizer: type | None
+
+
+NO_STATE = ExpectedState(0, None)
 
 
 class Wrapper(NamedTuple):
@@ -46,12 +58,12 @@ class Wrappers:
         """A plugin's slot, which has no values yet. None if no plugin wants this one."""
         return _wrap(self._wrappers, info, in_the_tier) if self._wrappers and info.kind in _KEYS else None
 
-    def size_of(self, kind: str, parameter: str, numel: int, dtype: torch.dtype) -> int:
+    def size_of(self, kind: str, parameter: str, numel: int, dtype: torch.dtype, optimizer: type | None) -> int:
         """The most that a slot will take, whatever its key."""
         if not self._wrappers or kind not in _KEYS:
             return numel * dtype.itemsize
-        infos = [SlotInfo(kind=kind, parameter=parameter, key=key, numel=numel, dtype=dtype) for key in _KEYS[kind]]
-        return max(map(self._size_on_meta, infos))
+        info = SlotInfo(kind=kind, parameter=parameter, optimizer=optimizer, numel=numel, dtype=dtype)
+        return max(self._size_on_meta(attrs.evolve(info, key=key)) for key in _KEYS[kind])
 
     def _size_on_meta(self, info: SlotInfo) -> int:
         if info not in self._sizes:

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from zcore._kernel.errors import ZcoreError
+from zcore._kernel.libraries import weight_format
 from zcore._kernel.tiers import HOST
 from zcore._runtime.storage.sources import Parked, Source
 from zcore._runtime.storage.stores import Store
@@ -154,11 +155,15 @@ class Unpage(torch.autograd.Function):
 
 
 @functools.cache
-def _paged_class(cls: type[torch.Tensor]) -> type[PagedTensor]:
+def _paged_class(cls: type[torch.Tensor], has_format: bool) -> type[PagedTensor]:
     """The paged form of a parameter's class, so that a user's subclass keeps its methods."""
     if issubclass(cls, PagedTensor):
         return cls
-    return PagedTensor if cls is torch.nn.Parameter else type(cls.__name__, (PagedTensor, cls), {"_zcore_class": cls})
+    if cls in (torch.nn.Parameter, torch.Tensor):
+        return PagedTensor
+    # A quantized parameter's own ways to move would put a plain class around a paged tensor.
+    moves = {name: getattr(torch.Tensor, name) for name in ("to", "cpu", "cuda", "xpu") if has_format}
+    return type(cls.__name__, (PagedTensor, cls), {"_zcore_class": cls} | moves)
 
 
 def paged(source: Source, backing: Backing, cls: type[PagedTensor] = PagedTensor) -> Any:
@@ -175,16 +180,17 @@ def paged_beside(weight: Weight, source: Source) -> Any:
 
 
 def page(parameter: torch.Tensor, store: Store, backing: Backing) -> None:
-    """Put a store behind a parameter, in place."""
-    swap_contents(parameter, paged(store, backing, _paged_class(type(parameter))), _refuse_stale_graph)
-    vars(parameter).update(
-        {"_zcore_source": store, "_zcore_backing": backing, "_zcore_whole": True, PARAMETER_MARK: True}
-    )
+    """Put a store behind a parameter, or behind an inner tensor of one, in place."""
+    cls = _paged_class(type(parameter), weight_format(parameter) is not None)
+    mark = {PARAMETER_MARK: isinstance(parameter, torch.nn.Parameter)}
+    swap_contents(parameter, paged(store, backing, cls), _refuse_stale_graph)
+    vars(parameter).update({"_zcore_source": store, "_zcore_backing": backing, "_zcore_whole": True} | mark)
 
 
 def unpage(parameter: PagedTensor) -> None:
     """Undo `page`: the parameter gets memory of its own, in place."""
-    store, cls = cast(Store, parameter._zcore_source), getattr(parameter, "_zcore_class", torch.nn.Parameter)
+    ordinary = torch.nn.Parameter if isinstance(parameter, torch.nn.Parameter) else torch.Tensor
+    store, cls = cast(Store, parameter._zcore_source), getattr(parameter, "_zcore_class", ordinary)
     values = store.layout.view(parameter._zcore_backing.exact_copy(store))
     swap_contents(parameter, as_subclass(cls, values), _refuse_stale_graph)
     for name in ENGINE_ATTRIBUTES:

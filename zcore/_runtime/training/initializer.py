@@ -4,9 +4,11 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
+from zcore._kernel.libraries import missing_plugin, weight_format
 from zcore._kernel.sharded import ShardedParam
 from zcore._runtime.control.health import Health
 from zcore._runtime.exchange.sync import Sync
@@ -14,22 +16,35 @@ from zcore._runtime.messages import SAME_MODEL
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.stores import EarlyStore
 from zcore._runtime.tensor.backing import Backing
+from zcore._runtime.tensor.formats import inner_tensors, tensors_behind
 from zcore._runtime.tensor.paged import PagedTensor, page, unpage, whole_store
 from zcore._runtime.training.writer import Writer
 from zcore._torch.tensors import memory_is_shared, no_torch_function
+
+_QUANTIZED_BUT_TRAINED = (
+    "is quantized, so it cannot be trained. Freeze it with requires_grad_(False), and add an adapter"
+)
 
 
 def obstacle_to_sharding(parameter: torch.Tensor) -> str | None:
     """Why a parameter cannot be sharded, if it cannot."""
     cls = type(parameter)
+    if inner_tensors(parameter) is not None:
+        return _QUANTIZED_BUT_TRAINED if parameter.requires_grad else None
     if isinstance(parameter, PagedTensor):
         return None
     if torch.nn.parameter.is_lazy(parameter):
         return "is lazy and has no shape yet. Run one forward pass before prepare"
     if parameter.layout != torch.strided or parameter.is_quantized or parameter.is_nested:
         return "is not a dense tensor. Make it dense, or register it as a buffer"
-    if not issubclass(cls, torch.nn.Parameter) or cls.__torch_function__ is not no_torch_function:
-        return f"is a {cls.__name__}, which has operators of its own. Use a plain Parameter, or a buffer"
+    if home := missing_plugin("weights", parameter):
+        return f"is a {cls.__name__}, which no installed plugin knows. Install {home}"
+    is_ordinary = issubclass(cls, torch.nn.Parameter) and cls.__torch_function__ is no_torch_function
+    if not is_ordinary or weight_format(parameter) is not None:
+        return (
+            f"is a {cls.__name__}, which has operators of its own. Use a plain Parameter, or a buffer. If it is frozen "
+            "and made of plain tensors, name those in a zcore.WeightFormat, for the hook zcore_weights"
+        )
     return None
 
 
@@ -44,12 +59,19 @@ def make_whole(parameter: torch.Tensor) -> None:
         unpage(parameter)
 
 
+class _Waiting(NamedTuple):
+    """A parameter that has been made, and the module that it was given to."""
+
+    parameter: weakref.ref[torch.nn.Parameter]
+    module: weakref.ref[torch.nn.Module] | None
+
+
 class Initializer:
     """A parameter is sharded when the next one appears, so that the lines that fill it still find plain memory."""
 
     def __init__(self, health: Health, sync: Sync, writer: Writer, stores: StoreFactory) -> None:
         self._health, self._sync, self._writer, self._stores = health, sync, writer, stores
-        self._waiting: list[weakref.ref[torch.nn.Parameter]] = []
+        self._waiting: list[_Waiting] = []
         self._count = 0
 
     @contextlib.contextmanager
@@ -60,7 +82,7 @@ class Initializer:
         self._health.check()
         self._writer.building_thread = threading.get_ident()
         register = torch.nn.modules.module.register_module_parameter_registration_hook
-        hook = register(lambda module, name, parameter: self.note(parameter, backing))
+        hook = register(lambda module, name, parameter: self.note(parameter, backing, module))
         try:
             yield
             self._shard_waiting(backing)
@@ -72,34 +94,42 @@ class Initializer:
             self._waiting.clear()
             self._writer.discard_draft()
 
-    def note(self, parameter: torch.nn.Parameter, backing: Backing) -> None:
+    def note(self, parameter: torch.nn.Parameter, backing: Backing, module: torch.nn.Module | None = None) -> None:
         """A parameter has been made."""
         if self._is_building() and not isinstance(parameter, PagedTensor):
             self._shard_waiting(backing)
-            self._waiting.append(weakref.ref(parameter))
+            self._waiting.append(_Waiting(weakref.ref(parameter), None if module is None else weakref.ref(module)))
 
     def _is_building(self) -> bool:
         return self._writer.building_thread == threading.get_ident()
 
     def _shard_waiting(self, backing: Backing) -> None:
         waiting, self._waiting = self._waiting, []
-        for reference in waiting:
-            parameter = reference()
+        for each in waiting:
+            parameter = each.parameter()
             if parameter is None or isinstance(parameter, PagedTensor):
                 continue
             if obstacle_to_sharding(parameter) or parameter.is_meta:
                 continue
-            if memory_is_shared(parameter):  # it may yet be filled through the other tensor
-                self._waiting.append(reference)
+            if (form := weight_format(parameter)) is not None:
+                if (module := each.module and each.module()) is not None:
+                    form.adapt(module, parameter, parameter.device)
+                # A loader quantizes on the device, which may not hold even its shards.
+                for tensor in tensors_behind(parameter).values():
+                    self._shard(tensor, backing, on_the_host=True)
+            elif memory_is_shared(parameter):  # it may yet be filled through the other tensor
+                self._waiting.append(each)
             else:
                 self._shard(parameter, backing)
 
-    def _shard(self, parameter: torch.nn.Parameter, backing: Backing) -> None:
+    def _shard(self, parameter: Any, backing: Backing, on_the_host: bool = False) -> None:
+        if isinstance(parameter, PagedTensor):  # it is tied
+            return
         self._writer.commit_draft()
         self._count += 1
         name = f"parameter {self._count} of engine.init()"
         with self._sync.change("a new parameter", {name: f"{list(parameter.shape)} {parameter.dtype}"}, SAME_MODEL):
             sharded = ShardedParam(parameter)
-            store = self._stores.early(name, sharded.data.payload)
+            store = self._stores.early(name, sharded.data.payload, on_the_host)
             sharded.release()
             page(parameter, store, backing)

@@ -14,7 +14,7 @@ from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.units import ROLES, Inventory, Stage, Unit
-from zcore._runtime.storage.wrapping import SizeOf, Wrappers
+from zcore._runtime.storage.wrapping import NO_STATE, ExpectedState, SizeOf, Wrappers
 from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.fit import require_fit, spare_room
 from zcore._runtime.training.interceptor import Interceptor
@@ -70,10 +70,10 @@ class Placer:
         self.interceptor.update()
         return placements[len(existing) :]
 
-    def expect(self, states: Mapping[torch.Tensor, int]) -> None:
+    def expect(self, states: Mapping[torch.Tensor, ExpectedState]) -> None:
         """Count the state of an optimizer that comes after its model. A load may fill it before any step."""
         for unit in self._inventory.units if self.watcher is not None else ():
-            late = [weight for weight in unit.weights if states.get(weight.parameter, 0) > weight.states]
+            late = [each for each in unit.weights if states.get(each.parameter, NO_STATE).tensors > each.states.tensors]
             for weight in late:
                 weight.states = states[weight.parameter]
             if late:
@@ -144,10 +144,10 @@ def _measured(unit: Unit, size_of: SizeOf) -> UnitInfo:
     gradients = masters = states = 0
     for weight in unit.weights:
         shard = weight.name, weight.data.shard_numel, weight.exact_dtype
-        master, state = size_of("masters", *shard), size_of("states", *shard)
+        master, state = size_of("masters", *shard, None), size_of("states", *shard, weight.states.optimizer)
         trained = weight.parameter.requires_grad
-        gradients += size_of("gradients", *shard) * trained
+        gradients += size_of("gradients", *shard, None) * trained
         masters += master * (weight.data.master is not None or (trained and weight.data.dtype != weight.exact_dtype))
-        states += state * trained * weight.states
+        states += state * trained * weight.states.tensors
     kept = sum(shard.nbytes for shard in unit.shards["optimizer"]) - masters
     return attrs.evolve(unit.info, gradients=gradients, masters=masters, states=max(states, kept))

@@ -14,6 +14,7 @@ import torch
 import zcore
 from zcore import format_size
 from zcore_gemini._arguments import add_model_arguments, count, writable
+from zcore_gemini._plan.adapters import QUANTIZATIONS
 from zcore_gemini._plan.advice import remedies, shortfall
 from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, UNLIMITED, Job
 from zcore_gemini._plan.longest import longest_sequence
@@ -47,6 +48,8 @@ class Plan:
         parser.add_argument("--reduce-dtype", choices=["fp32", "bf16"], default="fp32")
         parser.add_argument("--checkpointing", action="store_true", help="recompute each block's activations")
         parser.add_argument("--optimizer", choices=list(OPTIMIZERS), default="adamw")
+        parser.add_argument("--quantize", type=str.lower, choices=list(QUANTIZATIONS), help="with bitsandbytes")
+        parser.add_argument("--lora", type=count("--lora"), metavar="RANK", help="train only an adapter, with peft")
         parser.add_argument("--quick", action="store_true", help="do not search for the longest sequence that fits")
         parser.add_argument("-o", "--output", type=Path, help="the settings file (default: zcore.toml)")
 
@@ -56,7 +59,7 @@ class Plan:
         recording = record(target, job)
         found = options(recording, job)
         chosen = best(found)
-        parameters = sum(numel for numel, _ in recording.sizes.values())
+        parameters = recording.parameters
         summary = (
             f"{target.name}: {parameters:,} parameters, {job.ranks} x {job.device}, {job.precision}, {job.optimizer}, "
             f"{job.micro_batches} x input {list(recording.input_shape)}{', checkpointing' * job.checkpointing}"

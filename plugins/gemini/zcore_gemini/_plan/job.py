@@ -76,6 +76,9 @@ class Job:
     unit_size: int | None = None
     expert_size: int | None = None
     """The `size` of `topology="expert"`, if it is used."""
+    quantize: str | None = None
+    lora: int | None = None
+    """The rank of an adapter on every linear layer, which is then all that is trained."""
 
     @property
     def state_tier(self) -> dict[str, float] | None:

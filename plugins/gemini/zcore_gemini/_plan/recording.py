@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._meters import LiveBytes
-from zcore_gemini._plan import shapes
+from zcore_gemini._plan import adapters, shapes
 from zcore_gemini._plan.eviction import Eviction
 from zcore_gemini._plan.job import AUTOCAST, KERNELS, PROCESS, Job, Kernels
 from zcore_gemini._plan.routing import Routing, with_masks_as_indices
@@ -48,6 +48,8 @@ class Recording:
 
     model: torch.nn.Module
     """On the meta device, as it was built."""
+    parameters: int
+    """Its elements before any quantization or adapter of the job's."""
     sizes: dict[str, tuple[int, int]]
     """Each parameter's elements on the ranks that gather it, and the bytes of one in the job's precision."""
     parts: dict[str, int]
@@ -69,9 +71,12 @@ def record(target: Target, job: Job, evicting: bool = False) -> Recording:
     advice = "Its constructor must not read values or load a checkpoint: build it from its configuration."
     with blaming(f"{target.name} could not be built on the meta device", advice), torch.device("meta"):
         workload = target.build(job.batch, job.sequence)
-    model = workload.model
+        model, parameters = workload.model, sum(parameter.numel() for parameter in workload.model.parameters())
+        adapters.apply_to(model, job, target.name)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise zcore.ZcoreError(f"{target.name} has no parameter that needs a gradient, so there is nothing to train.")
+    if job.quantize and not job.lora:
+        raise zcore.ZcoreError("Quantized weights are frozen. Give --lora too, with the rank of an adapter.")
     if job.checkpointing:
         _checkpoint_blocks(model, target.name)
     world = MirrorWorld(job.ranks)
@@ -85,14 +90,25 @@ def record(target: Target, job: Job, evicting: bool = False) -> Recording:
     dtypes = {name: dtype for unit in units for name, dtype in zip(unit.parameters, unit.dtypes, strict=True)}
     standing_in = recorder.standing_in(model, dtypes, parts, world.own_parts)
     with blaming(failure, advice), _quietly(), standing_in, _computing_as(kernels):
-        sizes = {name: (world.own_part(p).numel(), p.itemsize) for name, p in model.named_parameters()}
+        tensors = dict(model.named_parameters()) | adapters.inner_tensors(model)
+        sizes = {name: (world.own_part(tensors[name]).numel(), tensors[name].itemsize) for name in dtypes}
         if job.precision in ("bf16", "fp16"):
             zcore.match_input_dtypes(model)
         forward, backward = recorder.run(workload, job.precision, target.name)
     shape = next((tuple(tensor.shape) for tensor in private.tensors_in(workload.data)), ())
     again = None if evicting else functools.cache(functools.partial(record, target, job, evicting=True))
     return Recording(
-        model, sizes, parts, world.exchanged, shape, workload.sequence, forward, backward, recorder.tiled, again
+        model,
+        parameters,
+        sizes,
+        parts,
+        world.exchanged,
+        shape,
+        workload.sequence,
+        forward,
+        backward,
+        recorder.tiled,
+        again,
     )
 
 
@@ -159,7 +175,15 @@ class _Recorder(private.TorchDispatchMode):
     ) -> Iterator[None]:
         """It fills `own_parts`, for the stand-ins of the parameters that have `parts`."""
         stand_ins: dict[torch.Tensor, torch.Tensor] = {}
+        inner = adapters.inner_tensors(model)
+        in_place = {
+            name: each for name, each in inner.items() if name in dtypes
+        }  # since layers keep references to them
         for name, parameter in model.named_parameters():
+            if zcore.weight_format(parameter) is not None:
+                stand_ins[parameter] = parameter
+                in_place |= {name: parameter} if name in dtypes else {}
+                continue
             stand_in = stand_ins[parameter] = self._stand_in(name, parameter, _shape_like(parameter, dtypes[name]))
             if parts.get(name, 1) > 1:
                 part = _shape_like(parameter.chunk(parts[name])[0], dtypes[name])
@@ -171,9 +195,14 @@ class _Recorder(private.TorchDispatchMode):
                 stand_ins[value] = _like(value, value.dtype)
                 self._note(stand_ins[value])
             table[key] = stand_ins[value]
+        swaps = [(each, self._stand_in(name, each, _shape_like(each, each.dtype))) for name, each in in_place.items()]
+        for pair in swaps:
+            private.swap(*pair)
         try:
             yield
         finally:
+            for pair in swaps:
+                private.swap(*pair)
             for table, key, value in slots:
                 table[key] = value
 

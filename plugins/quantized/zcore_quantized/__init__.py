@@ -1,0 +1,3 @@
+"""Quantized weights and low-bit optimizers for zcore. The engine finds them by their classes."""
+
+__all__: list[str] = []
