@@ -63,10 +63,13 @@ bench: .venv/peers
 	$(BIN)/python benchmarks/report_cost.py
 	$(BIN)/python benchmarks/activations.py --parts speed --plot docs/activations.png
 	$(BIN)/python benchmarks/front_ends.py
+	$(BIN)/python benchmarks/small_state.py --parts error text memory
 
 # DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
 bench-disk: .venv/peers
 	$(BIN)/python benchmarks/disk.py
+	$(BIN)/python benchmarks/small_state.py --parts disk
+	$(BIN)/python benchmarks/qlora.py
 	$(PEERS) benchmarks/standard_job.py --jobs disk
 
 wheels: .venv/tools

@@ -52,7 +52,7 @@ def test_the_files_that_the_architecture_names_exist():
         assert any((ROOT / folder / name).exists() for folder in (".", "zcore", "zcore/_runtime")), name
 
 
-@pytest.mark.parametrize("page", ["api", "deepspeed", "nvme", "planning", "report", "transformers"])
+@pytest.mark.parametrize("page", ["api", "deepspeed", "nvme", "planning", "quantization", "report", "transformers"])
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     def rank():
         save_model("base")

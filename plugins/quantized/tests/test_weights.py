@@ -90,7 +90,7 @@ def test_adapters_train_as_unsharded_and_each_rank_holds_half_of_the_bytes(kind)
         assert_close(frozen, inner_tensors(build(kind).state_dict()), rtol=0, atol=0)
         size = sum(each.nbytes for key, each in frozen.items() if "quant_" not in key) + LAYERS * 16 * WIDTH
         assert report["memory"]["host"]["weights"] == pytest.approx(size / 2, rel=0.01)
-        assert not report["bytes"].get("served")
+        assert not report["served"]
 
     spawn(rank, 2)
 
