@@ -31,7 +31,7 @@ LARGE |= {"num_attention_heads": 24, "num_key_value_heads": 8, "tie_word_embeddi
 
 def qlora(name: str, dtype: torch.dtype, engine: zcore.Engine | None = None) -> Any:
     """NF4 with double quantization, and an adapter of rank 8 on every linear layer."""
-    config = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+    config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     cls, options = transformers.AutoModelForCausalLM, {"quantization_config": config, "dtype": dtype}
@@ -84,7 +84,7 @@ def write_large(folder: Path) -> None:
     config = transformers.LlamaConfig(**LARGE)
     config.save_pretrained(folder)
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+        model = transformers.LlamaForCausalLM(config)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     files = {name: ".".join(name.split(".")[:3]) + ".safetensors" for name in shapes}
     for file in dict.fromkeys(files.values()):
@@ -101,7 +101,9 @@ def train_large(folder: str) -> None:
     start = time.perf_counter()
 
     def tell(what: str) -> None:
-        print(f"  {what} after {time.perf_counter() - start:.0f} s; peak RSS {peak_resident() / 1e9:.3f} GB", flush=True)
+        print(
+            f"  {what} after {time.perf_counter() - start:.0f} s; peak RSS {peak_resident() / 1e9:.3f} GB", flush=True
+        )
 
     engine = zcore.launch(device="cpu", placement="auto", offload="nvme", host_memory="2GB")
     model = qlora(folder, torch.bfloat16, engine)

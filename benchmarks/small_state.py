@@ -8,7 +8,7 @@ import copy
 import pydoc_data.topics
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import bitsandbytes
@@ -38,7 +38,7 @@ def batches(tokens: torch.Tensor, count: int, rows: int, length: int) -> Iterato
         yield torch.stack([tokens[start : start + length] for start in starts])
 
 
-def train(model: Any, optimizer: Any, data: Iterator[torch.Tensor]) -> None:
+def train(model: Any, optimizer: Any, data: Iterable[torch.Tensor]) -> None:
     for batch in data:
         model(batch, labels=batch).loss.backward()
         optimizer.step()
@@ -65,17 +65,24 @@ def error() -> None:
 
 
 def text() -> None:
+    """Training amplifies any difference. So "nudged" is fp32 from weights that start about a thousandth away."""
     print("A Llama of width 128 after 300 steps on the bytes of Python's reference: the loss on text that is held out")
     sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
     tokens = torch.tensor(list(TEXT.encode()))
     seen, held_out = tokens.split(len(tokens) * 9 // 10)
     test = next(batches(held_out, 1, 128, 128))
-    for seed in range(2):
+    for seed in range(3):
         losses = {}
-        for way in STATES:
+        for way in (*STATES, "nudged"):
             torch.manual_seed(seed)
             model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=4))
-            train(model, with_adam(model, way, lr=1e-3), batches(seen, 300, 4, 128))
+            for weight in model.parameters() if way == "nudged" else ():
+                weight.data.mul_(1 + torch.randn_like(weight) / 1000)
+            optimizer = with_adam(model, way, lr=1e-3)
+            schedule = transformers.get_scheduler("linear", optimizer, num_warmup_steps=30, num_training_steps=300)
+            for batch in batches(seen, 300, 4, 128):
+                train(model, optimizer, [batch])
+                schedule.step()
             with torch.no_grad():
                 losses[way] = model(test, labels=test).loss.item()
         shown = (f"{way} {loss:.4f} ({loss / losses['fp32'] - 1:+.2%})" for way, loss in losses.items())

@@ -7,7 +7,7 @@ import abc
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -53,7 +53,7 @@ def weight_format(parameter: torch.Tensor) -> WeightFormat | None:
 
 
 def rules_for(optimizer: torch.optim.Optimizer) -> OptimizerRules | None:
-    return _plugin_for("optimizers", OptimizerRules, type(optimizer))
+    return _plugin_for("optimizers", OptimizerRules, cast(type, type(optimizer)))
 
 
 def missing_plugin(kind: str, value: object) -> str | None:

@@ -95,7 +95,7 @@ def test_files_that_are_quantized_already_are_streamed_too(kind, base, tmp_path)
             plain.save_pretrained(tmp_path / "quantized")
         dist.barrier()
         engine, before = zcore.launch(), live_bytes()
-        model = loaded(tmp_path / "quantized", engine=engine).train()
+        model = loaded(tmp_path / "quantized", engine=engine).train().requires_grad_(False)
         assert live_bytes() - before < 0.65 * (tmp_path / "quantized/model.safetensors").stat().st_size
         engine.prepare(model)
         assert_close(model(TOKENS[rank]).logits, plain(TOKENS[rank]).logits)

@@ -59,8 +59,9 @@ def _quantize_4bit(weight: Any, device: torch.device) -> None:
         return
     quantize = _library().functional.quantize_4bit
     options = {key: getattr(weight, key) for key in ("blocksize", "compress_statistics", "quant_type", "quant_storage")}
-    weight.data, weight.quant_state = quantize(weight.data, **options)
-    _, real = quantize(torch.ones(weight.blocksize, device="cpu"), **options)
+    with torch.device("cpu"):  # the library makes its tables on the default device, and keeps one for good
+        _, real = quantize(torch.ones(weight.blocksize), **options)
+        weight.data, weight.quant_state = quantize(weight.data, **options)
     weight.quant_state.code, weight.bnb_quantized = real.code, True
     if real.nested:
         weight.quant_state.state2.code = real.state2.code

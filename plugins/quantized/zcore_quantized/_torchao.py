@@ -15,7 +15,7 @@ class Weights(zcore.WeightFormat):
     def inner_tensors(self, parameter: Any) -> dict[str, torch.Tensor] | None:
         if not hasattr(parameter, "__tensor_flatten__"):
             return None
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for name in parameter.__tensor_flatten__()[0]:
             nested = self.inner_tensors(tensor := getattr(parameter, name))
             found |= {name: tensor} if nested is None else {f"{name}.{key}": each for key, each in nested.items()}

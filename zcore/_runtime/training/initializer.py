@@ -109,10 +109,11 @@ class Initializer:
             parameter = each.parameter()
             if parameter is None or isinstance(parameter, PagedTensor):
                 continue
-            if obstacle_to_sharding(parameter) or parameter.is_meta:
+            # A loader may freeze a quantized weight only later.
+            if obstacle_to_sharding(parameter) not in (None, _QUANTIZED_BUT_TRAINED) or parameter.is_meta:
                 continue
             if (form := weight_format(parameter)) is not None:
-                if (module := each.module and each.module()) is not None:
+                if each.module is not None and (module := each.module()) is not None:
                     form.adapt(module, parameter, parameter.device)
                 # A loader quantizes on the device, which may not hold even its shards.
                 for tensor in tensors_behind(parameter).values():

@@ -31,12 +31,12 @@ def apply_to(model: Any, job: Job, name: str) -> None:
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             if (form := zcore.weight_format(parameter)) is not None:
-                form.adapt(module, parameter, torch.device("meta"))
+                form.adapt(module, parameter, torch.device("cpu"))  # where its tables will be read
 
 
 def inner_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Those of all its quantized weights, by the names that the engine gives them."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         inner = None if (form := zcore.weight_format(parameter)) is None else form.inner_tensors(parameter)
         found |= {f"{name}.{key}": tensor for key, tensor in (inner or {}).items()}
