@@ -156,6 +156,7 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
     losses = run["losses"]
 
     done = len(losses)
+    stopping = options.output and engine.stop_requested()  # from this call on, SIGTERM is caught
     progress = tqdm(range(done + 1, options.steps + 1), initial=done, total=options.steps, disable=engine.rank != 0)
     for step in progress:
         start = time.perf_counter()
@@ -173,11 +174,18 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
         losses.append(total.item() / engine.world_size)
         speed = options.batch * options.length / (time.perf_counter() - start)
         progress.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:.0f} tokens/s, {peak_memory(engine.device)}", False)
-        if options.output and (step % options.save_every == 0 or step == options.steps):
+        stopping = options.output and engine.stop_requested()
+        if options.output and (step % options.save_every == 0 or step == options.steps or stopping):
             run["sampler"] = sampler.get_state()
-            engine.save(options.output, model=model, optimizer=optimizer, run=run)
+            saved = engine.start_save(options.output, model=model, optimizer=optimizer, run=run)
+            if step == options.steps or stopping:
+                saved.result()
+        if stopping:
+            break
 
-    if engine.rank == 0:
+    if engine.rank == 0 and stopping:
+        print(f"Stopped by a signal, and saved step {len(losses)}. The same command goes on from there.")
+    elif engine.rank == 0:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. A sample:\n")
         if options.losses:
             options.losses.write_text("".join(f"{value:.6f}\n" for value in losses))

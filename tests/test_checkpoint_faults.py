@@ -47,11 +47,6 @@ def flip_a_bit(folder):
     file_of(folder).write_bytes(data)
 
 
-def link_outside(folder):
-    file = file_of(folder)
-    file.symlink_to(file.rename(folder.parent / "elsewhere"))
-
-
 DAMAGE = {
     r"optimizer-00001.safetensors is missing": lambda folder: file_of(folder).unlink(),
     r"optimizer-00001.safetensors is truncated": lambda folder: os.truncate(file_of(folder), 100),
@@ -60,11 +55,10 @@ DAMAGE = {
     r"manifest.json is truncated or altered": lambda folder: os.truncate(folder / "manifest.json", 100),
     r"above the limit of 64MB": lambda folder: os.truncate(folder / "manifest.json", 10**10),
     r"damaged or altered: RecursionError": lambda folder: (folder / "manifest.json").write_text("[" * 10**6),
-    r"format version 4, but this zcore reads up to version 3": edited(lambda all, model: all.update(version=4)),
+    r"format version 5, but this zcore reads up to version 4": edited(lambda all, model: all.update(version=5)),
     r"manifest.json has been altered": edited(lambda all, model: model["spreads"][0]["ranks"].reverse()),
     r"outside its folder, to \.\./x": edited(lambda all, model: model["files"][0].update(path="../x")),
     r"outside its folder, to /x": edited(lambda all, model: model["files"][0].update(path="/x")),
-    r"outside its folder, to zcore-": link_outside,
     r"claims \d+ bytes of tensors for model": edited(
         lambda all, model: model["tensors"]["model/state/gain"].update(shape=[10**12])
     ),

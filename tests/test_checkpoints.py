@@ -154,9 +154,13 @@ def test_state_on_disk_is_streamed_a_shard_at_a_time(tmp_path):
     spawn(rank, 2)
 
 
-@pytest.mark.parametrize("folder", sorted((ROOT / "tests" / "checkpoints").iterdir()), ids=lambda path: path.name)
-def test_a_checkpoint_of_every_released_format_opens(folder):
-    """Each is a `Job` after two steps on two ranks, with `NOTES` and the weights that it started from."""
+@pytest.mark.parametrize("version", [1, 2, 4])
+def test_a_checkpoint_of_every_released_format_opens(version):
+    """Each is a `Job` after two steps on two ranks, with `NOTES` and the weights that it started from.
+
+    Version 3 has small state, and is opened by the tests of that.
+    """
+    folder = ROOT / f"tests/checkpoints/version-{version}"
 
     def rank():
         job, plain = Job({}, seed=1).load(folder), Job()

@@ -1,4 +1,4 @@
-"""A path means what it means to the system, and a URL is refused."""
+"""A path means what it means to the system, and only checkpoints take a URL."""
 
 import os
 from pathlib import Path
@@ -16,22 +16,12 @@ from zcore_zoo import spawn
 @pytest.mark.parametrize(
     "url", ["s3://bucket/run", "GS://bucket/run", "s3:/bucket", Path("s3://bucket/run"), "zip::file:///run"]
 )
-def test_a_url_is_refused_wherever_a_path_is_taken(url, tmp_path, capsys):
+def test_a_url_is_refused_wherever_a_local_path_is_taken(url, tmp_path):
     def rank():
         os.chdir(tmp_path / "empty")
-        engine, model, _ = prepared()
-        engine.save(tmp_path / "run", model=model)
-        for call in (
-            lambda: engine.save(url, model=model),
-            lambda: engine.load(url, model=model),
-            lambda: zcore.launch(url),
-            lambda: zcore.launch(offload={"name": "nvme", "dir": url}),
-        ):
+        for call in (lambda: zcore.launch(url), lambda: zcore.launch(offload={"name": "nvme", "dir": url})):
             with pytest.raises(ZcoreError, match="cannot be the URL"):
                 call()
-        for arguments in ([url, "out"], [tmp_path / "run", url]):
-            assert main(["export", *map(str, arguments if isinstance(url, str) else ["s3://bucket", "out"])]) == 2
-            assert "cannot be the URL" in capsys.readouterr().err
 
     (tmp_path / "empty").mkdir()
     spawn(rank, 2)

@@ -19,10 +19,14 @@ from zcore._kernel.sizes import format_size, parse_size
 if TYPE_CHECKING:
     from zcore._kernel.activations import ActivationStrategy, Stash, Stashed
     from zcore._kernel.checkpoints import (
+        BackgroundSaver,
         CheckpointFormat,
         DividedOptimizer,
+        HeldTensor,
+        LeftKeys,
         LocalShard,
         StateCodec,
+        StoredSeries,
         StoredTensor,
         TrainingState,
     )
@@ -45,6 +49,7 @@ if TYPE_CHECKING:
     from zcore._kernel.tiers import MakeSlot, Slot, SlotInfo, Tier
     from zcore._kernel.topology import Mesh, TopologyStrategy, World
     from zcore._kernel.transform import Graph, Transform
+    from zcore._runtime.engine.checkpoints import Series
     from zcore._runtime.engine.handle import Engine
     from zcore._runtime.engine.launch import describe_units, launch, load_settings
     from zcore._runtime.engine.recipe import Recipe
@@ -56,6 +61,7 @@ __all__ = [
     "ActivationStrategy",
     "Activity",
     "Allocator",
+    "BackgroundSaver",
     "Budget",
     "CheckpointFormat",
     "Command",
@@ -64,7 +70,9 @@ __all__ = [
     "Engine",
     "Events",
     "Graph",
+    "HeldTensor",
     "Holdings",
+    "LeftKeys",
     "LocalShard",
     "MakeSlot",
     "Memory",
@@ -76,6 +84,7 @@ __all__ = [
     "PlacementStrategy",
     "Recipe",
     "Run",
+    "Series",
     "ShardUpdate",
     "ShardedParam",
     "ShardedTensor",
@@ -86,6 +95,7 @@ __all__ = [
     "Stashed",
     "StateCodec",
     "Step",
+    "StoredSeries",
     "StoredTensor",
     "Tier",
     "TopologyStrategy",
@@ -126,6 +136,7 @@ _LAZY_MODULES = (
     "_kernel.topology",
     "_kernel.transform",
     "_runtime.engine.launch",
+    "_runtime.engine.checkpoints",
     "_runtime.model.mixed_dtypes",
 )
 

@@ -31,16 +31,22 @@ class ModelLibraries(Transform):
         return ["generate"] if hasattr(type(module), "can_generate") and hasattr(type(module), "generate") else []
 
 
+def with_own_adapter(model: Any) -> Any:
+    """The model without torch.compile's wrapper, if it has a peft adapter, and is not just around one that has."""
+    model = getattr(model, COMPILED_MODULE, model)
+    return model if getattr(model, "peft_config", None) else None
+
+
 def export_notes(model: Any) -> dict[str, Any]:
     """What a transformers model needs besides its tensors, to be opened where its training script is not."""
     model = getattr(model, COMPILED_MODULE, model)
+    notes: dict[str, Any] = {}
     if any(getattr(module, "peft_config", None) for module in model.modules()):
-        return {"transformers": {"adapter": True}}
-    if getattr(type(model), "config_class", None) is None:
-        return {}
-    configs: dict[str, Any] = {
-        name: config for name in CONFIGS if hasattr(config := getattr(model, name, None), "to_json_string")
-    }
-    notes = {name: json.loads(config.to_json_string()) for name, config in configs.items()}
-    notes.get("config", {})["architectures"] = [type(model).__name__]
-    return {"transformers": notes | {"tied": dict(getattr(model, "all_tied_weights_keys", None) or {})}}
+        notes["adapter"] = True
+        model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    if getattr(type(model), "config_class", None) is not None:
+        for name in [name for name in CONFIGS if hasattr(getattr(model, name, None), "to_json_string")]:
+            notes[name] = json.loads(getattr(model, name).to_json_string())
+        notes.get("config", {})["architectures"] = [type(model).__name__]
+        notes["tied"] = dict(getattr(model, "all_tied_weights_keys", None) or {})
+    return {"transformers": notes} if notes else {}

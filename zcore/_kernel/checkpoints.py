@@ -5,13 +5,15 @@ A format owns the files. The engine owns the shards, and shows them through a `T
 
 import abc
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
 import torch
 
 from zcore._kernel.encoding import Encoding
+from zcore._kernel.errors import ZcoreError
 from zcore._kernel.topology import Mesh
 
 _T = TypeVar("_T")
@@ -88,6 +90,34 @@ class DividedOptimizer(Protocol):
         """Read what the stand-ins stand for. Every rank calls it, inside `TrainingState.overwrite`."""
 
 
+class HeldTensor(Protocol):
+    """Flat values that stay as they were when they were held."""
+
+    def pieces(self) -> Iterable[torch.Tensor]:
+        """In order, on any device. It may be called again."""
+
+    def release(self) -> None:
+        """They have been written. Training may be waiting for that."""
+
+
+class BackgroundSaver(Protocol):
+    """Lets a format write while training goes on: hold each tensor, and then start."""
+
+    def hold_shard(self, shard: LocalShard, is_steady: bool) -> HeldTensor:
+        """In its compact form, if it has one. `is_steady` says that no step is expected to change it."""
+
+    def hold(self, read: Callable[[], torch.Tensor], size: int) -> HeldTensor:
+        """Any other tensor, of that many bytes."""
+
+    def start(
+        self, subject: str, write: Callable[[], Any], commit: Callable[[Sequence[Any]], None], close: Callable[[], None]
+    ) -> Future[None]:
+        """Every rank calls it, right after a meeting. The functions run on another thread, and hold no meeting.
+
+        Each rank writes. If none fails, rank 0 commits with their JSON results. Each rank then closes, in any case.
+        """
+
+
 class TrainingState(Protocol):
     """One rank's access to an engine, for the time of a save or a load."""
 
@@ -99,6 +129,13 @@ class TrainingState(Protocol):
 
     @property
     def device(self) -> torch.device: ...
+
+    @property
+    def timeout(self) -> float:
+        """The seconds for which one rank waits for another."""
+
+    @property
+    def background(self) -> BackgroundSaver: ...
 
     def agree(self, subject: str, facts: Mapping[str, Any] = ..., advice: str = "", value: Any = None) -> Any:
         """Meet all ranks, and raise with the advice unless their facts are equal. Gives each one's JSON value."""
@@ -154,8 +191,27 @@ class StateCodec(Protocol):
     def decode(self, text: str, tensors: Sequence[torch.Tensor]) -> Any: ...
 
 
+class LeftKeys(NamedTuple):
+    """What `engine.load_weights` has left, under the names that torch's `load_state_dict` uses."""
+
+    missing_keys: list[str]
+    """Those of the model that the files lack."""
+    unexpected_keys: list[str]
+    """Those of the files that the model lacks."""
+
+
+class StoredSeries(Protocol):
+    """A format's side of a `zcore.Series`."""
+
+    def save(self, state: TrainingState, step: int, objects: Mapping[str, Any]) -> None: ...
+
+    def start_save(self, state: TrainingState, step: int, objects: Mapping[str, Any]) -> Future[None]: ...
+
+    def resume(self, state: TrainingState, objects: Mapping[str, Any]) -> int | None: ...
+
+
 class CheckpointFormat(abc.ABC):
-    """Saves and loads a user's objects by their keywords. Every rank calls `save` and `load` alike."""
+    """Saves and loads a user's objects by their keywords. Every rank makes the same calls."""
 
     @abc.abstractmethod
     def save(self, state: TrainingState, path: object, objects: Mapping[str, Any]) -> None: ...
@@ -165,6 +221,19 @@ class CheckpointFormat(abc.ABC):
 
     @abc.abstractmethod
     def codec(self, optimizer: torch.optim.Optimizer) -> StateCodec: ...
+
+    def start_save(self, state: TrainingState, path: object, objects: Mapping[str, Any]) -> Future[None]:
+        """A format that does not use `state.background` saves before it returns."""
+        self.save(state, path, objects)
+        done = Future[None]()
+        done.set_result(None)
+        return done
+
+    def load_weights(self, state: TrainingState, model: torch.nn.Module, path: object, strict: bool) -> LeftKeys:
+        raise ZcoreError(f"{type(self).__name__} cannot load weights alone. Use engine.load.")
+
+    def series(self, folder: object, keep: int | None, prefix: str) -> StoredSeries:
+        raise ZcoreError(f"{type(self).__name__} keeps no series of checkpoints. Use engine.save.")
 
     def close(self) -> None:  # noqa: B027
         """Give back whatever the format holds. Called when the engine closes."""

@@ -1,7 +1,7 @@
 """Tiers: the places where shards wait between uses."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import attrs
 import torch
@@ -55,6 +55,10 @@ class Slot(abc.ABC):
     def read_compact(self) -> torch.Tensor:
         """The values in `compact_form`, flat."""
         raise NotImplementedError
+
+    def read_pieces(self) -> Iterator[torch.Tensor]:
+        """The values, in `compact_form` if there is one. A slow tier gives short runs, which take little memory."""
+        yield self.read() if self.compact_form is None else self.read_compact()
 
     def read_ahead(self) -> None:  # noqa: B027
         """A `read` will come soon. A slow tier may start it now, if a `write` meanwhile is still heeded."""

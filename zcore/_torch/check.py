@@ -12,6 +12,7 @@ from zcore._kernel.errors import ZcoreError
 # By what they belong to: something to import, or else one of the samples below.
 NAMES = {
     "threading": "_register_atexit",
+    "os": "_exit",
     "sys": "_current_frames _getframe",
     "torch": "_C _ops _dynamo _foreach_mul_ _foreach_norm",
     "torch._C": """
@@ -42,6 +43,7 @@ NAMES = {
     "torch.nn": "modules.batchnorm._NormBase parallel.DistributedDataParallel._active_ddp_module",
     "torch.optim.optimizer": "_foreach_supported_types Optimizer.profile_hook_step",
     "torch.utils._foreach_utils": "_foreach_supported_types",
+    "torch.utils.data": "_utils.signal_handling._set_worker_signal_handlers dataloader._BaseDataLoaderIter",
     "torch.utils._pytree": "tree_leaves tree_map_only",
     "torch.utils._python_dispatch": """
         _disable_current_modes _get_current_dispatch_mode _get_current_dispatch_mode_stack _pop_mode _push_mode

@@ -4,6 +4,7 @@ Each leaves the results of other models as they were.
 """
 
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -73,6 +74,11 @@ def before_every_step(hook: Callable[..., Any]) -> None:
 def before_threads_end(callback: Callable[[], None]) -> None:
     """Unlike atexit, this also runs in children of multiprocessing, and while threads can still be started."""
     threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def end_at_once(status: int) -> None:
+    """From any thread, and also while Python is shutting down, when nothing else can change the exit status."""
+    os._exit(status)
 
 
 def before_data_assignment(accepts: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from zcore import Engine, ZcoreError
@@ -17,7 +18,7 @@ _REST = "lightning"
 
 def is_sharded(path: str | os.PathLike[str]) -> bool:
     """Lightning's own checkpoint is one file."""
-    return os.path.isdir(os.path.expanduser(path))
+    return get_filesystem(path).isdir(os.fspath(path))
 
 
 def can_be_sharded(module: torch.nn.Module) -> bool:

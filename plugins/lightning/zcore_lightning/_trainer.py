@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from zcore import Engine, ZcoreError
-from zcore_lightning import _checkpoints, _precision
+from zcore_lightning import _checkpoints, _precision, _stopping
 from zcore_lightning._base import EngineStrategy, require_overridden
 
 
@@ -54,6 +54,7 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             optimizers = self.optimizers
+            _stopping.stop_on_request(trainer)
         for optimizer in optimizers or [None]:
             self.engine.prepare(self.lightning_module, optimizer)
         self.model_to_device()

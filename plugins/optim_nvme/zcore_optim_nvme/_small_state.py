@@ -12,6 +12,8 @@ So a value is rounded up or down by a number that depends only on the step and o
 on average, and a run still repeats bit for bit.
 """
 
+from collections.abc import Iterator
+
 import attrs
 import torch
 from torch import Tensor
@@ -60,6 +62,9 @@ class SmallSlot(Slot):
 
     def read_compact(self) -> Tensor:
         return self.inner.read()
+
+    def read_pieces(self) -> Iterator[Tensor]:
+        return self.inner.read_pieces()
 
     def write(self, values: Tensor) -> None:
         step, self.step = self.step, None

@@ -19,7 +19,9 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 
 from zcore import Engine
 from zcore_transformers import _folders, _whole_model
+from zcore_transformers._stopping import stopping_on_request
 
+_PREFIX = "checkpoint-"
 _ORDINARY = "ordinary"
 """An empty object in a checkpoint that has the stock Trainer's model files too."""
 _MODEL_FILES = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, ADAPTER_SAFE_WEIGHTS_NAME
@@ -38,7 +40,8 @@ class StockSaving(transformers.Trainer):  # type: ignore[misc]
             resume_from_checkpoint = _folders.last_finished(output)
         if self.args.save_strategy != "no":
             _folders.require_replaceable(output, resume_from_checkpoint)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        with stopping_on_request(self):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not self._skips_model:
@@ -99,10 +102,21 @@ class ShardedSaving(StockSaving):
                 objects[_ORDINARY] = {}
             if not self.args.save_only_model:
                 objects |= {"optimizer": self.optimizer, "scheduler": self.lr_scheduler} | self._loose_parameters()
-            self.engine.save(args[0] if args else kwargs["output_dir"], **objects)
+            self._save_shards(Path(args[0] if args else kwargs["output_dir"]), objects)
             is_wanted = _ORDINARY in objects or hasattr(self.model, "peft_config") or self.args.push_to_hub
             self._skips_model, self._skips_optimizer = not is_wanted, True
         super().save_model(*args, **kwargs)
+
+    def _save_shards(self, folder: Path, objects: dict[str, Any]) -> None:
+        """As a series, which stores frozen weights once. The Trainer itself removes old checkpoints."""
+        step = self.state.global_step
+        if folder.name != f"{_PREFIX}{step}":  # an override's choice
+            self.engine.save(folder, **objects)
+            return
+        known = vars(self).setdefault("_series", {})
+        if folder.parent not in known:
+            known[folder.parent] = self.engine.checkpoints(folder.parent, keep=None, prefix=_PREFIX)
+        known[folder.parent].save(step, **objects)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._checkpointing = True

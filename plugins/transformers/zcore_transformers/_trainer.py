@@ -153,8 +153,8 @@ def _check_order_of_bases(cls: type) -> None:
 
 
 _METHODS = {**vars(StockSaving), **vars(ShardedSaving), **vars(Trainer)}
-_OVERRIDDEN = [name for name, value in _METHODS.items() if inspect.isfunction(value)]
-_OVERRIDDEN = [name for name in _OVERRIDDEN if name not in ("__init__", "_loose_parameters", "_load_optimizer_shards")]
+_OWN = "__init__", "_loose_parameters", "_load_optimizer_shards", "_save_shards"
+_OVERRIDDEN = [name for name, value in _METHODS.items() if inspect.isfunction(value) and name not in _OWN]
 _private.require("transformers", transformers.Trainer, *_OVERRIDDEN)
 if importlib.util.find_spec("deepspeed") is None:  # so only arguments that could not be made at all are changed
     _deepspeed.keep_deepspeed_out(transformers.TrainingArguments)

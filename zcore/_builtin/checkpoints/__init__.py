@@ -1,7 +1,10 @@
 """The default checkpoint format, and `zcore export`. docs/checkpoints.md describes its files.
 
-format, save, load, objects     what `engine.save` and `engine.load` do
-reader, export                  reading with no engine
+format, series, objects         what the engine's methods do
+save, share                     saving
+load, load_model, weights       loading
+reader, export, adapters        reading with no engine
 tree, classes                   Python values as JSON
-folder, manifest, tensorfile    the files
+drafts, manifest, tensorfile    the files
+places, remote                  where they are
 """

@@ -2,15 +2,18 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
 
-from zcore import CheckpointFormat, StateCodec, TrainingState
+from zcore import CheckpointFormat, LeftKeys, StateCodec, StoredSeries, TrainingState
 from zcore._builtin.checkpoints import tree
 from zcore._builtin.checkpoints.classes import Classes
 from zcore._builtin.checkpoints.load import load_objects
-from zcore._builtin.checkpoints.save import save_objects
+from zcore._builtin.checkpoints.save import save_objects, start_saving
+from zcore._builtin.checkpoints.series import FolderSeries
+from zcore._builtin.checkpoints.weights import load_weights
 
 
 class SafetensorsFormat(CheckpointFormat):
@@ -21,6 +24,15 @@ class SafetensorsFormat(CheckpointFormat):
 
     def load(self, state: TrainingState, path: object, objects: Mapping[str, Any]) -> None:
         load_objects(state, path, objects)
+
+    def start_save(self, state: TrainingState, path: object, objects: Mapping[str, Any]) -> Future[None]:
+        return start_saving(state, path, objects)
+
+    def load_weights(self, state: TrainingState, model: torch.nn.Module, path: object, strict: bool) -> LeftKeys:
+        return load_weights(state, model, path, strict)
+
+    def series(self, folder: object, keep: int | None, prefix: str) -> StoredSeries:
+        return FolderSeries(folder, keep, prefix)
 
     def codec(self, optimizer: torch.optim.Optimizer) -> StateCodec:
         return _Codec(optimizer)

@@ -1,11 +1,10 @@
 """`engine.load`: everything is checked first, then what can be undone is loaded, and the shards come last."""
 
-import collections
 import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -13,14 +12,15 @@ import torch
 from zcore import TrainingState, ZcoreError
 from zcore._builtin.checkpoints import manifest, objects, tree
 from zcore._builtin.checkpoints.classes import Classes
+from zcore._builtin.checkpoints.load_model import ModelLoader
 from zcore._builtin.checkpoints.reader import Checkpoint, Saved, whole
-from zcore._builtin.checkpoints.tensorfile import name_of
-from zcore._torch.instances import wraps_tensors
 
 
 def load_objects(engine: TrainingState, path: object, given: Mapping[str, Any]) -> None:
+    """`path` may be a checkpoint that is open already."""
     with engine.all_or_none("load"):
-        kinds, checkpoint = objects.kinds_of(given), Checkpoint(objects.folder_at(path))
+        kinds = objects.kinds_of(given)
+        checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(objects.folder_at(engine, path))
         for name, kind in kinds.items():
             if (saved := checkpoint.entry(name).get("kind")) != kind:
                 raise ZcoreError(f'"{name}" in {checkpoint.folder} is of the kind "{saved}", not "{kind}".')
@@ -90,70 +90,18 @@ class _Loader:
 
 
 class _ModelLoader(_Loader):
-    """Prepared weights are read shard by shard. All else goes through the model's own `load_state_dict`."""
-
-    noun = "model"
+    """For a module."""
 
     def check(self) -> None:
-        state, saved = self.target.state_dict(keep_vars=True), self.state["state"]
-        self._weights: dict[torch.Tensor, Saved] = {}
-        self._copied: list[tuple[torch.Tensor, torch.Tensor]] = []  # what `load_state_dict` would not fill
-        quantized = self._check_quantized(state)
-        keys = {objects.plain_name(key): key for key in state}
-        for where, extra in (("the checkpoint", keys.keys() - saved.keys()), ("this one", saved.keys() - keys.keys())):
-            if extra:
-                self.refuse(f"{where} lacks {min(extra)}{f' and {len(extra) - 1} more' * (len(extra) > 1)}")
-        self._rest: Any = collections.OrderedDict()
-        vars(self._rest).update(getattr(state, "__dict__", {}))  # the modules' versions
-        for name, key in keys.items():
-            value, stored = state[key], saved[name]
-            if _is_inside(key, quantized) or (key in quantized and wraps_tensors(value)):
-                continue  # its inner tensors have all that is not a constant of its format
-            if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
-                if value.is_meta:
-                    raise ZcoreError(f"{name} is on the meta device. Call engine.prepare before engine.load.")
-                if value.shape != stored.shape:
-                    self.refuse(f"{name} is {list(stored.shape)} there, and {list(value.shape)} here")
-            if (own_name := self.engine.name_of(value)) is None:
-                self._rest[key] = whole(stored)
-                continue
-            first = self._weights.setdefault(value, stored)
-            if first.key != stored.key and not torch.equal(first.whole(), stored.whole()):
-                self.refuse(f"{name} is tied to {own_name} here, but differs from it there")
-            stored.check(self.engine.shard_of(value))
-        self._before = {key: state[key] for key in self._rest}
-        for key, buffer in objects.other_buffers(self.target, state).items():
-            stored = self.state["other_buffers"].get(objects.plain_name(key))
-            if not self.engine.has_values(buffer) and stored is not None and stored.shape == buffer.shape:
-                self._copied.append((buffer, whole(stored)))
-
-    def _check_quantized(self, state: Mapping[str, Any]) -> Collection[str]:
-        """Returns the keys of such weights."""
-        inner, saved = objects.inner_tensors(self.engine, state), self.state.get("inner", {})
-        for key, value in state.items():
-            name = objects.plain_name(key)
-            own, theirs = inner.get(key, {}), saved.get(name, {})
-            if (own or theirs) and name in self.state["state"]:
-                here = _made_of(type(value).__name__ if wraps_tensors(value) else value, own)
-                if (there := _made_of(self.state["state"][name], theirs)) != here:
-                    self.refuse(f"{name} is {there} there, and {here} here. Quantize it as it was")
-            for part in own.keys() & theirs.keys():
-                if self.engine.name_of(own[part]) is None:
-                    self._copied.append((own[part], theirs[part].whole()))
-                else:
-                    theirs[part].check(self.engine.shard_of(own[part]))
-                    self._weights[own[part]] = theirs[part]
-        return inner.keys()
+        refusal = f'"{self.name}" in {self.checkpoint.folder} is another model'
+        self._loader = ModelLoader(self.engine, self.target, self.state, refusal)
+        self._loader.check()
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        self.engine.before_load(self._weights)
-        undo.callback(self.target.load_state_dict, copy.deepcopy(self._before), strict=False)
-        self.target.load_state_dict(self._rest, strict=False)
+        self._loader.begin(undo)
 
     def finish(self) -> None:
-        for tensor, values in self._copied:
-            tensor.copy_(values)
-        self.engine.load_weights(self._weights)
+        self._loader.finish()
 
 
 class _OptimizerLoader(_Loader):
@@ -210,17 +158,6 @@ class _OptimizerLoader(_Loader):
 
 
 _LOADERS = {"state": _Loader, "model": _ModelLoader, "optimizer": _OptimizerLoader}
-
-
-def _is_inside(key: str, parameters: Collection[str]) -> bool:
-    return any(key[:end] in parameters for end, letter in enumerate(key) if letter == ".") if parameters else False
-
-
-def _made_of(weight: Any, inner: Mapping[str, Any]) -> str:
-    """A wrapper is given by the name of its class."""
-    own = weight if isinstance(weight, str) else name_of(weight.dtype)
-    parts = ", ".join(f"{name} {name_of(each.dtype)} {list(each.shape)}" for name, each in sorted(inner.items()))
-    return f"{own} with {parts}" if parts else own
 
 
 def _refill(target: dict[Any, Any], content: Mapping[Any, Any]) -> None:

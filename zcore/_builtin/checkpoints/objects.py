@@ -4,19 +4,23 @@ import os
 import random
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from zcore import TrainingState, ZcoreError, local_path
+from zcore import TrainingState, ZcoreError
+from zcore._builtin.checkpoints.places import Place
+from zcore._builtin.checkpoints.remote import RemotePlace, place_at
 from zcore._torch.dynamo import COMPILED_MODULE
 
 
-def folder_at(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+def folder_at(engine: TrainingState | None, path: object) -> Place:
+    """A store is tried again only for as long as the other ranks will wait."""
+    if isinstance(path, str | os.PathLike) and os.fspath(path):
+        path = place_at("The path of a checkpoint", path)
+    if not isinstance(path, Place):
         raise ZcoreError(f"The path of a checkpoint cannot be {path!r}. Give a folder, and the objects as keywords.")
-    return local_path("The path of a checkpoint", path)
+    return path.with_patience(engine.timeout / 2) if engine and isinstance(path, RemotePlace) else path
 
 
 def kinds_of(objects: Mapping[str, Any]) -> dict[str, str]:

@@ -1,151 +1,139 @@
-"""`engine.save`: each rank writes one file for each object, and rank 0 then commits the manifest."""
+"""A save: each rank writes a file for each object, and rank 0 then commits the manifest."""
 
 import contextlib
-import itertools
-from collections.abc import Hashable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
 
-import torch
-
-from zcore import Encoding, LocalShard, TrainingState, ZcoreError
-from zcore._builtin.checkpoints import folder, manifest, objects, tensorfile, tree
-from zcore._builtin.checkpoints.classes import Classes
-from zcore._builtin.checkpoints.tensorfile import Item, name_of
-from zcore._builtin.model_libraries import export_notes
-from zcore._torch.instances import wraps_tensors
-from zcore._torch.layout import Layout
+from zcore import TrainingState, ZcoreError
+from zcore._builtin.checkpoints import drafts, manifest, objects
+from zcore._builtin.checkpoints.places import Place
+from zcore._builtin.checkpoints.share import Share
+from zcore._builtin.checkpoints.tensorfile import Content
 
 _ADVICE = "Every rank must save the same objects."
 
 
-def save_objects(engine: TrainingState, path: object, given: Mapping[str, Any]) -> None:
-    with engine.all_or_none("save"):
-        target, kinds = objects.folder_at(path), objects.kinds_of(given)
-        divided = [engine.divided(given[name]) for name, kind in kinds.items() if kind == "optimizer"]
-    engine.agree("save", {"the objects": str(kinds), "the checkpoint's name": target.name}, _ADVICE)
-    for optimizer in filter(None, divided):
-        optimizer.divide()
-    with engine.all_or_none("save"):
-        shares = {name: _Share(engine, name, kind, given[name]) for name, kind in kinds.items()}
-        own = {"random": objects.random_state(engine.device)} | engine.state_dict()
-        shares[manifest.ENGINE] = _Share(engine, manifest.ENGINE, "state", own)
-    summaries = {f"the tensors of {name}": share.summary() for name, share in shares.items()}
-    version = max(engine.agree("save", summaries, _ADVICE, value=max(share.version for share in shares.values())))
-    with contextlib.ExitStack() as afterwards:
-        with engine.all_or_none("save"), _writing(target):
-            draft = afterwards.enter_context(contextlib.closing(folder.Draft(target))) if engine.rank == 0 else None
-        generation = engine.agree("save", value=draft and draft.generation)[0]
-        with engine.all_or_none("save"), _writing(target):
-            home = next((home for home in folder.homes(target) if (home / generation).is_dir()), None)
-            if home is None:
-                raise ZcoreError(
-                    f"Rank {engine.rank} does not see rank 0's {target}. Give a path that all ranks share."
-                )
-            mine = engine.at_rest(lambda: {name: share.write(home, generation) for name, share in shares.items()})
+class Turn(Protocol):
+    """What a series adds to one of its saves."""
+
+    @property
+    def step(self) -> int: ...
+
+    def begin(self) -> str | None:
+        """On rank 0. Gives the name of a neighbouring checkpoint, whose frozen weights may be the same."""
+
+    def write_frozen(self, content: Content, file: Place, neighbour: str | None, owner: tuple[str, int]) -> Any:
+        """Gives the file's entry in the manifest. `owner` is the object's name and the rank."""
+
+    def end(self) -> None:
+        """On rank 0, once the checkpoint is durable."""
+
+
+def save_objects(engine: TrainingState, path: object, given: Mapping[str, Any], turn: Turn | None = None) -> None:
+    with contextlib.closing(_Save(engine, turn, in_background=False)) as save:
+        save.begin(path, given)
+        with engine.all_or_none("save"):
+            mine = engine.at_rest(save.write)
         files = engine.agree("save", value=mine)
-        with engine.all_or_none("save"), _writing(target):
-            if draft is not None:
-                entries = {name: each.entry | {"files": [own[name] for own in files]} for name, each in shares.items()}
-                draft.commit(manifest.dumps({"version": version, "ranks": engine.size, "objects": entries}))
+        with engine.all_or_none("save"):
+            if engine.rank == 0:
+                save.commit(files)
 
 
-@contextlib.contextmanager
-def _writing(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ZcoreError(f"The checkpoint {target} cannot be written: {error}. What was there is kept.") from error
+def start_saving(
+    engine: TrainingState, path: object, given: Mapping[str, Any], turn: Turn | None = None
+) -> Future[None]:
+    with contextlib.ExitStack() as unless_started:
+        save = unless_started.enter_context(contextlib.closing(_Save(engine, turn, in_background=True)))
+        save.begin(path, given)
+        future = engine.background.start(f"The save to {save.target}", save.write, save.commit, save.close)
+        unless_started.pop_all()
+    return future
 
 
-class _Share:
-    """What this rank writes of one object, and the object's entry in the manifest."""
+class _Save:
+    """Only `begin` holds meetings, so the rest may run on another thread."""
 
-    def __init__(self, engine: TrainingState, name: str, kind: str, value: Any) -> None:
-        self._engine, self._name = engine, name
-        self.entry: dict[str, Any] = {"kind": kind, "spreads": [], "tensors": {}}
-        self._items: dict[str, Item] = {}
-        self._keys: dict[Hashable, str] = {}  # by the identity of each sharded tensor
-        self._encodings: dict[Encoding, int] = {}
-        self._spreads: dict[tuple[tuple[int, ...], int], int] = {}
-        if kind == "model":
-            state = self._of_model(value)
-        elif kind == "optimizer":
-            state = self._of_optimizer(value)
-        else:
-            state = value if isinstance(value, dict) else value.state_dict()
-            self.entry |= {} if state is value else {"class": type(value).__name__}
-        encoder = tree.Encoder(self._tensor, Classes(value if kind == "optimizer" else None))
-        self._state = tree.to_json(encoder, state, name)
-        self.version = 3 if "encodings" in self.entry else encoder.version
+    def __init__(self, engine: TrainingState, turn: Turn | None, in_background: bool) -> None:
+        self._engine, self._turn, self._in_background = engine, turn, in_background
+        self._draft: drafts.Draft | None = None
+        self._shares: dict[str, Share] = {}
 
-    def summary(self) -> str:
-        return f"{len(self.entry['tensors'])}, set {manifest.checksum(self.entry['tensors']):x}"
-
-    def write(self, home: Path, generation: str) -> dict[str, Any]:
-        path = f"{generation}/{self._name}-{self._engine.rank:05}.safetensors"
-        size, crc = tensorfile.write(home / path, self._items, {"state": self._state})
-        return {"path": path, "bytes": size, "crc32": crc}
-
-    def _of_model(self, model: torch.nn.Module) -> dict[str, Any]:
-        state = model.state_dict(keep_vars=True)
-        for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-            if not self._engine.has_values(tensor):
+    def begin(self, path: object, given: Mapping[str, Any]) -> None:
+        engine, neighbour = self._engine, None
+        self._describe(path, given)
+        with engine.all_or_none("save"), self._writing():
+            if engine.rank == 0:
+                neighbour = None if self._turn is None else self._turn.begin()
+                self._draft = drafts.begin(self.target)
+        told = engine.agree("save", value=self._draft and [self._draft.generation, neighbour])
+        self._generation, self._neighbour = told[0]
+        with engine.all_or_none("save"), self._writing():
+            if (home := drafts.home_of(self.target, self._generation)) is None:
                 raise ZcoreError(
-                    f"{'' if isinstance(tensor, torch.nn.Parameter) else 'The buffer '}{name} was built on the meta "
-                    "device and has no values yet. Fill it with engine.load or load_state_dict first."
+                    f"Rank {engine.rank} does not see rank 0's {self.target}. Give a path that all ranks share."
                 )
-        self.entry |= export_notes(model)
-        tables = {"state": state, "other_buffers": objects.other_buffers(model, state)}
-        if inner := objects.inner_tensors(self._engine, state):
-            tables["inner"] = inner
-            state.update({key: type(state[key]).__name__ for key in inner if wraps_tensors(state[key])})
-        return {key: {objects.plain_name(k): v for k, v in table.items()} for key, table in tables.items()}
+            self._home = home
 
-    def _of_optimizer(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        divided = self._engine.divided(optimizer)
-        packed = (divided or optimizer).state_dict()
-        if divided is not None and (owners := divided.owners()) is not None:
-            self.entry["owners"] = owners
-        parameters = objects.describe_groups(self._engine, optimizer)
-        return {"class": type(optimizer).__name__, "parameters": parameters, "state": packed}
+    def write(self) -> dict[str, Any]:
+        """Gives this rank's entry in the manifest for each object. Frozen weights go last, since no step waits."""
+        files, rank = {}, self._engine.rank
+        with self._writing():
+            for name, share in self._shares.items():
+                path = f"{self._generation}/{name}-{rank:05}.safetensors"
+                files[name] = {"path": path} | share.content(name).write_to(self._home / path)
+            for name, share in self._shares.items():
+                if self._turn is not None and (frozen := share.frozen_content(name)) is not None:
+                    path = f"{self._generation}/{name}-{rank:05}-frozen.safetensors"
+                    entry = self._turn.write_frozen(frozen, self._home / path, self._neighbour, (name, rank))
+                    files[name]["frozen"] = entry | {"path": path}
+        return files
 
-    def _tensor(self, tensor: torch.Tensor, where: str) -> dict[str, Any]:
-        """Note a tensor for writing, and return what stands for it in the state."""
-        engine, role = self._engine, {"parameter": True} if isinstance(tensor, torch.nn.Parameter) else {}
-        if role and self.entry["kind"] == "state" and "class" not in self.entry:
-            raise ZcoreError(f"{where} is a Parameter, which a load would replace and not fill. Put it in a module.")
-        shard = None if self.entry["kind"] == "state" else engine.shard_of(tensor)
-        if shard is not None and shard.identity in self._keys:  # it is tied
-            return {"key": self._keys[shard.identity]}
-        key = where
-        while key in self._items or key in self.entry["tensors"]:
-            key += "'"
-        if shard is not None:
-            self._keys[shard.identity] = key
-            self._add_shard(key, shard, role | ({"master": True} if shard.is_master else {}))
-            return {"key": key}
-        dtype, row_major = engine.dtype_of(tensor), Layout.in_order(tensor.shape, range(tensor.dim()))
-        self._items[key] = Item(dtype, tensor.shape, lambda: [row_major.flatten(engine.on_host(tensor))])
-        return role | {"key": key, "dtype": name_of(dtype), "shape": list(tensor.shape), "device": tensor.device.type}
+    def commit(self, files: Sequence[Mapping[str, Any]]) -> None:
+        assert self._draft is not None
+        entries = {name: each.entry | {"files": [own[name] for own in files]} for name, each in self._shares.items()}
+        content = {"version": self._version, "ranks": len(files), "objects": entries}
+        text = manifest.dumps(content | ({} if self._turn is None else {"step": self._turn.step}))
+        with self._writing():
+            self._draft.commit(text, {file["path"] for entry in entries.values() for file in manifest.files_of(entry)})
+        if self._turn is not None:
+            self._turn.end()
 
-    def _add_shard(self, key: str, shard: LocalShard, role: Mapping[str, bool]) -> None:
-        """Where rows replicate the shards, they take turns to write."""
-        mesh, tensors = shard.mesh, self.entry["tensors"]
-        row = mesh.rows[len(tensors) % len(mesh.rows)]
-        if (spread := self._spreads.setdefault((row, mesh.parts), len(self._spreads))) == len(self.entry["spreads"]):
-            self.entry["spreads"].append({"ranks": list(row), "parts": mesh.parts})
-        order = Layout(shard.shape, shard.strides).order()
-        form, count = shard.compact_form, shard.span.stop - shard.span.start
-        dtype, read = form if isinstance(form, torch.dtype) else shard.dtype, shard.read_compact or shard.read
-        tensors[key] = {"dtype": name_of(dtype), "shape": list(shard.shape), "order": order, "spread": spread, **role}
-        if isinstance(form, Encoding):
-            tensors[key]["encoding"], dtype, count = self._number_of(form), torch.uint8, form.size(count)
-        if self._engine.rank in row:
-            self._items[key] = Item(dtype, [count], lambda: [read()])
+    def close(self) -> None:
+        self._shares = {}
+        if self._draft is not None:
+            self._draft.close()
 
-    def _number_of(self, encoding: Encoding) -> int:
-        if encoding not in self._encodings:
-            self._encodings[encoding] = len(self._encodings)
-            self.entry.setdefault("encodings", []).append({"block": encoding.block, "table": list(encoding.table)})
-        return self._encodings[encoding]
+    def _describe(self, path: object, given: Mapping[str, Any]) -> None:
+        engine = self._engine
+        with engine.all_or_none("save"):
+            self.target, kinds = objects.folder_at(engine, path), objects.kinds_of(given)
+            optimizers = [given[name] for name, kind in kinds.items() if kind == "optimizer"]
+            divided = list(map(engine.divided, optimizers))
+        facts = {"the objects": str(kinds), "the checkpoint's name": self.target.name}
+        engine.agree("save", facts | {"whether it is in the background": self._in_background}, _ADVICE)
+        for optimizer in filter(None, divided):
+            optimizer.divide()
+        with engine.all_or_none("save"):
+            trained = {id(each) for optimizer in optimizers for each in objects.parameters_in(optimizer)}
+            for name, kind in kinds.items():
+                self._shares[name] = share = Share(engine, self._in_background)
+                if kind == "model":
+                    share.find_frozen(given[name], trained, sets_apart=self._turn is not None)
+                share.describe(name, kind, given[name])
+            own = {"random": objects.random_state(engine.device)} | engine.state_dict()
+            self._shares[manifest.ENGINE] = share = Share(engine, self._in_background)
+            share.describe(manifest.ENGINE, "state", own)
+        summaries = {f"the tensors of {name}": share.summary() for name, share in self._shares.items()}
+        version = max(share.version for share in self._shares.values())
+        self._version = max(engine.agree("save", summaries, _ADVICE, value=version))
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ZcoreError(
+                f"The checkpoint {self.target} cannot be written: {error}. What was there is kept."
+            ) from error

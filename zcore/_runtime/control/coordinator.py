@@ -196,6 +196,7 @@ class Coordinator:
         self._number += 1
         self._lonely.clear()
         answer = Answer(verdict=Verdict.GO, kind=kind, number=self._number, value=value, freed=self._freed)
+        answer.stopping = kind == Kind.TOGETHER and any(request.stopping for request in requests)
         self._freed = []
         self._answer(asking, answer)
         self._answer(arrivals, attrs.evolve(answer, verdict=Verdict.HELP))

@@ -70,6 +70,8 @@ class Request:
     """The blocking ones that this rank has started on the user's groups, since all ranks last did something alike."""
     queued: Sequence[int] = ()
     """Likewise those that it has queued on its device."""
+    stopping: bool = False
+    """Whether it has had a signal to stop."""
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -85,6 +87,8 @@ class Answer:
     """Stores that every rank has dropped."""
     error: str | None = None
     fatal: bool = False
+    stopping: bool = False
+    """Whether any rank has had a signal to stop. It is told only where all do something alike."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -23,6 +23,8 @@ from zcore._runtime.control.observers import Observers
 from zcore._runtime.control.rpc import Rpc, Unreachable
 from zcore._runtime.control.server import Reply, encode_reply
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator, RankStatus, TrainingThread
+from zcore._runtime.control.stop import StopRequest
+from zcore._runtime.control.tasks import JointTasks
 from zcore._runtime.control.threads import engine_thread, using_device
 from zcore._runtime.control.user_collectives import UserCollectives
 from zcore._runtime.control.wire import Buffers, Message
@@ -94,6 +96,8 @@ class Peers:
         self.rpc.handlers["summon"] = self._on_summon
         self.observers = Observers(self.rank, self.size, self.rpc, self.training)
         self.locator = Locator(self.rank, device, self.rpc, self._status)
+        self.tasks = JointTasks(self.rank, self.size, device, timeout, self.rpc, self.locator)
+        self.stop = StopRequest()
         self._coordinator: Coordinator | None = None
         self._helpers = [engine_thread(device, self._watch)] if self.size > 1 else []
         if self.rank == 0:
@@ -123,6 +127,7 @@ class Peers:
             while True:
                 request.facts = facts() if callable(facts) else facts
                 request.collectives, request.queued = self.collectives.blocking(), self.collectives.queued()
+                request.stopping = self.stop.is_received
                 self._tell_participant(lambda participant: participant.describe(request))
                 with self.observers.during("ranks", request.subject):
                     answer = self._ask(request)
@@ -130,6 +135,7 @@ class Peers:
                     raise ZcoreError(self.health.stop(answer.error, request.subject) if answer.fatal else answer.error)
                 if (answer.kind, answer.verdict) == (Kind.TOGETHER, Verdict.GO):
                     self.collectives.restart()
+                    self.stop.is_agreed |= answer.stopping
                 if answer.verdict in (Verdict.GO, Verdict.ALONE):
                     self._awaited = None
                 self.number = max(self.number, answer.number)
@@ -213,6 +219,7 @@ class Peers:
     def _leave(self) -> None:
         with contextlib.suppress(ZcoreError):
             self.meet(Request(kind=Kind.EXIT, subject="the others to finish", passive=True))
+        self.tasks.wait()
         self.health.closed = True
         self._stopped.set()
         if self._coordinator:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self, TypeVar, overload
 
@@ -11,6 +12,7 @@ import attrs
 import torch
 
 from zcore._kernel.activations import ActivationStrategy
+from zcore._kernel.checkpoints import LeftKeys
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import OffloadStrategy
 from zcore._kernel.placement import PlacementStrategy
@@ -18,10 +20,10 @@ from zcore._kernel.sharding import ShardingStrategy
 from zcore._kernel.topology import TopologyStrategy
 from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.engine.checkpoints import Checkpoints, Series
 from zcore._runtime.engine.plugins import Plugins
 from zcore._runtime.engine.recipe import Recipe, RecipeKeeper
 from zcore._runtime.engine.teardown import Closer, Releaser
-from zcore._runtime.engine.training_state import Checkpoints
 from zcore._runtime.exchange.private import PrivateWeights
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.model.late_precision import LatePrecision
@@ -223,15 +225,37 @@ class Engine:
         return self._gate.run("engine.report", Phase.BUSY, Phase.OPERATION, self._plugins.report)
 
     def save(self, path: str | os.PathLike[str], **objects: Any) -> None:
-        """Write a sharded checkpoint to a folder that all ranks share, atomically. Every rank calls it.
+        """Write a sharded checkpoint to a folder or URL that all ranks share, atomically. Every rank calls it.
 
         An object is a model, an optimizer, a dict, or anything with `state_dict` and `load_state_dict`.
         """
-        self._operate("engine.save", self._checkpoints.save, path, objects)
+        self._checkpoints.save(path, objects)
+
+    def start_save(self, path: str | os.PathLike[str], **objects: Any) -> Future[None]:
+        """`save`, while training goes on. The checkpoint has the objects as they are at this call.
+
+        A failure is raised by the future's `result()`, or else by the next save, `close` or the end of the process.
+        """
+        return self._checkpoints.start_save(path, objects)
 
     def load(self, path: str | os.PathLike[str], **objects: Any) -> None:
         """Fill objects in place from a checkpoint of any number of ranks, and restore the random state."""
-        self._operate("engine.load", self._checkpoints.load, path, objects)
+        self._checkpoints.load(path, objects)
+
+    def load_weights(self, model: torch.nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LeftKeys:
+        """Fill a model from a checkpoint or from safetensors files, a shard at a time. Every rank calls it."""
+        return self._checkpoints.load_weights(model, path, strict)
+
+    def checkpoints(self, folder: str | os.PathLike[str], keep: int | None = 3, *, prefix: str = "step-") -> Series:
+        """A series of checkpoints, each named by the prefix and its step. With `keep=None`, none is removed."""
+        return self._checkpoints.series(folder, keep, prefix)
+
+    def stop_requested(self) -> bool:
+        """Whether any rank had SIGTERM or SIGUSR1 before the last `optimizer.step()`. All ranks get the same answer.
+
+        Those signals are caught from the first call until `close`.
+        """
+        return self._peers.stop.ask()
 
     def close(self) -> None:
         """Wait until no other rank needs this one, then give back all memory, threads and files."""

@@ -9,6 +9,7 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.sharding import ShardingStrategy
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.control.tasks import JointTasks
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.residency import Residency
@@ -32,6 +33,7 @@ class Releaser:
     """Takes one model out of an engine that goes on."""
 
     _sync: Sync
+    _tasks: JointTasks
     _inventory: Inventory
     _history: History
     _gradients: Gradients
@@ -42,6 +44,7 @@ class Releaser:
     _drop: "Dropper"
 
     def release(self, model: torch.nn.Module) -> None:
+        self._tasks.wait()  # a save may be reading the shards
         with self._sync.all_or_none("release"):
             if not isinstance(model, torch.nn.Module) or model not in self._models:
                 raise ZcoreError("release() takes a model that this engine has prepared, and has not released yet.")
@@ -99,10 +102,12 @@ class Closer:
         self._activations.close()
         self._peers.start_leaving()
         self._peers.finish_leaving()
+        self._peers.stop.close()
         self._drop.all_but_shards(set(self._inventory.weights))
 
     def raise_failures(self) -> None:
-        """Those of plugins, that have not been raised yet."""
+        """Those of plugins and of a save, that have not been raised yet."""
+        self._peers.tasks.raise_failure()
         self._peers.observers.raise_failure()
         if self._peers.close_errors:
             raise self._peers.close_errors.pop(0)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import attrs
 import torch
 
-from zcore._kernel.checkpoints import CheckpointFormat, DividedOptimizer, LocalShard, StoredTensor, TrainingState
+from zcore._kernel.checkpoints import BackgroundSaver, DividedOptimizer, LocalShard, StoredTensor
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.peers import Facts
@@ -115,7 +115,9 @@ class EngineState:
     _optimizers: Optimizers
     _loader: WeightLoader
     _own: OwnState
+    background: BackgroundSaver
     device: torch.device
+    timeout: float
 
     @property
     def rank(self) -> int:
@@ -189,22 +191,3 @@ class EngineState:
             if weight.data.shard.gone is RELEASED:
                 raise ZcoreError(RELEASED)
         return weight
-
-
-@attrs.define(eq=False)
-class Checkpoints:
-    """`engine.save` and `engine.load`."""
-
-    _format: CheckpointFormat
-    _state: TrainingState
-    _publication: Publication
-    _handed_out: HandedOut
-
-    def save(self, path: object, objects: Mapping[str, Any]) -> None:
-        self._publication.require_intact()
-        with self._state.all_or_none("save"):
-            self._handed_out.check_all()
-        self._format.save(self._state, path, objects)
-
-    def load(self, path: object, objects: Mapping[str, Any]) -> None:
-        self._format.load(self._state, path, objects)

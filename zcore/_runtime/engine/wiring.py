@@ -17,11 +17,13 @@ from zcore._kernel.sharding import fresh
 from zcore._runtime.control.gate import Gate
 from zcore._runtime.control.groups import ProcessGroups
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.engine.background_saves import BackgroundSaves
+from zcore._runtime.engine.checkpoints import Checkpoints
 from zcore._runtime.engine.handle import Engine
 from zcore._runtime.engine.plugins import Plugins
 from zcore._runtime.engine.recipe import Recipe, RecipeKeeper
 from zcore._runtime.engine.teardown import Closer, Dropper, Releaser, leave_unasked
-from zcore._runtime.engine.training_state import Checkpoints, EngineState, OwnState, WeightLoader
+from zcore._runtime.engine.training_state import EngineState, OwnState, WeightLoader
 from zcore._runtime.exchange.background import Background
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.gathers import Gathers
@@ -61,6 +63,7 @@ from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.meshes import Meshes
 from zcore._runtime.storage.pinned import Staging
 from zcore._runtime.storage.pool import Pool
+from zcore._runtime.storage.snapshot import Snapshot
 from zcore._runtime.storage.tiers import Tiers
 from zcore._runtime.storage.units import Inventory, Stage
 from zcore._runtime.tables import from_table
@@ -108,13 +111,14 @@ def build_engine(
     meshes = Meshes(peers.rank, peers.size, groups, sharding)
     tiers = Tiers(capacities, staging, wrappers, observers)
     stores = StoreFactory(tiers, catalog, meshes)
+    snapshot = Snapshot(capacities, device)
 
     # Exchange
     publication = Publication(peers.rank, device, peers.timeout)
     served = ServedPath(peers, catalog, publication)
     residency = Residency(gate, inventory)
     gathers = Gathers(device, sharding, staging, pool, observers)
-    editor = ShardEditor(residency, gathers, sharding)
+    editor = ShardEditor(residency, gathers, sharding, snapshot)
     travel_dtype, divisor = DTYPES[settings.reduce_dtype], lambda: peers.size * loss_scale.value
     reduction = Reduction(
         inventory, stores, residency, served, sharding, pool, device, travel_dtype, divisor, observers
@@ -149,7 +153,9 @@ def build_engine(
 
     # Training: placement
     by_model: dict[torch.nn.Module, PreparedModel] = {}
-    rebalancer = Rebalancer(gate, inventory, tiers, residency, editor, reduction, history, pool, stage, observers)
+    rebalancer = Rebalancer(
+        gate, inventory, tiers, residency, editor, reduction, history, pool, snapshot, stage, observers
+    )
     memory = EngineMemory(gate, capacities, tiers, inventory, residency, rebalancer, by_model)
     activations = Activations(plugins.activations, EngineStash(capacities, staging, weakref.proxy(memory), observers))
     placer = Placer(
@@ -199,10 +205,13 @@ def build_engine(
     # Checkpoints, and giving memory back
     loader = WeightLoader(editor, residency, stores, handed_out)
     own_state = OwnState(inventory, history, loss_scale, stage, peers.size, type(plugins.placement).__name__)
-    state = EngineState(gate, sync, publication, backing, models, optimizers, loader, own_state, device)
-    checkpoints = Checkpoints(plugins.checkpoints, state, publication, handed_out)
+    saves = BackgroundSaves(gate, peers, snapshot)
+    state = EngineState(
+        gate, sync, publication, backing, models, optimizers, loader, own_state, saves, device, peers.timeout
+    )
+    checkpoints = Checkpoints(gate, plugins.checkpoints, state, publication, handed_out, peers.tasks, saves)
     dropper = Dropper(residency, handed_out, optimizers)
-    releaser = Releaser(sync, inventory, history, gradients, rebalancer, placer, sharding, models, dropper)
+    releaser = Releaser(sync, peers.tasks, inventory, history, gradients, rebalancer, placer, sharding, models, dropper)
     closer = Closer(peers, placer.interceptor, activations, inventory, dropper)
 
     # What the lowest layer calls back, and holds only weakly

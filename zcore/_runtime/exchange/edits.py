@@ -10,6 +10,7 @@ from zcore._kernel.sharding import ShardingStrategy
 from zcore._runtime.exchange.gathers import Gathered, Gathers
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.storage.slots import MemorySlot, factor_key
+from zcore._runtime.storage.snapshot import Snapshot
 from zcore._runtime.storage.sources import Source
 from zcore._runtime.storage.stores import Contents, GradientStore, Store
 from zcore._runtime.storage.units import Unit, UnitStore, unit_of
@@ -48,13 +49,24 @@ class Edit:
 
 @attrs.define(eq=False)
 class ShardEditor:
-    """Call `before_change` on what will change, and then edit inside `Sync.change`."""
+    """Call `before_change`, or its two halves, on what will change, and then edit inside `Sync.change`."""
 
     _residency: Residency
     _gathers: Gathers
     _sharding: ShardingStrategy
+    _snapshot: Snapshot
 
     def before_change(self, source: Source) -> None:
+        self.keep_copies(source)
+        if isinstance(source, Store):
+            self.keep_for_a_save([source])
+
+    def keep_for_a_save(self, stores: Iterable[Store]) -> None:
+        """See the note on snapshots."""
+        if self._snapshot.is_open:
+            self._snapshot.protect([each.shard for store in stores for each in store.family])
+
+    def keep_copies(self, source: Source) -> None:
         """Give copies of a source values of their own. This may page it in, so it comes before the meeting."""
         if isinstance(source, Store):
             source.shard.open()  # it may have been released

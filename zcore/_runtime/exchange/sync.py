@@ -93,6 +93,10 @@ class Sync:
             if is_needed():  # a deputy thread may just have done it
                 self._peers.meet(Request(kind=Kind.GRADIENTS, subject="the gradients"))
 
+    def stepped(self) -> None:
+        """A request to stop that the ranks have agreed on is due now."""
+        self._peers.stop.stepped()
+
     def abandon(self, subject: str, error: BaseException) -> NoReturn:
         """Stop the engine, because this error has cut short a series of joint changes."""
         with self._peers.health.joint_work(subject):

@@ -17,12 +17,15 @@ from zcore._runtime.optimizer.kinds import states_per_weight
 from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.scaler import NO_SCALER, ScalerReport
 from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.units import Weight
 from zcore._runtime.storage.wrapping import NO_STATE
+from zcore._runtime.tensor.paged import whole_store
 from zcore._runtime.training.gradients import SAME_GRADIENTS, Gradients, gradient_facts, require_unspoiled, take_finite
 from zcore._runtime.training.handed_out import HandedOut
 from zcore._runtime.training.loss_scale import LossScale
 from zcore._runtime.training.placer import Placer
+from zcore._torch.tensors import tree_leaves
 
 
 @attrs.define(eq=False)
@@ -86,6 +89,7 @@ class StepAgreement:
                 self._sync.change(subject, lambda: facts | gradient_facts(weights), SAME_GRADIENTS),
             ):
                 stepping = [member for member in present if member.weight.grad is not None and not report.overflowed]
+                self._editor.keep_for_a_save(_stores_of(members.optimizer, stepping))
                 if report.scale != 1:
                     self._editor.scale(filter(None, (member.weight.grad for member in stepping)), 1 / report.scale)
                 for member in stepping:
@@ -100,10 +104,17 @@ class StepAgreement:
         self._placer.activations.before_step()
         self._handed_out.check_all()
         for weight in weights:
-            self._editor.before_change(weight.data)
+            self._editor.keep_copies(weight.data)
         self._gradients.settle()
         require_unspoiled(weights)
         self._residency.clear()
+
+
+def _stores_of(optimizer: torch.optim.Optimizer, stepping: Sequence[Member]) -> Iterator[Store]:
+    """Those that a step changes."""
+    for member in stepping:
+        yield member.weight.data
+        yield from filter(None, map(whole_store, tree_leaves(optimizer.state.get(member.parameter, {}))))
 
 
 def _option_facts(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -107,6 +107,7 @@ class Binding:
         return result
 
     def _stepped(self) -> None:
+        self._sync.stepped()
         self._observers.tell("stepped", self.members.optimizer)
         self._observers.raise_failure()
 

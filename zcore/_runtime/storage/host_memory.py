@@ -63,6 +63,10 @@ def resident_bytes() -> int:
     return _fields(Path("/proc/self/status")).get("VmRSS:", 0) * 1024
 
 
+def peak_resident_bytes() -> int:
+    return _fields(Path("/proc/self/status")).get("VmHWM:", 0) * 1024
+
+
 def _control_groups() -> Iterator[tuple[Path, _Controller]]:
     """The folder of this process's group, and that of each group above it, as far as they are mounted."""
     paths: dict[str, PurePosixPath] = {}

@@ -1,7 +1,7 @@
 """Puts shards in the tiers where their units belong, and moves them from one to another."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import attrs
 import torch
@@ -141,6 +141,9 @@ class _ObservedSlot(Slot):
         self._events.moved(f"to {self._tier}", self.nbytes, self._name)
         with self._events.during("disk", self._name):
             self._slot.write(values)
+
+    def read_pieces(self) -> Iterator[torch.Tensor]:
+        return self._slot.read_pieces()
 
     def read_ahead(self) -> None:
         self._slot.read_ahead()

@@ -14,6 +14,7 @@ from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.slots import MemorySlot
+from zcore._runtime.storage.snapshot import Snapshot
 from zcore._runtime.storage.tiers import Tiers
 from zcore._runtime.storage.units import ROLES, Gathering, Inventory, Stage, Unit
 from zcore._torch.modes import unobserved
@@ -32,6 +33,7 @@ class Rebalancer:
     _reduction: Reduction
     _history: History
     _pool: Pool
+    _snapshot: Snapshot
     _stage: Stage
     _observers: Observers
 
@@ -71,9 +73,9 @@ class Rebalancer:
         self._reduction.stop_keeping(unit)
 
     def release(self) -> bool:
-        """Let go of weights that linger after their use. Returns whether there were any."""
+        """Let go of weights that linger after their use, or else of a save's copies. Returns whether there were any."""
         self._pool.empty_out()
-        return self._residency.release(lambda unit: True)
+        return self._residency.release(lambda unit: True) or self._snapshot.give_way()
 
     def free_idle_buffers(self) -> None:
         self._pool.empty_out()

@@ -66,6 +66,16 @@ class DiskSlot(Slot):
             done.result()
         return reading.values
 
+    def read_pieces(self) -> Iterator[torch.Tensor]:
+        self.settle()
+        for start, stop in self._blocks():
+            if self.blank:
+                yield torch.zeros(stop - start, dtype=self.dtype, device="cpu")
+            else:
+                memory = _aligned_memory(size := (stop - start) * self.dtype.itemsize)
+                self.start_read(memory, start, stop).result()
+                yield memory[:size].view(self.dtype)
+
     def read_ahead(self) -> None:
         if self.size and not (self.blank or self._ahead) and all(done.done() for done in self._writes):
             self._ahead[None] = self._start_reading()
@@ -93,8 +103,7 @@ class DiskSlot(Slot):
         self._tier.file.check()
 
     def _start_reading(self) -> _Reading:
-        memory = torch.empty(aligned(self.size) + ALIGNMENT, dtype=torch.uint8, device="cpu")
-        memory = memory[-memory.data_ptr() % ALIGNMENT :]
+        memory = _aligned_memory(self.size)
         blocks = [self.start_read(memory[start * self.dtype.itemsize :], start, stop) for start, stop in self._blocks()]
         return _Reading(memory[: self.size].view(self.dtype), blocks)
 
@@ -104,6 +113,11 @@ class DiskSlot(Slot):
     def _blocks(self) -> Iterator[tuple[int, int]]:
         length = BLOCK // self.dtype.itemsize
         return ((start, min(start + length, self.numel)) for start in range(0, self.numel, length))
+
+
+def _aligned_memory(size: int) -> torch.Tensor:
+    memory = torch.empty(aligned(size) + ALIGNMENT, dtype=torch.uint8, device="cpu")
+    return memory[-memory.data_ptr() % ALIGNMENT :]
 
 
 def _release(file: ScratchFile, offset: int, size: int, writes: list[Future[None]]) -> None:
