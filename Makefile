@@ -57,6 +57,7 @@ bench: .venv/peers
 	$(BIN)/python benchmarks/adam.py
 	$(PEERS) benchmarks/experts.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/long_runs.py
 	$(BIN)/python benchmarks/python_time.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/meetings.py

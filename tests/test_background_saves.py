@@ -6,7 +6,6 @@ import resource
 import signal
 import sys
 import threading
-import time
 
 import pytest
 import torch
@@ -158,22 +157,6 @@ def test_one_ranks_failure_is_raised_once_on_all_and_the_last_checkpoint_is_kept
     spawn(rank, 2)
 
 
-def test_a_rank_that_dies_fails_the_save_on_the_others(tmp_path):
-    def rank(rank):
-        job = Job({}).save(tmp_path / "run").train(1)
-        if rank == 1:
-            with slow_disk():
-                job.engine.start_save(tmp_path / "run", **job.objects)
-                time.sleep(0.2)
-                os._exit(0)
-        (tmp_path / "error").write_text(str(job.engine.start_save(tmp_path / "run", **job.objects).exception()))
-
-    with contextlib.suppress(ChildProcessError):
-        spawn(rank, 2)
-    assert "rank 1 has died" in (tmp_path / "error").read_text()
-    spawn(lambda: assert_close(Job({}).load(tmp_path / "run").state(), Job().state()), 1)
-
-
 ENDING = """
 import resource, signal, sys, time, torch, zcore
 from zcore._builtin.checkpoints.places import LocalPlace
@@ -198,7 +181,7 @@ def test_the_process_waits_for_it_and_fails_with_it(ending, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{}, {"placement": "cpu", "offload": "host", "precision": "bf16"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"placement": "host", "offload": "host", "precision": "bf16"}], ids=str)
 def test_it_holds_its_step_on_an_accelerator(settings, tmp_path):
     def rank():
         job = Job(settings).train(2).save(tmp_path / "blocking")

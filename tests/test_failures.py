@@ -19,13 +19,14 @@ from torch.testing import assert_close
 import zcore
 from support import ROOT, prepared, run, sgd, stack, torchrun, train
 from zcore import ZcoreError
+from zcore._builtin.checkpoints.places import LocalPlace
 from zcore._runtime.control.groups import ProcessGroups
 from zcore_zoo import spawn
 
 X = torch.ones(8)
 
 
-def errors_of_the_others(folder, culprit, misbehave, **settings):
+def errors_of_the_others(folder, culprit, misbehave, go_on=None, **settings):
     """Train on three ranks until one misbehaves. `spawn` would not do: it ends all ranks when one dies."""
     context = multiprocessing.get_context("fork")
     reports = context.Queue()
@@ -41,7 +42,7 @@ def errors_of_the_others(folder, culprit, misbehave, **settings):
             misbehave(engine, model, optimizer)
             return
         try:
-            train(model, optimizer, steps=2)
+            go_on(engine, model, optimizer) if go_on else train(model, optimizer, steps=2)
         except ZcoreError as error:
             reports.put(str(error))
         threading.Event().wait()
@@ -121,6 +122,20 @@ def test_a_rank_that_never_arrives_is_named_at_the_timeout(culprit, misbehave, t
         assert re.search(rf"waited for .+, but .*rank {culprit} (is at .*test_failures.py|does not|has not)", error), (
             error
         )
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_a_rank_that_dies_during_a_save_in_the_background_fails_it_on_the_others(culprit, tmp_path):
+    def misbehave(engine, model, optimizer):
+        LocalPlace.write = lambda *args: (time.sleep(0.2), kill())
+        save(engine, model, optimizer)
+
+    def save(engine, model, optimizer):
+        engine.start_save(tmp_path / "run", model=model).result()
+
+    for error in errors_of_the_others(tmp_path, culprit, misbehave, go_on=save):
+        assert "The save to" in error and f"rank {culprit} has died" in error, error
+    assert not (tmp_path / "run").exists()
 
 
 def test_an_error_that_leaves_the_engines_block_is_passed_on(tmp_path):

@@ -135,7 +135,7 @@ def test_bad_files_are_named_and_change_nothing(tmp_path):
 
     def rank():
         engine, model, _ = prepared()
-        model[0].weight.data.zero_()
+        next(model.parameters()).data.zero_()
         before = model.state_dict()
         for name, message in messages.items():
             with pytest.raises(ZcoreError, match=message):

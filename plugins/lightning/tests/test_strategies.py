@@ -288,3 +288,20 @@ def test_the_pages_code_runs_with_ranks_that_lightning_starts(block, tmp_path):
     (tmp_path / "train.py").write_text(python_blocks("docs/lightning.md")[block])
     run([sys.executable, "train.py"], cwd=tmp_path)
     assert list(tmp_path.rglob("manifest.json"))
+
+
+def test_a_signal_to_one_rank_makes_all_save_and_exit_and_the_run_resumes(tmp_path):
+    class Preempting(lightning.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if (trainer.global_step, trainer.global_rank) == (5, 1):
+                os.kill(os.getpid(), signal.SIGUSR1)
+
+    def rank():
+        expected, _ = fit(trainer("ddp", tmp_path), Regression())
+        with pytest.raises(SystemExit, match="143"):
+            fit(trainer(ZcoreStrategy(), tmp_path, [Preempting()]), Regression())
+        resumed = trainer(ZcoreStrategy(), tmp_path, enable_checkpointing=True)
+        assert_close(fit(resumed, Regression(), ckpt_path="last")[0], expected)
+        assert resumed.ckpt_path == str(tmp_path / "checkpoints/last.ckpt")
+
+    spawn(rank, 2)

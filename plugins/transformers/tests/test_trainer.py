@@ -2,11 +2,13 @@
 
 import functools
 import os
+import signal
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import zcore
@@ -161,7 +163,9 @@ def test_loading_the_best_model_leaves_the_random_state(base, tmp_path):
     spawn(rank, 1)
 
 
-def test_lora_trains_as_in_the_stock_trainer_and_peft_opens_the_adapter(base, tmp_path):
+def test_lora_trains_as_in_the_stock_trainer_peft_opens_it_and_its_base_is_stored_once(base, tmp_path):
+    CAUSAL.from_config(transformers.AutoConfig.from_pretrained(base, n_positions=2000)).save_pretrained(base)
+
     def with_lora(model):
         torch.manual_seed(0)
         return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM", fan_in_fan_out=True))
@@ -182,7 +186,10 @@ def test_lora_trains_as_in_the_stock_trainer_and_peft_opens_the_adapter(base, tm
             assert_close(opened.state_dict(), stock.model.state_dict())
 
     spawn(rank, 2)
-    assert main(["export", str(tmp_path / "ours/checkpoint-6"), str(tmp_path / "out")]) == 2
+    assert main(["export", str(tmp_path / "ours/checkpoint-6"), str(tmp_path / "out")]) == 0
+    assert_close(*(load_file(tmp_path / each / "adapter_model.safetensors") for each in ("out", "adapter")))
+    frozen = list(tmp_path.glob("ours/*/*/*-frozen.safetensors"))
+    assert len(frozen) == 3 * 2 and len({file.stat().st_ino for file in frozen}) == 2
 
 
 def test_in_fp16_a_skipped_step_does_not_advance_the_schedule(base, tmp_path):
@@ -251,5 +258,27 @@ def test_a_frozen_base_that_each_new_model_shares_is_not_released(base, tmp_path
         for _ in range(2):
             ours.train()
             assert figures(ours) == pytest.approx(figures(stock), rel=1e-4)
+
+    spawn(rank, 2)
+
+
+def test_a_signal_to_one_rank_makes_all_save_and_exit_and_the_run_resumes_bit_for_bit(base, tmp_path):
+    class Preempting(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 2 and args.process_index == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def make(folder):
+        return trainer(Trainer, from_pretrained(engine := zcore.launch(), CAUSAL, base), tmp_path / folder, engine)
+
+    def rank():
+        (calm := make("calm")).train()
+        (stopped := make("run")).add_callback(Preempting)
+        with pytest.raises(SystemExit, match="143"):
+            stopped.train()
+        assert sorted(os.listdir(tmp_path / "run")) == ["checkpoint-2", "checkpoint-3"]
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        (resumed := make("run")).train(resume_from_checkpoint=True)
+        assert_close(resumed.model.state_dict(), calm.model.state_dict(), rtol=0, atol=0)
 
     spawn(rank, 2)

@@ -45,7 +45,7 @@ def _keys_in_a_file(model: Any, name: str, state: Mapping[str, Any]) -> dict[str
 def _notes_for_merging(model: Any, name: str) -> dict[str, Any]:
     layers = {}
     for path, layer in model.named_modules():
-        if hasattr(type(layer), "adapter_layer_names"):
+        if hasattr(type(layer), "adapter_layer_names") and type(layer).__name__ != "ModulesToSaveWrapper":
             kind = f"{type(layer).__module__}.{type(layer).__name__}".removeprefix("peft.tuners.")
             if kind not in ("lora.layer.Linear", "lora.layer.Embedding") or name in layer.lora_variant or layer.merged:
                 return {"unmergeable": f"{path} is not plain LoRA on an unquantized linear layer or embedding"}
