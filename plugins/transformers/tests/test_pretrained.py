@@ -1,5 +1,7 @@
 """A streamed load gives the ordinary one's model, and never holds it whole."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -74,6 +76,31 @@ def test_no_rank_holds_the_model_or_maps_its_file(name, tmp_path):
 
     for held, mapped in spawn(rank, 2):
         assert held <= sum(sizes) / 2 + 3 * max(sizes) and mapped < sum(sizes) / 2
+
+
+def resident(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+@pytest.mark.slow
+@pytest.mark.needs("zcore-gemini", "zcore-optim-nvme")
+def test_a_large_tensor_reaches_the_disk_without_being_in_memory_twice(tmp_path):
+    rows, width = 400_001, 128
+    sizes = {"hidden_size": width, "intermediate_size": 8, "num_hidden_layers": 1}
+    config, size = transformers.LlamaConfig(vocab_size=rows, **sizes), 4 * rows * width
+    plain = transformers.LlamaModel(config)
+    plain.save_pretrained(tmp_path)
+
+    def rank():
+        engine = zcore.launch(placement="auto", offload="nvme", host_memory=resident("VmRSS") + 2 * size)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmHWM")
+        model = from_pretrained(engine, transformers.LlamaModel, tmp_path).requires_grad_(False)
+        engine.prepare(model)
+        assert resident("VmHWM") - before < 1.75 * size
+        assert torch.equal(model.embed_tokens.weight, plain.embed_tokens.weight)
+
+    spawn(rank, 1)
 
 
 def test_a_new_head_gets_the_values_that_rank_0_would_give_it(tmp_path):

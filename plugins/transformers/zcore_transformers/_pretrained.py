@@ -4,9 +4,10 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -16,6 +17,7 @@ from zcore_transformers import _private
 
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _CLASHING = ("device_map", "tp_plan", "distributed_config", "disable_mmap", "gguf_file")
+_PIECE = 2**23  # elements
 
 _streaming = contextvars.ContextVar("streaming", default=False)
 is_streaming = _streaming.get
@@ -71,7 +73,7 @@ def into_shards(engine: Engine) -> Iterator[None]:
 
 
 class _Unmapped:
-    """A file that is mapped only while one tensor is copied out, since mapped pages count as the process's memory."""
+    """A file that is mapped only while one piece is copied out, since mapped pages count as the process's memory."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         self._open = functools.partial(safe_open, *args, **options)
@@ -90,8 +92,17 @@ class _Unmapped:
         return _Slice(self, key)
 
     def get_tensor(self, key: str) -> torch.Tensor:
-        with self._open() as file:
-            return file.get_tensor(key).clone()
+        shape = self._file.get_slice(key).get_shape()
+        if math.prod(shape) <= _PIECE:
+            with self._open() as file:
+                return file.get_tensor(key).clone()
+        rows, tensor = max(_PIECE // math.prod(shape[1:]), 1), None
+        for start in range(0, shape[0], rows):
+            with self._open() as file:
+                piece = file.get_slice(key)[start : min(start + rows, shape[0])]
+                tensor = piece.new_empty(shape) if tensor is None else tensor
+                tensor[start : start + rows] = piece
+        return cast(torch.Tensor, tensor)
 
 
 class _Slice:

@@ -8,12 +8,13 @@ import torch
 
 from zcore._kernel.placement import UnitInfo, UnitPlacement
 from zcore._kernel.sharded import ShardedParam
-from zcore._kernel.sharding import ShardingStrategy, fresh
+from zcore._kernel.sharding import ShardingStrategy
 from zcore._kernel.topology import Mesh
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.model.survey import Candidate
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.meshes import LocalMesh, Meshes
+from zcore._runtime.storage.slots import MemorySlot
 from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.tiers import Tiers
 from zcore._runtime.storage.units import Inventory, Stage, Unit, Weight
@@ -54,9 +55,10 @@ class Sharder:
         """With `may_share`, the sharding strategy provides the memory of shards that are on the device."""
         unit = Unit(len(self._inventory.units), info, self._meshes.of(group[0].mesh), placement, self._stage)
         self._inventory.add_unit(unit)
-        memory = self._allocate(unit, group, may_share)
+        is_shared = may_share and self._tiers[placement.weights] is self._tiers["device"]
+        memory = self._allocate(unit, group) if is_shared else {}
         for member in group:
-            self._add_weight(unit, member, memory.pop(member)).states = states.get(member.parameter, NO_STATE)
+            self._add_weight(unit, member, memory.pop(member, None)).states = states.get(member.parameter, NO_STATE)
         self._editor.refresh(unit.stores)
 
     def move_buffers(self, model: torch.nn.Module, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -79,23 +81,24 @@ class Sharder:
                     setattr(module, name, new_of[buffer])
         return [new for old, new in new_of.items() if old.is_meta]
 
-    def _allocate(self, unit: Unit, group: Sequence[Candidate], may_share: bool) -> dict[Candidate, torch.Tensor]:
-        tier, memory = self._tiers[unit.placement.weights], dict[Candidate, torch.Tensor]()
+    def _allocate(self, unit: Unit, group: Sequence[Candidate]) -> dict[Candidate, torch.Tensor]:
+        memory: dict[Candidate, torch.Tensor] = {}
         for dtype in dict.fromkeys(member.dtype for member in group):
             members = [member for member in group if member.dtype == dtype]
             sizes = [member.shard_size for member in members]
-            if may_share and tier is self._tiers["device"]:
-                shards = self._sharding.allocate(sizes, dtype, tier.device, unit.mesh.part.group)
-            else:
-                shards = [fresh(size, dtype, tier.device) for size in sizes]
+            shards = self._sharding.allocate(sizes, dtype, self._tiers.device, unit.mesh.part.group)
             memory.update(zip(members, shards, strict=True))
         return memory
 
-    def _add_weight(self, unit: Unit, member: Candidate, memory: torch.Tensor) -> Weight:
+    def _add_weight(self, unit: Unit, member: Candidate, memory: torch.Tensor | None) -> Weight:
+        """With no memory given, a shard that nothing else holds is kept, since a large one may not fit twice."""
         parameter = member.parameter
         gradient = take_local_gradient(parameter)
         layout, shard = Layout.of(parameter), self._rank_zeros_shard(parameter, unit.mesh)
-        store = self._stores.weight(unit, member.name, layout, memory.copy_(shard))
+        device = self._tiers[unit.placement.weights].device
+        is_held = (early := whole_store(parameter)) is not None and isinstance(early.exact.shard.slot, MemorySlot)
+        values = shard.to(device, member.dtype, copy=is_held) if memory is None else memory.copy_(shard)
+        store = self._stores.weight(unit, member.name, layout, values)
         weight = self._inventory.add_weight(parameter, store, member.exact_dtype)
         weight.shows_master = member.shows_master
         if member.has_master:

@@ -32,8 +32,10 @@ class StoreFactory:
     def early(self, name: str, whole: torch.Tensor, on_the_host: bool = False) -> EarlyStore:
         """Shard rank 0's values over all ranks, by default on the device where they are. Collective."""
         layout, mesh = Layout.of(whole), self._meshes.of_everyone()
-        values = self._meshes.cut(self._meshes.from_rank_zero(layout.flatten(whole)), mesh)
-        shard = self._tiers.put_early(name, values.cpu() if on_the_host else values)
+        flat = self._meshes.from_rank_zero(layout.flatten(whole))
+        values = flat if len(mesh.row) == 1 else self._meshes.cut(flat, mesh)
+        values = values.cpu() if on_the_host else values
+        shard = self._tiers.put_early(name, values, is_borrowed=values is flat)
         return self._catalog.add(EarlyStore(name, layout, whole.dtype, whole.device, mesh, shard))
 
     def pending_gradient(self, weight: Weight, values: torch.Tensor, factor: float = 1.0) -> GradientStore:

@@ -56,12 +56,15 @@ class Tiers:
             self._move_shard(shard, unit.tiers[role])
         return shard
 
-    def put_early(self, name: str, values: torch.Tensor) -> ShardSlot:
-        """For a shard with no placement yet: where it is, unless the host is half full and there is an added tier."""
+    def put_early(self, name: str, values: torch.Tensor, is_borrowed: bool) -> ShardSlot:
+        """For a shard with no placement yet: where it is, unless the host is half full and there is an added tier.
+
+        Borrowed values are copied only if they stay in memory, since a large tensor may not fit twice.
+        """
         half = self._capacities.by_tier["host"] // 2
         if self.added and values.is_cpu and not self._capacities.has_room(values.nbytes + half):
             return ShardSlot(self._tiers[next(iter(self.added))].new_slot(describe("weights", name, values), values))
-        return ShardSlot(MemorySlot(values))
+        return ShardSlot(MemorySlot(values.clone() if is_borrowed else values))
 
     def move(self, unit: Unit, role: str, tier: str) -> None:
         unit.tiers[role] = tier
