@@ -9,6 +9,8 @@ import torch
 from zcore_gemini import _torch_private as private
 
 _REMEMBERED = 1 << 14  # calls with different shapes
+_TORCHS = {"aten", "prim", "prims", "c10d", "_c10d_functional", "profiler"}
+_DECODED = {torch.uint8: 8, torch.int8: 4}  # bytes for each element
 
 
 class _Shape(NamedTuple):
@@ -38,6 +40,14 @@ def size_of_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         return _on_the_meta_device(op, _shapes(args), tuple((key, _shapes(value)) for key, value in kwargs.items()))
     except (RuntimeError, TypeError):  # a nested tensor has no shape, and an argument may have no hash
         return 0
+
+
+def size_of_decoded(op: Any, args: Sequence[Any]) -> int:
+    """Another library's operator on quantized codes may make all of them fp32. Two may share an unsigned byte."""
+    if getattr(op, "namespace", "aten") in _TORCHS:
+        return 0
+    tensors = (each for each in args if isinstance(each, torch.Tensor))
+    return max((each.numel() * _DECODED.get(each.dtype, 0) for each in tensors), default=0)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from zcore_gemini._meters import LiveBytes
 from zcore_gemini._refusal import BudgetError, refusal, size_asked_for
 from zcore_gemini._retry import checkpoint
 from zcore_gemini._route import Route, Stop
-from zcore_gemini._sizes import is_only_a_view, size_of_results
+from zcore_gemini._sizes import is_only_a_view, size_of_decoded, size_of_results
 from zcore_gemini._stats import MemStatsCollector
 
 _LONGEST = 1 << 16  # periods that are remembered, where no step ever comes
@@ -145,6 +145,8 @@ class MemoryWatcher(zcore.Watcher):
         if self._device.type == "cpu":
             if expected := size_of_results(op, args, kwargs):
                 self._admit(expected, may_refuse=True)
+            elif decoded := size_of_decoded(op, args):
+                self.make_room(decoded)  # it is a guess, so nothing is refused for it
             result = call()
         else:
             undo = self._persist(lambda: checkpoint(op, args, kwargs, self._device), lambda: None)

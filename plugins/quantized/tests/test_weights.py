@@ -148,6 +148,22 @@ def test_they_spill_to_a_disk(kind):
     spawn(rank, 2)
 
 
+@pytest.mark.needs("zcore-gemini", "zcore-optim-nvme")
+def test_a_budget_makes_room_for_the_weight_that_a_kernel_decodes():
+    def rank():
+        width, held = 512, []
+        model = nn.Sequential(*(bnb.nn.LinearNF4(width, width, bias=False) for _ in range(12)))
+        decoded = 4 * width * width
+        engine = zcore.launch(placement="auto", offload="nvme", device_memory=2 * decoded, unit_size=0)
+        engine.prepare(model)
+        for layer in model:
+            layer.register_forward_hook(lambda *_: held.append(engine.report()["memory"]["host"]["weights"]))
+        model(torch.ones(2, width))
+        assert max(held) <= decoded
+
+    spawn(rank, 1)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
 @pytest.mark.parametrize("kind", ["nf4-in-bf16", "int8", "ao-int8"])
 def test_no_precision_casts_them(kind, precision):
