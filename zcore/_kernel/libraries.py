@@ -52,6 +52,11 @@ def weight_format(parameter: torch.Tensor) -> WeightFormat | None:
     return getattr(cls, "zcore_format", None) or _plugin_for("weights", WeightFormat, cls)
 
 
+def may_quantize(module: torch.nn.Module) -> bool:
+    """Whether it is a layer of a library that has a format."""
+    return _plugin_for("weights", WeightFormat, cast(type, type(module))) is not None
+
+
 def rules_for(optimizer: torch.optim.Optimizer) -> OptimizerRules | None:
     return _plugin_for("optimizers", OptimizerRules, cast(type, type(optimizer)))
 

@@ -96,6 +96,27 @@ def test_adapters_train_as_unsharded_and_each_rank_holds_half_of_the_bytes(kind)
 
 
 @one_of_each
+def test_they_may_be_built_and_moved_under_init(kind):
+    def rank():
+        with (engine := zcore.launch()).init():
+            model = build(kind)
+        train(*engine.prepare(model, sgd(model)), 3, WIDTH)
+        assert_same(model, trained(kind))
+
+    spawn(rank, 2)
+
+
+def test_a_dequantized_layer_that_keeps_its_sharded_bias_has_a_plain_state_dict():
+    def rank():
+        block = prepared(build("nf4-double"), sgd)[1][0]
+        old, block.base = block.base, nn.Linear(WIDTH, WIDTH)
+        block.base.bias = old.bias
+        assert {type(each) for each in block.state_dict().values()} == {torch.Tensor}
+
+    spawn(rank, 1)
+
+
+@one_of_each
 @pytest.mark.sample(8)
 @pytest.mark.parametrize(
     "settings",

@@ -36,8 +36,10 @@ class StateDicts:
     def __init__(self, gate: Gate, capacities: Capacities, handed_out: HandedOut) -> None:
         self._gate, self._capacities, self._handed_out = gate, capacities, handed_out
         self._last_copied: weakref.WeakKeyDictionary[Store, _Copied] = weakref.WeakKeyDictionary()
+        self._hooked: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
     def hook(self, module: torch.nn.Module, is_root: bool) -> None:
+        self._hooked.add(module)
         module.register_state_dict_pre_hook(Hook(self._check_size))
         # A quantized layer has entries of its own making.
         converts_all = is_root or any(inner_tensors(each) is not None for each in module.parameters(recurse=False))
@@ -70,6 +72,9 @@ class StateDicts:
 
     def _convert_own(self, module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
         own = [*parameters_of(module), *dict(module.named_buffers(recurse=False))]
+        for name, child in module.named_children():
+            if child not in self._hooked:  # it has taken another's place, and may have that one's bias
+                own += dict(child.named_parameters(name, remove_duplicate=False))
         self._convert(module, state, prefix, [prefix + name for name in own])
 
     def _convert_all(self, module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:

@@ -3,12 +3,12 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from zcore._kernel.libraries import missing_plugin, weight_format
+from zcore._kernel.libraries import may_quantize, missing_plugin, weight_format
 from zcore._kernel.sharded import ShardedParam
 from zcore._runtime.control.health import Health
 from zcore._runtime.exchange.sync import Sync
@@ -19,6 +19,7 @@ from zcore._runtime.tensor.backing import Backing
 from zcore._runtime.tensor.formats import inner_tensors, tensors_behind
 from zcore._runtime.tensor.paged import PagedTensor, page, unpage, whole_store
 from zcore._runtime.training.writer import Writer
+from zcore._torch.instances import wraps_tensors
 from zcore._torch.tensors import memory_is_shared, no_torch_function
 
 _QUANTIZED_BUT_TRAINED = (
@@ -62,7 +63,7 @@ def make_whole(parameter: torch.Tensor) -> None:
 class _Waiting(NamedTuple):
     """A parameter that has been made, and the module that it was given to."""
 
-    parameter: weakref.ref[torch.nn.Parameter]
+    parameter: Callable[[], torch.nn.Parameter | None]
     module: weakref.ref[torch.nn.Module] | None
 
 
@@ -97,13 +98,16 @@ class Initializer:
     def note(self, parameter: torch.nn.Parameter, backing: Backing, module: torch.nn.Module | None = None) -> None:
         """A parameter has been made."""
         if self._is_building() and not isinstance(parameter, PagedTensor):
-            self._shard_waiting(backing)
-            self._waiting.append(_Waiting(weakref.ref(parameter), None if module is None else weakref.ref(module)))
+            self._shard_waiting(backing, sparing=module if module is not None and may_quantize(module) else None)
+            # `Module.to` swaps a wrapper's contents, which torch refuses if it has a weak reference.
+            reference = (lambda: parameter) if wraps_tensors(parameter) else weakref.ref(parameter)
+            self._waiting.append(_Waiting(reference, None if module is None else weakref.ref(module)))
 
     def _is_building(self) -> bool:
         return self._writer.building_thread == threading.get_ident()
 
-    def _shard_waiting(self, backing: Backing) -> None:
+    def _shard_waiting(self, backing: Backing, sparing: torch.nn.Module | None = None) -> None:
+        """`sparing` is a layer that may yet make a quantized weight out of the memory of its ordinary one."""
         waiting, self._waiting = self._waiting, []
         for each in waiting:
             parameter = each.parameter()
@@ -112,14 +116,15 @@ class Initializer:
             # A loader may freeze a quantized weight only later.
             if obstacle_to_sharding(parameter) not in (None, _QUANTIZED_BUT_TRAINED) or parameter.is_meta:
                 continue
+            module = None if each.module is None else each.module()
             if (form := weight_format(parameter)) is not None:
-                if each.module is not None and (module := each.module()) is not None:
+                if module is not None:
                     form.adapt(module, parameter, parameter.device)
                 # A loader quantizes on the device, which may not hold even its shards.
                 for tensor in tensors_behind(parameter).values():
                     self._shard(tensor, backing, on_the_host=True)
-            elif memory_is_shared(parameter):  # it may yet be filled through the other tensor
-                self._waiting.append(each)
+            elif (sparing is not None and module is sparing) or memory_is_shared(parameter):
+                self._waiting.append(each)  # shared memory may yet be filled through the other tensor
             else:
                 self._shard(parameter, backing)
 
