@@ -127,6 +127,26 @@ def test_the_trainer_matches_with_an_8_bit_optimizer_and_resumes(base, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("kind", ["nf4", "torchao"])
+def test_the_trainer_saves_a_quantized_model_that_is_large_for_its_budget(kind, base, tmp_path, monkeypatch):
+    import zcore_transformers
+
+    monkeypatch.setattr("zcore_transformers._whole_model._WHOLE_SHARE", 10**9)
+
+    def rank():
+        model = loaded(base, kind, engine := zcore.launch()).requires_grad_(False)
+        engine.prepare(model)
+        arguments = transformers.TrainingArguments(tmp_path / "out", use_cpu=True, report_to="none")
+        trainer = zcore_transformers.Trainer(with_lora(loaded(base, kind)), arguments, engine=engine)
+        trainer.model = model  # the Trainer refuses to be made for one with no adapter
+        trainer.save_model()
+        assert_close(loaded(tmp_path / "out")(TOKENS[0]).logits, loaded(base, kind)(TOKENS[0]).logits)
+
+    spawn(rank, 1)
+
+
+@pytest.mark.slow
 def test_trls_own_qlora_script_matches_under_zcore_run(base, tmp_path):
     command = f"""
         -m trl.scripts.sft --model_name_or_path {base} --dataset_name {save_rows(tmp_path / "data", "text")}

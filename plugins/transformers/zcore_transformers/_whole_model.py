@@ -28,6 +28,8 @@ def adapter_state(model: Any) -> dict[str, torch.Tensor]:
 
 def file_size_for(engine: Engine, model: torch.nn.Module) -> int | None:
     """The most bytes for one of a model's files, or None if there is room for all of it at once."""
+    if any(hasattr(each, "__tensor_flatten__") for each in model.parameters()):
+        return None  # only transformers' quantizer can write such weights, and it takes them all at once
     capacity = engine.report()["memory"]["host"]["capacity"]
     size = sum(map(_most_bytes, model.parameters()))
     return None if size <= capacity // _WHOLE_SHARE else capacity // _FILE_SHARE
