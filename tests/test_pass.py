@@ -17,7 +17,7 @@ BACKWARD = [entry for index in (2, 1, 0) for entry in (Gather(index), Reduce(ind
 class FakeUnit:
     def __init__(self, index, prefetch):
         self.index, self.name, self.stores = index, f"unit {index}", [index]
-        self.placement = UnitPlacement(prefetch=prefetch)
+        self.placement, self.keeps_gradients = UnitPlacement(prefetch=prefetch), False
         self.weights = [SimpleNamespace(unit=self, bit=bit) for bit in (1, 2)]
 
 

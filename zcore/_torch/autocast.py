@@ -1,10 +1,13 @@
-"""Autocast that an interrupt cannot leave on."""
+"""Autocast that an interrupt cannot leave on, and that reaches into other libraries' operators."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+_TORCHS_OWN = {"aten", "prim", "c10d", "_c10d_functional", "profiler", "higher_order"}
 
 
 def call_under_autocast(
@@ -24,6 +27,30 @@ def call_under_autocast(
     except BaseException:
         before.restore(device_type)
         raise
+
+
+def call_as_if_undispatched(op: Any, call: Callable[[], Any]) -> Any:
+    """For `__torch_dispatch__`, inside which torch turns autocast off.
+
+    Another library's operator may be made of torch's. Unless it has a rule of its own, autocast applies to those.
+    """
+    if getattr(op, "namespace", "aten") in _TORCHS_OWN:
+        return call()
+    with torch.overrides.enable_reentrant_dispatch():  # it shows the caller's state
+        kinds = [kind for kind in _kinds_without_a_rule(op) if torch.is_autocast_enabled(kind)]
+    try:
+        for kind in kinds:
+            torch.set_autocast_enabled(kind, True)
+        return call()
+    finally:
+        for kind in kinds:
+            torch.set_autocast_enabled(kind, False)
+
+
+@functools.cache
+def _kinds_without_a_rule(op: Any) -> list[str]:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return [kind for kind in ("cpu", "cuda", "xpu") if not has_kernel(op.name(), f"Autocast{kind.upper()}")]
 
 
 class _State(NamedTuple):

@@ -143,6 +143,7 @@ def test_any_stage_and_placement_gives_the_same_with_recomputation(kind, setting
 @pytest.mark.needs("zcore-gemini")
 def test_they_go_to_a_device_from_the_host(kind):
     def rank():
+        torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels for this device
         _, model, optimizer = prepared(build(kind, moved=False), sgd, placement="host", unit_size=0)
         assert model[0].base.weight.device.type == "sim"
         train(model, optimizer, 2, WIDTH)
@@ -183,6 +184,19 @@ def test_a_budget_makes_room_for_the_weight_that_a_kernel_decodes():
         assert max(held) <= decoded
 
     spawn(rank, 1)
+
+
+@one_of_each
+@pytest.mark.parametrize("placement", ["device", pytest.param("auto", marks=pytest.mark.needs("zcore-gemini"))])
+def test_autocast_reaches_into_their_kernels_as_it_does_unsharded(kind, placement):
+    def rank(rank):
+        batch = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(rank))
+        with torch.autocast("cpu"):
+            expected = build(kind).eval()(batch)
+        _, model, _ = prepared(build(kind), precision="bf16-mixed", placement=placement, device_memory="20MB")
+        assert_close(model.eval()(batch).float(), expected.float(), rtol=0, atol=0)
+
+    spawn(rank, 2)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])

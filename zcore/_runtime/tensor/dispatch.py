@@ -22,6 +22,7 @@ from zcore._runtime.tensor.arguments import substitute, tensors_in
 from zcore._runtime.tensor.backing import Arguments, Keywords
 from zcore._runtime.tensor.on_shards import ON_SHARDS
 from zcore._runtime.tensor.paged import PagedTensor, paged, real, weight_of, whole_store
+from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.layout import Layout
 from zcore._torch.modes import unobserved
 from zcore._torch.operators import (
@@ -108,7 +109,7 @@ def _choose_handler(op: Operator) -> _Handler:
         return _recurrent
     if name == "_cudnn_rnn_flatten_weight":
         return _flatten_recurrent
-    handler = functools.partial(_write, written) if written else _read
+    handler = functools.partial(_write, written) if written else _read if op.namespace == "aten" else _read_in_a_library
     if name.removeprefix("_foreach_") in ("lerp", "mul", "sub", "add") and not written:
         handler = _maybe_averaging
     return functools.partial(_one_at_a_time, handler) if name.startswith("_foreach_") else handler
@@ -117,6 +118,11 @@ def _choose_handler(op: Operator) -> _Handler:
 def _read(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     args, kwargs = substitute(real, args, kwargs)
     return op(*args, **kwargs)
+
+
+def _read_in_a_library(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    args, kwargs = substitute(real, args, kwargs)
+    return call_as_if_undispatched(op, lambda: op(*args, **kwargs))
 
 
 def _on_shards_or(otherwise: _Handler, op: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from zcore._kernel.placement import Watcher
+from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.modes import EngineMode
 from zcore._torch.patches import let_modes_rest_in_backward
 from zcore._torch.tensors import has_own_dispatch
@@ -26,8 +27,8 @@ class Interceptor(EngineMode):
             return NotImplemented  # it comes back here with plain tensors, as when a weight has been paged in
         watcher = self._watcher()
         if watcher is None or not watcher.intercepts:
-            return op(*args, **kwargs or {})
-        return watcher.run(op, args, kwargs or {})
+            return call_as_if_undispatched(op, lambda: op(*args, **kwargs or {}))
+        return call_as_if_undispatched(op, lambda: watcher.run(op, args, kwargs or {}))
 
     @property
     def wanted(self) -> bool:
