@@ -22,6 +22,10 @@ ADAPTERS = {
     "conv1d": ("GPT2LMHeadModel", {"fan_in_fan_out": True, "lora_bias": True, "target_modules": ["c_attn"]}),
     "dora": ("LlamaForCausalLM", {"use_dora": True}),
 }
+OTHER_ADAPTERS = {
+    "two ties": ("BertLMHeadModel", {"target_modules": ["word_embeddings"]}),
+    "new bias": ("LlamaForCausalLM", {"lora_bias": True}),
+}
 
 
 def opened(folder):
@@ -43,7 +47,7 @@ def save(tmp_path, make):
 
 
 def adapted(kind, tmp_path):
-    architecture, options = ADAPTERS[kind]
+    architecture, options = (ADAPTERS | OTHER_ADAPTERS)[kind]
     save_model(tmp_path / "base", architecture, tie_word_embeddings=True, hidden_size=64)
 
     def make():
@@ -67,12 +71,18 @@ def test_an_adapter_comes_out_as_peft_writes_it(kind, tmp_path):
     assert_close(model(TOKENS).logits, plain(TOKENS).logits)
 
 
-@pytest.mark.parametrize("kind", ["lora", "tied", "conv1d"])
+@pytest.mark.parametrize("kind", ["lora", "tied", "conv1d", "two ties"])
 def test_a_merged_model_computes_what_the_adapted_one_does(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("zcore._builtin.checkpoints.adapters.PIECE", 500)
     plain = adapted(kind, tmp_path)
     assert export(tmp_path, "--merge") == 0
     assert_close(opened(tmp_path / "out").double()(TOKENS).logits.float(), plain.double()(TOKENS).logits.float())
+
+
+@pytest.mark.filterwarnings("ignore:.*the targeted layer")
+def test_an_adapters_bias_is_not_dropped_where_the_base_has_none(tmp_path, capsys):
+    adapted("new bias", tmp_path)
+    assert export(tmp_path, "--merge") == 2 and "q_proj has no bias" in capsys.readouterr().err
 
 
 def test_what_cannot_be_merged_is_refused_by_name(tmp_path, capsys):

@@ -49,6 +49,8 @@ def _notes_for_merging(model: Any, name: str) -> dict[str, Any]:
             kind = f"{type(layer).__module__}.{type(layer).__name__}".removeprefix("peft.tuners.")
             if kind not in ("lora.layer.Linear", "lora.layer.Embedding") or name in layer.lora_variant or layer.merged:
                 return {"unmergeable": f"{path} is not plain LoRA on an unquantized linear layer or embedding"}
+            if layer.lora_bias.get(name) and getattr(layer.base_layer, "bias", None) is None:
+                return {"unmergeable": f"{path} has no bias that could take the adapter's"}
             is_transposed = kind.endswith("Embedding") or layer.fan_in_fan_out
             layers[plain_name(path)] = [layer.scaling.get(name, 0), bool(is_transposed)]
     return {"layers": layers}

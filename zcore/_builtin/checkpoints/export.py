@@ -87,10 +87,13 @@ def _plan(
         return {"adapter_model.safetensors": items}, {"adapter_config.json": adapter["config"]}
     state = adapters.without_adapter(state, adapter) if merges else state
     items = _items(state, tables.get("inner", {}), tied, precision)
+    is_untied = merges and not items.keys().isdisjoint(tied)  # the adapter has made two differ
+    if is_untied:  # one setting ties all of them, or none
+        items = _items(state, tables.get("inner", {}), {}, precision)
     if "config" in notes:
         floating = (name_of(item.dtype) for item in items.values() if item.dtype.is_floating_point)
         notes["config"]["dtype"] = next(floating, None)
-        if merges and not items.keys().isdisjoint(tied):  # the adapter has made them differ
+        if is_untied:
             notes["config"]["tie_word_embeddings"] = False
     weights, index = _split(items, limit)
     return weights, index | {f"{key}.json": notes[key] for key in CONFIGS if key in notes}
