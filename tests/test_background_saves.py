@@ -109,6 +109,52 @@ def test_nor_does_any_other_change(ranks, tmp_path):
     spawn(rank, ranks)
 
 
+def test_nor_does_backward_where_an_optimizer_keeps_a_gradient(tmp_path):
+    def rank():
+        job = Job({})
+        job.engine.backward(job.model(torch.arange(3)).sum())
+        job.optimizer.step()
+        gradient = job.optimizer.state[job.model.turned]["last"] = job.model.turned.grad.mul_(1)
+        expected = gradient.tolist()
+        with slow_disk():
+            job.engine.start_save(tmp_path, **job.objects)
+            job.engine.backward(job.model(torch.arange(3)).sum())
+            assert gradient.tolist() != expected
+        assert job.load(tmp_path).optimizer.state[job.model.turned]["last"].tolist() == expected
+
+    spawn(rank, 2)
+
+
+def test_a_state_dict_that_writes_to_weights_does_not_wait_for_its_own_save(tmp_path):
+    class Averaging(torch.nn.Module):
+        def get_extra_state(self):
+            self.weights[0].data.fill_(3)
+
+    def rank():
+        leave_no_room()
+        job, later = Job({}), Averaging()
+        later.weights = [job.model.turned]
+        job.engine.start_save(tmp_path, model=job.model, then=later)
+        job.engine.load(tmp_path, model=job.model)
+        assert (job.model.turned == 3).all()
+
+    spawn(rank, 1)
+
+
+def test_a_rank_that_finishes_too_late_is_told_so_at_once(tmp_path):
+    def rank(rank):
+        engine = zcore.launch()
+        if rank == 0:
+            engine._peers.tasks._timeout = 0
+        with slow_disk(30 * rank):
+            saved = engine.start_save(tmp_path, notes={})
+            rank or saved.exception()
+            torch.distributed.barrier()
+        assert "rank 1 did not finish" in str(saved.exception(10))
+
+    spawn(rank, 2)
+
+
 def test_nothing_is_copied_before_it_changes_and_no_step_waits_for_frozen_weights(tmp_path):
     def rank():
         leave_no_room()

@@ -91,7 +91,7 @@ class DividedOptimizer(Protocol):
 
 
 class HeldTensor(Protocol):
-    """Flat values that stay as they were when they were held."""
+    """Flat values that stay as they were at `BackgroundSaver.start`."""
 
     def pieces(self) -> Iterable[torch.Tensor]:
         """In order, on any device. It may be called again."""

@@ -65,6 +65,7 @@ class JointTasks:
         self._verdict: _Verdict | None = None
         self._arrived = threading.Condition()
         self._outcomes: defaultdict[int, dict[int, tuple[Message, Reply]]] = defaultdict(dict)  # by task and rank
+        self._given_up: dict[int, str] = {}  # why, for the ranks that are still to finish that task
         rpc.server.deferring["task"] = self._on_outcome
 
     def start(self, number: int, task: Task) -> Future[None]:
@@ -103,6 +104,8 @@ class JointTasks:
         failure = self._await_outcomes(own["number"])
         with self._arrived:
             others = self._outcomes.pop(own["number"], {})
+            if failure is not None:
+                self._given_up[own["number"]] = failure
         outcomes = [own, *(outcome for _, (outcome, _) in sorted(others.items()))]
         if failure is None:
             errors = {rank: outcome["error"] for rank, outcome in enumerate(outcomes) if outcome["error"]}
@@ -128,8 +131,11 @@ class JointTasks:
 
     def _on_outcome(self, sender: int, outcome: Message, reply: Reply) -> None:
         with self._arrived:
-            self._outcomes[outcome["number"]][sender] = outcome, reply
-            self._arrived.notify()
+            if (failure := self._given_up.get(outcome["number"])) is None:
+                self._outcomes[outcome["number"]][sender] = outcome, reply
+                self._arrived.notify()
+        if failure is not None:
+            reply(encode_reply({"failure": failure}))
 
 
 _failed: list[tuple[int, _Verdict]] = []  # each with its process. They outlive their engines.

@@ -14,7 +14,7 @@ from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.control.tasks import Task
 from zcore._runtime.storage.snapshot import Snapshot
-from zcore._runtime.storage.stores import Store
+from zcore._runtime.storage.stores import GradientStore, Store
 
 
 @attrs.define(eq=False)
@@ -31,8 +31,8 @@ class BackgroundSaves:
         form, count = shard.compact_form or shard.dtype, shard.span.stop - shard.span.start
         count, itemsize = (form.size(count), 1) if isinstance(form, Encoding) else (count, form.itemsize)
         slot = cast(Store, shard.identity).exact.shard
-        if slot.is_scaled():
-            return self.hold(shard.read, count * itemsize)
+        if slot.is_scaled() or isinstance(shard.identity, GradientStore):  # backward adds to one unannounced
+            return self.hold(shard.read_compact or shard.read, count * itemsize)
         return self._snapshot.hold_shard(slot, count, count * itemsize, is_steady)
 
     def hold(self, read: Callable[[], torch.Tensor], size: int) -> HeldTensor:

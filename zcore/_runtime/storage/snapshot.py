@@ -75,10 +75,8 @@ class Snapshot:
         self._copied = self._most_copied = 0  # bytes, in this save and in any
         self._peak = 0  # of the process, without copies
         self._lock = threading.Lock()
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self._held)
+        self.is_open = False
+        """Whether the snapshot has been taken. Until then there is no writer that could be waited for."""
 
     def hold(self, read: Read, size: int) -> Held:
         """A tensor that the engine does not see change."""
@@ -101,13 +99,16 @@ class Snapshot:
         return held
 
     def copy_unwatched(self) -> bool:
-        """Returns whether there was room. If not, they must be written before the user's code runs again."""
+        """Take the snapshot, if they have room. If not, all must be written before the user's code runs again."""
         self._copied = 0
         unwatched = [held for held in self._held if held.shard is None]
         if sum(held.size for held in unwatched if held.size > _SMALL) > self._room():
             return False
         self._copied = sum(held.size for held in unwatched)
-        return all(held.copy(lambda size: True) for held in unwatched)
+        for held in unwatched:
+            held.copy(lambda size: True)
+        self.is_open = True
+        return True
 
     def begin_writing(self) -> None:
         """For the writer's thread. It first takes off the device what the next step would have to wait for."""
@@ -126,13 +127,13 @@ class Snapshot:
 
     def give_way(self) -> bool:
         """Wait until the copies are gone, since their room is needed. Returns whether there were any."""
-        copies = [held for held in self._held if held.is_copied and not held.is_released]
+        copies = [held for held in self._held if self.is_open and held.is_copied and not held.is_released]
         for held in copies:
             held.wait()
         return bool(copies)
 
     def close(self) -> None:
-        everything, self._held = self._held, []
+        everything, self._held, self.is_open = self._held, [], False
         for held in everything:
             held.release()
         self._most_copied = max(self._most_copied, self._copied)
