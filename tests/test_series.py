@@ -102,6 +102,9 @@ def test_it_never_starts_afresh_or_goes_back_because_of_a_mistake(tmp_path):
         on_rank_zero(lambda: [os.truncate(file, 5) for file in tmp_path.glob("run/*/manifest.json")])
         with pytest.raises(ZcoreError, match=r"No checkpoint in .* is whole.*step-2.*step-1"):
             series.resume(model=model)
+        on_rank_zero(lambda: [file.unlink() for file in tmp_path.glob("run/*/manifest.json")])
+        with pytest.raises(ZcoreError, match=r"No checkpoint in .* is whole.*no manifest"):
+            series.resume(model=model)
         for keep in (0, -1, 1.5, "3", True):
             with pytest.raises(ZcoreError, match="keep cannot be"):
                 engine.checkpoints(tmp_path, keep=keep)

@@ -12,7 +12,7 @@ import attrs
 from zcore import TrainingState, ZcoreError
 from zcore._builtin.checkpoints import drafts, load, manifest, objects, tensorfile
 from zcore._builtin.checkpoints.manifest import Damaged
-from zcore._builtin.checkpoints.places import Place
+from zcore._builtin.checkpoints.places import LocalPlace, Place
 from zcore._builtin.checkpoints.reader import Checkpoint
 from zcore._builtin.checkpoints.save import save_objects, start_saving
 from zcore._builtin.checkpoints.tensorfile import Content
@@ -50,7 +50,8 @@ class FolderSeries:
                 load.load_objects(state, checkpoint, given)
                 return step
             passed_over[step] = checkpoint
-        if any(is_committed for _, is_committed in steps):
+        # Only at a URL does a killed first save leave a step without its manifest. A local one is staged.
+        if any(is_committed or isinstance(folder, LocalPlace) for _, is_committed in steps):
             raise ZcoreError(
                 f"No checkpoint in {folder} is whole. {' '.join(passed_over.values())} "
                 "To start afresh, move them away or give another folder."
