@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import zcore
 from front_end_support import let_the_stock_trainer_resume
+from zcore._builtin.checkpoints.format import SafetensorsFormat
 from zcore._cli import main
 from zcore_transformers import Trainer, from_pretrained, trainer_class
 from zcore_zoo import model_zoo, spawn
@@ -282,3 +283,21 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit_and_the_run_resumes_bit_fo
         assert_close(resumed.model.state_dict(), calm.model.state_dict(), rtol=0, atol=0)
 
     spawn(rank, 2)
+
+
+def test_a_format_that_keeps_no_series_saves_each_checkpoint_by_itself(base, tmp_path):
+    class Folders(zcore.CheckpointFormat):
+        load = None
+
+        def codec(self, optimizer):
+            return SafetensorsFormat().codec(optimizer)
+
+        def save(self, state, path, objects):
+            (path / "own").mkdir(parents=True)
+
+    def rank():
+        engine = zcore.launch(checkpoints=Folders())
+        trainer(Trainer, CAUSAL.from_pretrained(base), tmp_path, engine, max_steps=1).train()
+
+    spawn(rank, 1)
+    assert (tmp_path / "checkpoint-1/own").exists()

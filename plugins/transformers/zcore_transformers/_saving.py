@@ -17,7 +17,7 @@ import torch
 import transformers
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
-from zcore import Engine
+from zcore import Engine, ZcoreError
 from zcore_transformers import _folders, _whole_model
 from zcore_transformers._stopping import stopping_on_request
 
@@ -110,13 +110,14 @@ class ShardedSaving(StockSaving):
     def _save_shards(self, folder: Path, objects: dict[str, Any]) -> None:
         """As a series, which stores frozen weights once. The Trainer itself removes old checkpoints."""
         step = self.state.global_step
-        if folder.name != f"{_PREFIX}{step}":  # an override's choice
-            self.engine.save(folder, **objects)
-            return
-        known = vars(self).setdefault("_series", {})
+        known = self.__dict__.setdefault("_series", {})
         if folder.parent not in known:
-            known[folder.parent] = self.engine.checkpoints(folder.parent, keep=None, prefix=_PREFIX)
-        known[folder.parent].save(step, **objects)
+            with contextlib.suppress(ZcoreError):  # a plugin's format may keep no series
+                known[folder.parent] = self.engine.checkpoints(folder.parent, keep=None, prefix=_PREFIX)
+        if folder.parent in known and folder.name == f"{_PREFIX}{step}":  # an override may choose another name
+            known[folder.parent].save(step, **objects)
+        else:
+            self.engine.save(folder, **objects)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._checkpointing = True
