@@ -16,6 +16,7 @@ import zcore
 from support import python_blocks, run, stack
 from zcore_lightning import ZcoreFabricStrategy, ZcoreStrategy
 from zcore_lightning._base import require_overridden
+from zcore_lightning._checkpoints import load_rest
 from zcore_zoo import spawn
 
 ROWS = torch.randn(24, 8, generator=torch.Generator().manual_seed(1))
@@ -290,12 +291,13 @@ def test_the_pages_code_runs_with_ranks_that_lightning_starts(block, tmp_path):
     assert list(tmp_path.rglob("manifest.json"))
 
 
-def test_a_signal_to_one_rank_makes_all_save_and_exit_and_the_run_resumes(tmp_path):
-    class Preempting(lightning.Callback):
-        def on_train_batch_start(self, trainer, *_):
-            if (trainer.global_step, trainer.global_rank) == (5, 1):
-                os.kill(os.getpid(), signal.SIGUSR1)
+class Preempting(lightning.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.global_step, trainer.global_rank) == (5, 1):
+            os.kill(os.getpid(), signal.SIGUSR1)
 
+
+def test_a_signal_to_one_rank_makes_all_save_and_exit_and_the_run_resumes(tmp_path):
     def rank():
         expected, _ = fit(trainer("ddp", tmp_path), Regression())
         with pytest.raises(SystemExit, match="143"):
@@ -303,5 +305,16 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit_and_the_run_resumes(tmp_pa
         resumed = trainer(ZcoreStrategy(), tmp_path, enable_checkpointing=True)
         assert_close(fit(resumed, Regression(), ckpt_path="last")[0], expected)
         assert resumed.ckpt_path == str(tmp_path / "checkpoints/last.ckpt")
+
+    spawn(rank, 2)
+
+
+def test_a_stop_does_not_overwrite_the_checkpoint_that_last_links_to(tmp_path):
+    def rank():
+        saver = ModelCheckpoint(tmp_path, "kept", save_last="link", every_n_train_steps=4)
+        with pytest.raises(SystemExit, match="143"):
+            fit(trainer(strategy := ZcoreStrategy(), tmp_path, [Preempting(), saver]), Regression())
+        saved = [load_rest(strategy.engine, tmp_path / name, False)[0] for name in ("kept.ckpt", "last.ckpt")]
+        assert [each["global_step"] for each in saved] == [4, 6]
 
     spawn(rank, 2)

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -29,7 +30,21 @@ class _SaveAndExit(Callback):  # type: ignore[misc]
         if trainer.strategy.engine.stop_requested():
             saver = trainer.checkpoint_callback
             folder = getattr(saver, "dirpath", None) or trainer.default_root_dir
-            name = getattr(saver, "CHECKPOINT_NAME_LAST", "last") + getattr(saver, "FILE_EXTENSION", ".ckpt")
-            trainer.save_checkpoint(path := getattr(saver, "last_model_path", "") or os.path.join(folder, name))
+            name, suffix = getattr(saver, "CHECKPOINT_NAME_LAST", "last"), getattr(saver, "FILE_EXTENSION", ".ckpt")
+            path = getattr(saver, "last_model_path", "") or os.path.join(folder, name + suffix)
+            if os.path.islink(path):  # a save there would replace the checkpoint that it leads to
+                _save_and_link(trainer, f"stopped{suffix}", Path(path))
+            else:
+                trainer.save_checkpoint(path)
             rank_zero_info(f"Stopped by a signal, and saved step {trainer.global_step} in {path}.")
             raise SIGTERMException(128 + signal.SIGTERM)
+
+
+def _save_and_link(trainer: Any, name: str, link: Path) -> None:
+    """The link leads to a whole checkpoint at every moment."""
+    trainer.save_checkpoint(link.with_name(name))
+    if trainer.is_global_zero:
+        (new := link.with_name(f".{link.name}.new")).unlink(missing_ok=True)
+        new.symlink_to(name)
+        new.replace(link)
+    trainer.strategy.barrier()
