@@ -128,6 +128,7 @@ def test_it_removes_only_what_it_wrote(tmp_path):
             (tmp_path / name).write_text("mine")
         for name in ("best", "step-3"):
             shutil.copytree(tmp_path / "step-2", tmp_path / name)
+        assert series.resume(notes={}) == 2
         series.save(torch.tensor(9), notes={})
         with pytest.warns(UserWarning, match="has step 9, which is later than step 8"):
             series.save(8, notes={})

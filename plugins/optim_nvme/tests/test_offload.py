@@ -50,8 +50,8 @@ def test_low_precision_weights_follow_their_masters(precision, device):
 @pytest.mark.parametrize(("amsgrad", "calls_to_torch"), [(False, 0), (True, 1)])
 def test_torch_steps_only_for_what_the_kernel_lacks(amsgrad, calls_to_torch, monkeypatch):
     def rank():
-        calls, init = [], torch.optim.Adam._init_group
-        monkeypatch.setattr(torch.optim.Adam, "_init_group", lambda *args: calls.append(1) or init(*args))
+        calls, init = [], torch.optim.AdamW._init_group
+        monkeypatch.setattr(torch.optim.AdamW, "_init_group", lambda *args: calls.append(1) or init(*args))
         model = torch.nn.Linear(3, 3)
         engine = zcore.launch(offload="host")
         _, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters(), amsgrad=amsgrad))

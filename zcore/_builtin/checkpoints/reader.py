@@ -29,6 +29,8 @@ class Checkpoint:
         content = manifest.read(folder)
         self.ranks: int = content["ranks"]
         self.identity: int = content["crc32"]
+        self.step: int | None = content.get("step")
+        """If a series wrote it."""
         self._objects: Mapping[str, Any] = content["objects"]
         self._files: dict[str, TensorFile] = {}
         self._verified: set[str] = set()

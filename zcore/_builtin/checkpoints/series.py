@@ -48,7 +48,7 @@ class FolderSeries:
             if isinstance(checkpoint, Checkpoint):
                 self._tell(state, passed_over, f"Resuming from {checkpoint.folder}.")
                 load.load_objects(state, checkpoint, given)
-                return step
+                return step if checkpoint.step is None else checkpoint.step  # it may be a renamed copy
             passed_over[step] = checkpoint
         # Only at a URL does a killed first save leave a step without its manifest. A local one is staged.
         if any(is_committed or isinstance(folder, LocalPlace) for _, is_committed in steps):

@@ -10,6 +10,7 @@ from zcore._kernel.activations import ActivationStrategy
 from zcore._kernel.placement import Memory, Watcher
 from zcore._runtime.training.graph import tensors_of
 from zcore._runtime.training.stash import EngineStash
+from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.autograd import in_backward, saved_tensor_hooks
 from zcore._torch.dynamo import uncompiled
 from zcore._torch.modes import EngineMode
@@ -82,11 +83,11 @@ class _Operators(EngineMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         strategy = self._strategy()
         if strategy is None or not self._is_on:
-            return op(*args, **kwargs or {})
+            return call_as_if_undispatched(op, lambda: op(*args, **kwargs or {}))
         if torch.is_inference_mode_enabled() and isinstance(op, Operator) and is_composite(op):
             with self:  # in any other mode, autograd has taken it apart already
                 return decompose(op, args, kwargs or {})
-        return strategy.run(op, args, kwargs or {})
+        return call_as_if_undispatched(op, lambda: strategy.run(op, args, kwargs or {}))
 
     @property
     def wanted(self) -> bool:
