@@ -41,18 +41,22 @@ def step(model: Any, optimizer: Any, length: int = 128) -> None:
     optimizer.zero_grad()
 
 
-def time_lost(job: tuple[Any, Any], start: Callable[[], Any]) -> tuple[float, float]:
-    """The seconds in the call, and those by which it, some steps and the wait for it exceed those steps alone."""
+def time_lost(job: tuple[Any, Any], start: Callable[[], Any], waited: Callable[[], float]) -> dict[str, float]:
+    """In all, it is the seconds by which the call, some steps and the wait for the save exceed those steps alone."""
+    futures: list[Any] = []
+    waits: list[float] = []
 
     def steps() -> None:
         for _ in range(STEPS_AFTER):
             step(*job)
+            waits.append(waited())
 
-    futures: list[Any] = []
     before = timed(steps)
     call = timed(lambda: futures.append(start()))
     rest = timed(steps) + timed(futures[0].result)
-    return call, call + rest - (before + timed(steps)) / 2
+    dist.all_reduce(longest := torch.tensor(sum(waits)), dist.ReduceOp.MAX)
+    lost = call + rest - (before + timed(steps)) / 2
+    return {"the call": call, "with the steps' waits": call + longest.item(), "lost in all": lost}
 
 
 def time_both(folder: Path) -> dict[str, list[float]]:
@@ -60,6 +64,9 @@ def time_both(folder: Path) -> dict[str, list[float]]:
     ours = trained(lambda model: engine.prepare(model, torch.optim.AdamW(model.parameters())))
     theirs, group = trained(with_fsdp2), dist.new_group()  # its thread must not use the group that training does
     objects = {"model": ours[0], "optimizer": ours[1]}
+
+    def start_save() -> Any:
+        return engine.start_save(folder / "saved", **objects)
 
     def async_save() -> Any:
         state = dict(zip(objects, get_state_dict(*theirs), strict=True))
@@ -70,9 +77,9 @@ def time_both(folder: Path) -> dict[str, list[float]]:
             shutil.rmtree(folder / "saved")
             os.sync()
 
-    ways = {
-        "start_save": (ours, lambda: engine.start_save(folder / "saved", **objects)),
-        "async_save": (theirs, async_save),
+    ways: dict[str, Any] = {
+        "start_save": (ours, start_save, lambda: engine.report()["time"]["disk"]),
+        "async_save": (theirs, async_save, lambda: 0.0),
     }
     seconds: dict[str, list[float]] = {}
     step(*ours)
@@ -81,7 +88,7 @@ def time_both(folder: Path) -> dict[str, list[float]]:
         seconds.setdefault("engine.save", []).append(timed(lambda: engine.save(folder / "saved", **objects)))
         clear()
         for name in list(ways)[:: (-1) ** round_]:
-            for label, value in zip(("the call", "lost in all"), time_lost(*ways[name]), strict=True):
+            for label, value in time_lost(*ways[name]).items():
                 seconds.setdefault(f"{name}, {label}", []).append(value)
             clear()
     return seconds
@@ -90,7 +97,7 @@ def time_both(folder: Path) -> dict[str, list[float]]:
 def speed(folder: Path) -> None:
     print("The standard job, whose checkpoint is 1.5 GB")
     for label, seconds in sorted(spawn(functools.partial(time_both, folder), 2, timeout=1800)[0].items()):
-        print(f"  {label:30}{statistics.median(seconds):5.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})")
+        print(f"  {label:36}{statistics.median(seconds):5.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})")
 
 
 def in_a_budget(folder: Path, budget: str) -> str:

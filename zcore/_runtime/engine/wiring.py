@@ -111,7 +111,7 @@ def build_engine(
     meshes = Meshes(peers.rank, peers.size, groups, sharding)
     tiers = Tiers(capacities, staging, wrappers, observers)
     stores = StoreFactory(tiers, catalog, meshes)
-    snapshot = Snapshot(capacities, device)
+    snapshot = Snapshot(capacities, device, observers)
 
     # Exchange
     publication = Publication(peers.rank, device, peers.timeout)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 
 import torch
 
+from zcore._kernel.observer import Events
 from zcore._kernel.tiers import HOST
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.host_memory import peak_resident_bytes
@@ -69,8 +70,8 @@ class Held:
 class Snapshot:
     """The tensors of the one save that may be under way."""
 
-    def __init__(self, capacities: Capacities, device: torch.device) -> None:
-        self._capacities, self._device = capacities, device
+    def __init__(self, capacities: Capacities, device: torch.device, events: Events) -> None:
+        self._capacities, self._device, self._events = capacities, device, events
         self._held: list[Held] = []
         self._copied = self._most_copied = 0  # bytes, in this save and in any
         self._peak = 0  # of the process, without copies
@@ -122,8 +123,9 @@ class Snapshot:
         """These are about to change. The last to be written go first, so that the writer works meanwhile."""
         changing = set(shards)
         concerned = [held for held in reversed(self._held) if held.shard in changing]
-        for held in [held for held in concerned if not held.copy(self._take_room)]:
-            held.wait()
+        with self._events.during("disk", "the last save"):
+            for held in [held for held in concerned if not held.copy(self._take_room)]:
+                held.wait()
 
     def give_way(self) -> bool:
         """Wait until the copies are gone, since their room is needed. Returns whether there were any."""

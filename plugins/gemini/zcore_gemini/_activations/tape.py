@@ -66,6 +66,8 @@ class Tape:
         kind = _kind(op)
         if kind is _Kind.NOT_AT_ALL or not torch.is_grad_enabled():
             return False
+        if op.namespace != "aten" and any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))):
+            return False  # autocast acts inside it, and would not when it ran again
         tensors = private.operands(args, kwargs)
         if not tensors or not all(map(self._can_keep, tensors)):
             return False
