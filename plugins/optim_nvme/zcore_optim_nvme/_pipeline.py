@@ -125,6 +125,8 @@ class Pipeline:
             return
         block = _STAGED_BLOCK if self._queue is None else BLOCK
         length = block // max(4, *(source.dtype.itemsize for source in job.sources.values()))
+        if job.extents and not on_device and on_disk.keys() <= job.extents.keys():
+            length = block // 2  # only small moments travel, and a disk is faster with fewer, longer requests
         for start in range(0, job.numel or 1, length):
             stop = min(start + length, job.numel)
             yield _Piece(
