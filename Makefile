@@ -64,7 +64,7 @@ bench: .venv/peers
 	$(BIN)/python benchmarks/report_cost.py
 	$(BIN)/python benchmarks/activations.py --parts speed --plot docs/activations.png
 	$(BIN)/python benchmarks/front_ends.py
-	$(BIN)/python benchmarks/small_state.py --parts error text memory
+	$(BIN)/python benchmarks/small_state.py --parts error text fine-tuning memory
 
 # DeepSpeed compiles its asynchronous I/O at first use, for which it needs libaio-dev.
 bench-disk: .venv/peers

@@ -4,6 +4,7 @@ Each part runs in a fresh process, on one CPU rank. Files go to the temporary fo
 """
 
 import argparse
+import contextlib
 import mmap
 import os
 import statistics
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,10 @@ def train(budget: str | None, steps: int, checkpoint: bool = False, **sizes: int
 
 def ten_times() -> None:
     print('GPT-2 XL with host_memory="2.5GB"')
-    model, _ = train("2.5GB", 3, False, **XL)
+    with raw_rates() as measure:
+        before = max(measure())
+        model, _ = train("2.5GB", 3, False, **XL)
+        print(f"  the disk's raw mixed rate was {before / 1e9:.2f} GB/s before, and {max(measure()) / 1e9:.2f} after")
     print(f"  {16 * model.num_parameters() / 1e9:.1f} GB of state in {peak_resident() / 1e9:.3f} GB")
 
 
@@ -99,9 +103,20 @@ def raw_rate(descriptor: int, size: int, block: int, threads: int) -> float:
     return 2 * size / (time.perf_counter() - start)
 
 
+@contextlib.contextmanager
+def raw_rates() -> Iterator[Callable[[], list[float]]]:
+    """Gives a function that measures one for each of `RAW_SETTINGS`."""
+    with tempfile.TemporaryDirectory() as folder:
+        descriptor, size = os.open(Path(folder, "raw"), os.O_RDWR | os.O_CREAT | os.O_DIRECT), 1 << 30
+        os.posix_fallocate(descriptor, 0, size)
+        raw_rate(descriptor, size, *RAW_SETTINGS[0])  # so that all of the file has been written
+        yield lambda: [raw_rate(descriptor, size, *each) for each in RAW_SETTINGS]
+        os.close(descriptor)
+
+
 def rate() -> None:
     print("The update of GPT-2 124M with AdamW's state on disk, against the disk's raw mixed rate")
-    model, size = build(), 1 << 30
+    model = build()
     engine = zcore.launch(device="cpu", offload="nvme")
     model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
     tokens = torch.randint(50257, (1, 64))
@@ -112,12 +127,9 @@ def rate() -> None:
         optimizer.step()
         return (sum(disk_traffic()) - before) / (time.perf_counter() - start)
 
-    with tempfile.TemporaryDirectory() as folder:
-        descriptor = os.open(Path(folder, "raw"), os.O_RDWR | os.O_CREAT | os.O_DIRECT)
-        os.posix_fallocate(descriptor, 0, size)
-        _ = update(), raw_rate(descriptor, size, *RAW_SETTINGS[0])  # both files are now written
-        rounds = [[update(), *(raw_rate(descriptor, size, *each) for each in RAW_SETTINGS)] for _ in range(7)]
-        os.close(descriptor)
+    with raw_rates() as measure:
+        update()  # which writes its file
+        rounds = [[update(), *measure()] for _ in range(7)]
     ours, *raws = (statistics.median(column) for column in zip(*rounds, strict=True))
     ratios = [each[0] / each[1 + raws.index(max(raws))] for each in rounds]
     print(f"  update {ours / 1e9:.2f} GB/s; raw {[round(raw / 1e9, 2) for raw in raws]} GB/s")

@@ -89,6 +89,22 @@ def text() -> None:
         print(f"  seed {seed}: {', '.join(shown)}", flush=True)
 
 
+def fine_tuning() -> None:
+    print("SmolLM2-135M after 300 steps on Python's reference: the loss on text that is held out")
+    start = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(PRETRAINED).encode(TEXT, verbose=False))
+    seen, held_out = tokens.split(len(tokens) * 9 // 10)
+
+    def loss_of(model: Any) -> float:
+        with torch.no_grad():
+            return statistics.mean(model(rows, labels=rows).loss.item() for rows in batches(held_out, 8, 4, 64))
+
+    print(f"  at the start: {loss_of(start):.4f}", flush=True)
+    for way in ("fp32", "8bit"):
+        train(model := copy.deepcopy(start), with_adam(model, way, lr=2e-5), batches(seen, 300, 1, 64))
+        print(f"  {way}: {loss_of(model):.4f}", flush=True)
+
+
 def updater(way: str, offload: str) -> Callable[[], tuple[float, int]]:
     """A function that gives the seconds of one update, and the bytes that it moved to and from the disk."""
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(24)))
@@ -124,7 +140,7 @@ def disk() -> None:
     compare_updates(STATES, "nvme", 15)
 
 
-PARTS = {"error": error, "text": text, "memory": memory, "disk": disk}
+PARTS = {"error": error, "text": text, "fine-tuning": fine_tuning, "memory": memory, "disk": disk}
 
 
 def main() -> None:
