@@ -52,6 +52,13 @@ def build(kind, seed=0, moved=True, **options):
     return model.to("cpu") if moved else model
 
 
+def evaluating(model):
+    """With the kernel of training. On some CPUs, bitsandbytes would repack the weights and compute in bf16."""
+    for layer in model:
+        layer.base.support_avx512bf16_for_cpu = False
+    return model.eval()
+
+
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
 
@@ -192,7 +199,7 @@ def test_autocast_reaches_into_their_kernels_as_it_does_unsharded(kind, placemen
     def rank(rank):
         batch = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(rank))
         with torch.autocast("cpu"):
-            expected = build(kind).eval()(batch)
+            expected = evaluating(build(kind))(batch)
         _, model, _ = prepared(build(kind), precision="bf16-mixed", placement=placement, device_memory="20MB")
         assert_close(model.eval()(batch).float(), expected.float(), rtol=0, atol=0)
 
@@ -223,13 +230,35 @@ def test_one_rank_may_evaluate_move_or_copy_a_prepared_model(kind):
         model.to("cpu")
         train(model, optimizer, 2, WIDTH)
         plain = trained(kind, 2)
-        for layer in plain:  # which would compute in bf16 on some CPUs
-            layer.base.support_avx512bf16_for_cpu = False
         if rank == 0:
             with torch.no_grad(), engine.gathered(model):
-                assert_same(model.eval(), plain.eval())
+                assert_same(model.eval(), evaluating(plain))
             assert_same(copy.deepcopy(model), plain)
         dist.barrier()
+
+    spawn(rank, 2)
+
+
+@pytest.mark.parametrize("kind", ["fp4", "nf4-double"])
+def test_a_model_that_an_evaluation_has_repacked_trains_with_its_own_scales(kind):
+    def repacked():
+        model = build(kind)
+        for weight in (layer.base.weight for layer in model):
+            weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+        return model
+
+    def rank():
+        if kind == "fp4":
+            plain = build(kind)
+            for state in (layer.base.weight.quant_state for layer in plain):
+                state.absmax = state.absmax.bfloat16().float()  # as repacking rounds them
+        else:
+            plain = repacked()
+            plain.state_dict()  # which quantizes the rounded scales anew
+        _, model, optimizer = prepared(repacked(), sgd)
+        train(model, optimizer, 2, WIDTH)
+        train(plain, sgd(plain), 2, WIDTH)
+        assert_same(model, plain)
 
     spawn(rank, 2)
 

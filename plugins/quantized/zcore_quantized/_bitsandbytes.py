@@ -46,10 +46,18 @@ def _adapt_4bit(module: Any, weight: Any, device: torch.device) -> None:
         _quantize_4bit(weight, device)
         module.quant_state = weight.quant_state
     if getattr(weight.quant_state, "packing_format_for_cpu", False):
-        module.state_dict()  # which undoes the packing that an evaluation leaves on some CPUs
+        _undo_packing(module, weight)
     module.support_avx512bf16_for_cpu = False
     for state in filter(None, (weight.quant_state, weight.quant_state.state2)):
         state.code = state.code.to(device)
+
+
+def _undo_packing(module: Any, weight: Any) -> None:
+    """On some CPUs, an evaluation leaves the weight packed for a kernel that cannot train."""
+    module.state_dict()  # the library's public way to unpack
+    state = weight.quant_state
+    if state.absmax.dim() == 2:  # without double quantization, it leaves the scales transposed and in bf16
+        state.absmax = state.absmax.T.flatten().float()
 
 
 def _quantize_4bit(weight: Any, device: torch.device) -> None:
