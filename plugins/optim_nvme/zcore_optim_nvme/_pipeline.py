@@ -20,6 +20,7 @@ Source = DiskSlot | torch.Tensor
 _KEPT_FOR_WRITES = 6  # buffers
 _READ_AHEAD = 32  # pieces
 _DOWNLOADED = 2  # pieces: the one that is updated, and the next
+_ENCODED_BYTES = 2  # the most that an encoded value takes
 _STAGED_BLOCK = LIMITS.staging_bytes // 8  # three pieces are in pinned memory at a time, each of two tensors
 
 
@@ -126,7 +127,7 @@ class Pipeline:
         block = _STAGED_BLOCK if self._queue is None else BLOCK
         length = block // max(4, *(source.dtype.itemsize for source in job.sources.values()))
         if job.extents and not on_device and on_disk.keys() <= job.extents.keys():
-            length = block // 2  # only small moments travel, and a disk is faster with fewer, longer requests
+            length = block // _ENCODED_BYTES  # only small moments travel, and a disk prefers long requests
         for start in range(0, job.numel or 1, length):
             stop = min(start + length, job.numel)
             yield _Piece(

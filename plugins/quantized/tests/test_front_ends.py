@@ -193,6 +193,41 @@ def test_lightnings_trainer_matches_ddp(tmp_path):
     spawn(lambda: assert_close(fit("ddp"), fit(ZcoreStrategy())), 2)
 
 
+def through_an_accelerator(model, optimizer):
+    import zcore_transformers
+
+    accelerator = zcore_transformers.Accelerator(engine=zcore.launch())
+    return *accelerator.prepare(model, optimizer), accelerator.backward
+
+
+def through_fabric(model, optimizer):
+    import lightning
+
+    from zcore_lightning import ZcoreFabricStrategy
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=ZcoreFabricStrategy())
+    fabric.launch()
+    return *fabric.setup(model, optimizer), fabric.backward
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "set_up", [through_an_accelerator, pytest.param(through_fabric, marks=pytest.mark.needs("zcore-lightning"))]
+)
+def test_a_loop_on_a_front_end_trains_the_adapter_as_unsharded(set_up, base):
+    def rank(rank):
+        plain, model = (with_lora(loaded(base, "nf4")) for _ in range(2))
+        train(plain, torch.optim.SGD(plain.parameters(), 0.5), range(2))
+        wrapped, optimizer, backward = set_up(model, torch.optim.SGD(model.parameters(), 0.5))
+        for batch in TOKENS[rank:4:2]:
+            backward(wrapped(batch, labels=batch).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_close(*(peft.get_peft_model_state_dict(each) for each in (model, plain)))
+
+    spawn(rank, 2)
+
+
 @pytest.mark.slow
 @pytest.mark.needs("zcore-gemini")
 @pytest.mark.parametrize(("kind", "option"), [("nf4", "4bit-double"), ("int8", "8bit")])
