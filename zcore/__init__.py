@@ -18,6 +18,7 @@ from zcore._kernel.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from zcore._kernel.activations import ActivationStrategy, Stash, Stashed
+    from zcore._kernel.axes import Axis, Cut, Mesh, Team
     from zcore._kernel.checkpoints import (
         BackgroundSaver,
         CheckpointFormat,
@@ -47,8 +48,9 @@ if TYPE_CHECKING:
     from zcore._kernel.sharded import ShardedParam, ShardedTensor
     from zcore._kernel.sharding import Allocator, ShardingStrategy, Wait
     from zcore._kernel.tiers import MakeSlot, Slot, SlotInfo, Tier
-    from zcore._kernel.topology import Mesh, TopologyStrategy, World
+    from zcore._kernel.topology import TopologyStrategy, World
     from zcore._kernel.transform import Graph, Transform
+    from zcore._runtime.divided.attention import attend_by_heads
     from zcore._runtime.engine.checkpoints import Series
     from zcore._runtime.engine.handle import Engine
     from zcore._runtime.engine.launch import describe_units, launch, load_settings
@@ -61,10 +63,12 @@ __all__ = [
     "ActivationStrategy",
     "Activity",
     "Allocator",
+    "Axis",
     "BackgroundSaver",
     "Budget",
     "CheckpointFormat",
     "Command",
+    "Cut",
     "DividedOptimizer",
     "Encoding",
     "Engine",
@@ -97,6 +101,7 @@ __all__ = [
     "Step",
     "StoredSeries",
     "StoredTensor",
+    "Team",
     "Tier",
     "TopologyStrategy",
     "TrainingState",
@@ -108,6 +113,7 @@ __all__ = [
     "WeightFormat",
     "World",
     "ZcoreError",
+    "attend_by_heads",
     "describe_units",
     "format_size",
     "hookimpl",
@@ -124,6 +130,7 @@ __all__ = [
 # These import torch, which listing plugins must not. The light ones come first.
 _LAZY_MODULES = (
     "_kernel.activations",
+    "_kernel.axes",
     "_kernel.checkpoints",
     "_kernel.encoding",
     "_kernel.libraries",
@@ -135,6 +142,7 @@ _LAZY_MODULES = (
     "_kernel.tiers",
     "_kernel.topology",
     "_kernel.transform",
+    "_runtime.divided.attention",
     "_runtime.engine.launch",
     "_runtime.engine.checkpoints",
     "_runtime.model.mixed_dtypes",

@@ -1,6 +1,6 @@
 """What transformers and diffusers say about precision, and what a checkpoint needs to know of them and of peft.
 
-It goes by their attributes, and imports none of them.
+It goes by their attributes, and imports none of them that a model has not.
 """
 
 import json
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from zcore import Transform
+from zcore._builtin.named_attention import divide_named_attention
 from zcore._torch.dynamo import COMPILED_MODULE
 
 CONFIGS = ("config", "generation_config")
@@ -29,6 +30,9 @@ class ModelLibraries(Transform):
 
     def looping_methods(self, module: torch.nn.Module) -> Iterable[str]:
         return ["generate"] if hasattr(type(module), "can_generate") and hasattr(type(module), "generate") else []
+
+    def shares_batches(self, model: torch.nn.Module) -> None:
+        divide_named_attention(model)
 
 
 def with_own_adapter(model: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from zcore import (
+    Axis,
     Budget,
     Mesh,
     OffloadStrategy,
@@ -17,6 +18,8 @@ from zcore import (
     World,
     ZcoreError,
 )
+
+_REPLICATE = "replicate"
 
 
 class DevicePlacement(PlacementStrategy):
@@ -52,8 +55,19 @@ class HybridTopology(TopologyStrategy):
             raise ZcoreError(f'topology "hybrid": size={size!r} is not valid. Give a number of ranks, 1 or more.')
         self._size = size
 
+    def named_axes(self, hosts: Sequence[int]) -> Sequence[Axis]:
+        runs = _runs(hosts)
+        groups, left = divmod(len(hosts), self._size or runs[0])
+        is_even = not left and (self._size or len(set(runs)) == 1)
+        return [Axis(_REPLICATE, groups if is_even else None, shares_batch=False)]
+
     def setup(self, world: World) -> None:
         super().setup(world)
+        if _REPLICATE in world.axes:
+            self._mesh = Mesh(zip(*world.team(_REPLICATE).groups, strict=True))
+            if self._size not in (None, size := len(self._mesh.rows[0])):
+                raise ZcoreError(f'topology "hybrid" has size={self._size}, but the DeviceMesh has groups of {size}.')
+            return
         size = self._size or _ranks_per_host(world)
         if world.size % size:
             sizes = ", ".join(str(each) for each in range(1, world.size + 1) if world.size % each == 0)
@@ -66,8 +80,12 @@ class HybridTopology(TopologyStrategy):
         return self._mesh
 
 
+def _runs(hosts: Sequence[int]) -> list[int]:
+    return [len(list(ranks)) for _, ranks in itertools.groupby(hosts)]
+
+
 def _ranks_per_host(world: World) -> int:
-    runs = [len(list(ranks)) for _, ranks in itertools.groupby(world.hosts)]
+    runs = _runs(world.hosts)
     if len(set(runs)) > 1:
         raise ZcoreError(
             f'topology "hybrid": the hosts have unequal runs of adjacent ranks ({", ".join(map(str, runs))}). '

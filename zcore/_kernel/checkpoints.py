@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import attrs
 import torch
 
+from zcore._kernel.axes import Mesh
 from zcore._kernel.encoding import Encoding
 from zcore._kernel.errors import ZcoreError
-from zcore._kernel.topology import Mesh
 
 _T = TypeVar("_T")
 

@@ -27,6 +27,8 @@ _HOMES = {
     ("offload", "host"): "zcore-optim-nvme",
     ("offload", "nvme"): "zcore-optim-nvme",
     ("topology", "expert"): "zcore-moe-ep",
+    ("topology", "context"): "zcore-context",
+    ("topology", "tensor"): "zcore-tensor",
     ("weights", "bitsandbytes"): "zcore-quantized",
     ("weights", "torchao"): "zcore-quantized",
     ("optimizers", "bitsandbytes"): "zcore-quantized",

@@ -130,6 +130,10 @@ def _strategies(name: str, value: Any) -> tuple[object, ...]:
     return tuple(_strategy(name, each) for each in (value if isinstance(value, list | tuple) else [value]))
 
 
+def _topologies(name: str, value: Any) -> object:
+    return _strategies(name, value) if isinstance(value, list | tuple) else _strategy(name, value)
+
+
 @attrs.frozen(kw_only=True)
 class Settings:
     """What a user has chosen, checked and in one spelling. docs/settings.md says what each means."""
@@ -149,7 +153,7 @@ class Settings:
     placement: object = _checked("device", _strategy)
     activations: object = _checked(None, _strategy)
     offload: object = _checked("none", _strategy)
-    topology: object = _checked("data", _strategy)
+    topology: object = _checked("data", _topologies)
     transforms: tuple[object, ...] = _checked((), _strategies)
     observers: tuple[object, ...] = _checked((), _strategies)
     checkpoints: object = _checked("safetensors", _strategy)

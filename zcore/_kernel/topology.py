@@ -1,34 +1,15 @@
-"""The topology hook: which ranks hold each parameter."""
+"""The topology hook: which ranks hold each parameter, and which share a batch."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-import attrs
 import torch
 import torch.distributed as dist
 
+from zcore._kernel.axes import Axis, Mesh, Team
 from zcore._kernel.observer import Events
-
-
-def _rows(rows: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(row) for row in rows)
-
-
-@attrs.frozen
-class Mesh:
-    """The ranks that hold a parameter. Each row shards one copy of it, so each column replicates one shard.
-
-    It names every rank once, and is the same on all of them.
-    """
-
-    rows: tuple[tuple[int, ...], ...] = attrs.field(converter=_rows)
-    parts: int = 1
-    """Cuts the parameter's first dimension, and each row, into this many equal runs, as experts are divided.
-
-    A run of ranks shards its part, and gathers and reduces only that: see `World.own_part`.
-    """
 
 
 class World(Protocol):
@@ -46,6 +27,12 @@ class World(Protocol):
 
     @property
     def events(self) -> Events: ...
+
+    @property
+    def axes(self) -> Mapping[str, int]:
+        """The size of each axis of the grid of ranks, the outermost first."""
+
+    def team(self, axis: str) -> Team: ...
 
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """A private process group. Its ranks first ask for it together, and the engine destroys it."""
@@ -68,6 +55,10 @@ class World(Protocol):
 
 class TopologyStrategy(abc.ABC):
     """Arranges the ranks. It knows nothing of tiers."""
+
+    def named_axes(self, hosts: Sequence[int]) -> Sequence[Axis]:
+        """The axes that it needs in the grid of ranks. It is asked before `setup`, and is given `World.hosts`."""
+        return ()
 
     def setup(self, world: World) -> None:
         """Called at launch on every rank. Raise a ZcoreError here if the ranks do not suit."""

@@ -57,6 +57,9 @@ class Transform:
     def prepared(self, model: torch.nn.Module) -> None:
         """All ranks have accepted and sharded the model."""
 
+    def shares_batches(self, model: torch.nn.Module) -> None:
+        """Follows `prepared` if ranks share a batch, so that the model may meet divided tensors: see `Team`."""
+
     def after_forward(self, graph: Graph) -> None:
         """A forward pass with gradients has ended. This is called at every step, so it should be quick."""
 

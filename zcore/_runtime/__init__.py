@@ -4,6 +4,7 @@ control      connections, meetings and failure
 storage      shards, units, tiers and buffers
 exchange     what is gathered, unreduced gradients, the schedule, and the served path
 tensor       `PagedTensor` and its operators
+divided      tensors of which ranks that share a batch each hold a piece
 training     paging in, settling gradients, writes and placement
 model        prepare, module hooks and state dicts
 optimizer    one updater for each kind of optimizer

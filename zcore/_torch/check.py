@@ -35,7 +35,10 @@ NAMES = {
         _backward_hooks _lazy_clone _make_subclass _make_wrapper_subclass _neg_view _post_accumulate_grad_hooks _version
     """,
     "torch.UntypedStorage": "_cdata",
-    "torch.autograd": "_engine_run_backward Variable._execution_engine function.BackwardCFunction._raw_saved_tensors",
+    "torch.autograd": """
+        _engine_run_backward Variable._execution_engine function.BackwardCFunction._raw_saved_tensors
+        function._SingleLevelFunction
+    """,
     "torch.ops.aten": """
         _has_compatible_shallow_copy_type _cudnn_rnn_flatten_weight _foreach_mul_ _foreach_norm
         _amp_foreach_non_finite_check_and_unscale_

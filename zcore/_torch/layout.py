@@ -50,10 +50,15 @@ class Layout:
             size < 2 or mine == other for size, mine, other in zip(self.shape, self.strides, strides, strict=True)
         )
 
-    def divides_into(self, parts: int) -> bool:
-        """Whether equal runs of the first dimension are equal runs of memory."""
-        first = self.shape[0] if self.shape else 0
-        return parts == 1 or (first > 0 and first % parts == 0 and self.strides[0] * first == self.shape.numel())
+    def divides_into(self, parts: int, dim: int) -> bool:
+        length = self.shape[dim] if 0 <= dim < len(self.shape) else 0
+        return parts == 1 or (length > 0 and length % parts == 0)
+
+    def with_outermost(self, dim: int | None) -> "Layout":
+        """The same shape, laid out so that equal runs of that dimension are equal runs of memory."""
+        if dim is None or self.strides[dim] * self.shape[dim] == self.shape.numel():
+            return self
+        return Layout.in_order(self.shape, [dim, *(each for each in self.order() if each != dim)])
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.as_strided(self.shape, self.strides)

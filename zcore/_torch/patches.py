@@ -95,6 +95,23 @@ def before_data_assignment(accepts: Callable[[torch.Tensor, torch.Tensor], bool]
     _overrides.impl(op, kernel, "PythonTLSSnapshot")
 
 
+def around_custom_functions(cls: type[torch.Tensor], around: Callable[..., Any]) -> None:
+    """Call `around(function, apply, *args)` where an autograd Function is applied to a tensor of this class.
+
+    That reaches no `__torch_function__`. `Function.apply` hands on to its base class, so this also catches an `apply`
+    that a library has bound to a name long ago. The Function with which checkpointing saves its inputs is left alone.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        own = super(base, function).apply
+        if cls not in map(type, args) or function.__name__ == "_NoopSaveInputs":
+            return own(*args, **kwargs)
+        return around(function, functools.partial(own, **kwargs), *args)
+
+    base.apply = classmethod(apply)
+
+
 def allow_foreach(cls: Any) -> None:
     """Let `foreach=True` accept a tensor subclass."""
     for types in (_foreach_utils._foreach_supported_types, optimizer_module._foreach_supported_types):

@@ -12,6 +12,7 @@ _T = TypeVar("_T", bound=torch.Tensor)
 
 no_torch_function = _C._disabled_torch_function_impl
 no_torch_dispatch = _C._DisableTorchDispatch
+no_subclass_functions = _C.DisableTorchFunctionSubclass
 PARAMETER_MARK = "_is_param"  # makes a tensor subclass an instance of Parameter
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
@@ -24,7 +25,7 @@ def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def make_wrapper(cls: type[_T], shape: Sequence[int], strides: Sequence[int], **options: Any) -> _T:
+def make_wrapper(cls: type[_T], shape: Sequence[int], strides: Sequence[int] | None, **options: Any) -> _T:
     return torch.Tensor._make_wrapper_subclass(cls, shape, strides, **options)
 
 

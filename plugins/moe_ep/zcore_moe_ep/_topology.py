@@ -1,5 +1,6 @@
 """`topology="expert"`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -30,16 +31,20 @@ class ExpertTopology(TopologyStrategy):
 
     def setup(self, world: World) -> None:
         super().setup(world)
-        size = self._size or world.size
+        size = self._size or world.axes.get("expert", world.size)
+        if world.axes.get("expert", size) != size:
+            raise ZcoreError(f'topology "expert" has size={size}, but the DeviceMesh has {world.axes["expert"]}.')
         if world.size % size:
             raise ZcoreError(
                 f'topology "expert": {world.size} ranks do not divide into groups of size={size}. '
                 f"Use size {_sizes_for(world.size)}."
             )
         count = world.size // size
-        groups = [
+        groups: Sequence[Sequence[int]] = [
             range(i * size, (i + 1) * size) if self._adjacent else range(i, world.size, count) for i in range(count)
         ]
+        if "expert" in world.axes:  # the user has given a DeviceMesh
+            groups = world.team("expert").groups
         self._team = Team(world, next(list(group) for group in groups if world.rank in group))
         world.group(self._team.ranks)
         self._dense = Mesh([range(world.size)])

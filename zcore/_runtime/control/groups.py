@@ -139,17 +139,19 @@ class ProcessGroups:
     """Whether an engine of this process has failed, so that the user's own collectives may never finish either."""
 
     def __init__(self, parent: dist.ProcessGroup, name: str, device: torch.device, backend: str, timeout: float):
-        self._job_ranks = dist.get_process_group_ranks(parent)
+        self.job_ranks = dist.get_process_group_ranks(parent)
+        """The number that each of the engine's ranks has in the default group."""
         self._name, self._device, self._backend, self._timeout = name, device, backend, timeout
-        self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._made: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
         self.aborted = False
         """If so, memory that a collective was to fill may hold anything."""
 
-    def of(self, ranks: Sequence[int]) -> dist.ProcessGroup:
-        key = tuple(ranks)
+    def of(self, ranks: Sequence[int], purpose: str = "") -> dist.ProcessGroup:
+        """Each purpose has a group of its own, so that its collectives do not queue behind those of another."""
+        key = purpose, tuple(ranks)
         if key not in self._made:
-            members = [self._job_ranks[rank] for rank in key]
-            name = f"zcore-{self._name}-{hash(key):x}"
+            members = [self.job_ranks[rank] for rank in ranks]
+            name = f"zcore-{self._name}{purpose}-{hash(tuple(ranks)):x}"
             self._made[key] = new_private_group(members, name, self._backend, self._timeout)
             _connect(self._made[key], self._device)
         return self._made[key]

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, overload
 
 import attrs
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from zcore._kernel.activations import ActivationStrategy
 from zcore._kernel.checkpoints import LeftKeys
@@ -20,6 +21,7 @@ from zcore._kernel.sharding import ShardingStrategy
 from zcore._kernel.topology import TopologyStrategy
 from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.engine.arrangement import Arrangement
 from zcore._runtime.engine.checkpoints import Checkpoints, Series
 from zcore._runtime.engine.plugins import Plugins
 from zcore._runtime.engine.recipe import Recipe, RecipeKeeper
@@ -53,6 +55,7 @@ class Engine:
     _sync: Sync
     _private: PrivateWeights
     _plugins: Plugins
+    _arrangement: Arrangement
     _backing: Backing
     _loss_scale: LossScale
     _initializer: Initializer
@@ -73,6 +76,20 @@ class Engine:
     @property
     def world_size(self) -> int:
         return self._peers.size
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the data this rank reads. Ranks that share a batch have the same."""
+        return self._arrangement.data_rank
+
+    @property
+    def data_size(self) -> int:
+        """The number of distinct batches in one forward pass of all ranks."""
+        return self._arrangement.data_size
+
+    def device_mesh(self) -> DeviceMesh:
+        """The grid of ranks, with its named axes. Every rank calls it."""
+        return self._operate("engine.device_mesh", self._arrangement.device_mesh)
 
     @property
     def device(self) -> torch.device:

@@ -10,11 +10,11 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from zcore._kernel.axes import Mesh
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.placement import UnitInfo
 from zcore._kernel.registry import Registry
 from zcore._kernel.settings import Settings, read_values
-from zcore._kernel.topology import Mesh
 from zcore._runtime.control.groups import ProcessGroups, backend_for, ensure_process_group, world
 from zcore._runtime.control.launchers import adopt_launchers_variables, number_in_environment
 from zcore._runtime.control.meetings import name_ranks

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
 import attrs
+from torch.distributed.device_mesh import DeviceMesh
 
 from zcore._kernel.activations import ActivationStrategy
 from zcore._kernel.checkpoints import CheckpointFormat
@@ -16,6 +17,8 @@ from zcore._kernel.settings import Named, Settings
 from zcore._kernel.sharding import ShardingStrategy
 from zcore._kernel.topology import TopologyStrategy
 from zcore._kernel.transform import Transform
+from zcore._runtime.engine.arrangement import topologies_for
+from zcore._runtime.engine.topologies import Topologies
 from zcore._runtime.engine.transforms import NamedTransform
 from zcore._runtime.exchange.alone import Alone
 from zcore._runtime.storage.wrapping import Wrapper, Wrappers
@@ -52,6 +55,8 @@ class Plugins:
     activations: ActivationStrategy
     offload: OffloadStrategy
     topology: TopologyStrategy
+    device_mesh: DeviceMesh | None
+    """The user's own arrangement of the ranks, from the setting `topology`."""
     checkpoints: CheckpointFormat
     transforms: Sequence[NamedTransform]
     observers: Sequence[tuple[str, Observer]]
@@ -92,13 +97,29 @@ def with_a_sharding(settings: Settings, registry: Registry, ranks: int) -> Setti
 
 def compose(settings: Settings, registry: Registry) -> Plugins:
     singles: dict[str, Any] = {}
-    for kind in [kind for kind in _BASES if kind not in _ALWAYS]:
+    singles["topology"], singles["device_mesh"] = _compose_topology(settings.topology, registry)
+    for kind in [kind for kind in _BASES if kind not in _ALWAYS and kind not in singles]:
         chosen = getattr(settings, kind)
         if kind == "activations" and chosen is None:
             chosen = Named(singles["placement"].default_activations, {})
         singles[kind] = _create(kind, chosen, registry)
     observers = _stack("observers", settings, registry)
     return Plugins(**singles, transforms=compose_transforms(settings, registry), observers=observers)
+
+
+def _compose_topology(chosen: object, registry: Registry) -> tuple[TopologyStrategy, DeviceMesh | None]:
+    """An axis of a `DeviceMesh` brings its topology along, unless that is listed too."""
+    listed = list(chosen) if isinstance(chosen, tuple) else [chosen]
+    mesh = next((each for each in listed if isinstance(each, DeviceMesh)), None)
+    listed = [each for each in listed if each is not mesh]
+    members = [_create("topology", each, registry) for each in listed]
+    if mesh is not None:
+        named = {each.name.lower() for each in listed if isinstance(each, Named)}
+        taken = {axis.name for member in members for axis in member.named_axes([0] * mesh.size())}
+        wanted = [name for axis, name in topologies_for(mesh).items() if name not in named and axis not in taken]
+        members += [_create("topology", Named(name, {}), registry) for name in wanted]
+    members = members or [_create("topology", Named("data", {}), registry)]
+    return members[0] if len(members) == 1 else Topologies(members), mesh
 
 
 def compose_transforms(settings: Settings, registry: Registry) -> list[NamedTransform]:
@@ -115,6 +136,8 @@ def label(value: object, kind: str, registry: Registry) -> str:
     """A setting as the ranks compare it, and as errors show it."""
     if isinstance(value, tuple) and kind in _BASES:
         return f"[{', '.join(label(each, kind, registry) for each in value)}]"
+    if isinstance(value, DeviceMesh):
+        return f"DeviceMesh {value.mesh_dim_names} of {value.mesh.tolist()}"
     if isinstance(value, Named):
         options = "".join(f" {key}={option!r}" for key, option in sorted(value.options.items()))
         return f'"{registry.spelling(kind, value.name)}"{options}'

@@ -46,6 +46,7 @@ class OwnState:
     _stage: Stage
     _size: int
     _placement: str
+    _shared_axes: Mapping[str, int]
 
     def get(self) -> dict[str, Any]:
         state: dict[str, Any] = {"schedules": {self._arrangement(): self._history.state()}}
@@ -66,7 +67,7 @@ class OwnState:
 
     def _arrangement(self) -> int:
         units = [(unit.info.parameters, unit.info.weights) for unit in self._inventory.units]
-        return zlib.crc32(repr([_SCHEDULES, int(self._stage), self._size, units]).encode())
+        return zlib.crc32(repr([_SCHEDULES, int(self._stage), self._size, units, *self._shared_axes.items()]).encode())
 
 
 @attrs.define(eq=False)

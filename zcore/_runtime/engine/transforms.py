@@ -30,6 +30,9 @@ class NamedTransform(Transform):
     def prepared(self, model: torch.nn.Module) -> None:
         self._call("prepared", model)
 
+    def shares_batches(self, model: torch.nn.Module) -> None:
+        self._call("shares_batches", model)
+
     def after_forward(self, graph: Graph) -> None:
         self._call("after_forward", graph)
 

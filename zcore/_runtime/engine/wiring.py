@@ -12,11 +12,15 @@ from collections.abc import Callable, MutableMapping
 
 import torch
 
+from zcore._kernel.axes import Axis
 from zcore._kernel.settings import DTYPES, Settings
 from zcore._kernel.sharding import fresh
 from zcore._runtime.control.gate import Gate
 from zcore._runtime.control.groups import ProcessGroups
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.control.subgroups import SubgroupMeetings
+from zcore._runtime.divided.install import install_divided_tensors
+from zcore._runtime.engine.arrangement import Arrangement, lay_out
 from zcore._runtime.engine.background_saves import BackgroundSaves
 from zcore._runtime.engine.checkpoints import Checkpoints
 from zcore._runtime.engine.handle import Engine
@@ -71,6 +75,7 @@ from zcore._runtime.tensor.install import install_paged_tensors
 from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.assignments import Assignments
 from zcore._runtime.training.backing import EngineBacking
+from zcore._runtime.training.batches import SharedBatches
 from zcore._runtime.training.clipping import Clipper
 from zcore._runtime.training.gradients import Gradients
 from zcore._runtime.training.handed_out import HandedOut
@@ -84,6 +89,7 @@ from zcore._runtime.training.rebalancer import Rebalancer
 from zcore._runtime.training.recovery import Recovery
 from zcore._runtime.training.responder import Responder
 from zcore._runtime.training.stash import EngineStash
+from zcore._runtime.training.teams import EngineTeam
 from zcore._runtime.training.world import EngineWorld
 from zcore._runtime.training.writer import Writer
 from zcore._torch.patches import keep_interrupts
@@ -103,7 +109,10 @@ def build_engine(
     device, health, sharding, stage = peers.device, peers.health, plugins.sharding, Stage(settings.stage)
     gate, warnings = Gate(), Warnings()
     loss_scale = LossScale(settings.scales_loss, from_table(Scaling, "loss_scale", settings.loss_scale))
-    recipe = RecipeKeeper(from_table(Recipe, "recipe", settings.recipe), peers.size)
+    axes = plugins.topology.named_axes(peers.cluster.hosts)
+    grid = lay_out(axes, plugins.device_mesh, groups.job_ranks)
+    data_rank, data_size = grid.share_of(peers.rank)
+    recipe = RecipeKeeper(from_table(Recipe, "recipe", settings.recipe), data_size)
     observers, wrappers = peers.observers, plugins.wrappers()
 
     # Storage
@@ -165,17 +174,29 @@ def build_engine(
     periods = Periods(gate, health, inventory, residency, pager, placer)
     watched = placer.watcher is not None
 
+    # Training: the axes, and the ranks that share a batch
+    meetings, asked = SubgroupMeetings(peers), {axis.name: axis for axis in axes}
+    teams = {
+        name: EngineTeam(asked.get(name, Axis(name)), grid, peers, groups, passes, meetings) for name in grid.sizes
+    }
+    sharing = grid.group_of(peers.rank, grid.shared)
+    batches = SharedBatches(sharing, [teams[name] for name in grid.shared], peers, passes, meetings)
+    if grid.shared:
+        install_divided_tensors()
+
     # Models
     state_dicts = StateDicts(gate, capacities, handed_out)
     graph_hooks = GraphHooks(passes, gradients, pool, plugins.transforms, placer.counts_memory)
     precision = LatePrecision(settings, states_precision, loss_scale, by_model, settings_as_text)
     looping = LoopingMethods(pager, placer, plugins.transforms)
     models = PreparedModels(
-        gate, passes, history, pager, periods, activations, graph_hooks, state_dicts,
+        gate, passes, history, pager, periods, teams, batches, activations, graph_hooks, state_dicts,
         precision, looping, warnings, by_model,
     )  # fmt: skip
     sharder = Sharder(inventory, meshes, tiers, stores, editor, gradients, sharding, stage, backing)
-    preparer = Preparer(sync, passes, placer, sharder, writer, plugins.topology, plugins.transforms, precision, models)
+    preparer = Preparer(
+        sync, passes, placer, sharder, writer, plugins.topology, grid, plugins.transforms, precision, models
+    )
 
     # Optimizers
     overflow = Overflow(sync, loss_scale)
@@ -204,7 +225,8 @@ def build_engine(
 
     # Checkpoints, and giving memory back
     loader = WeightLoader(editor, residency, stores, handed_out)
-    own_state = OwnState(inventory, history, loss_scale, stage, peers.size, type(plugins.placement).__name__)
+    placement, shared_axes = type(plugins.placement).__name__, {name: grid.sizes[name] for name in grid.shared}
+    own_state = OwnState(inventory, history, loss_scale, stage, peers.size, placement, shared_axes)
     saves = BackgroundSaves(gate, peers, snapshot)
     state = EngineState(
         gate, sync, publication, backing, models, optimizers, loader, own_state, saves, device, peers.timeout
@@ -225,9 +247,10 @@ def build_engine(
         health.on_stop.insert(0, publication.finish_published)
     weakref.finalize(responder, leave_unasked, peers, publication, placer.interceptor, activations).atexit = False
 
-    plugins.topology.setup(EngineWorld(peers, groups, passes, fresh if watched else pool.empty))
+    plugins.topology.setup(EngineWorld(peers, groups, passes, meetings, teams, fresh if watched else pool.empty))
+    arrangement = Arrangement(grid, sync, groups, device, data_rank, data_size)
     observers.start(plugins.observers, settings_as_text, weakref.proxy(memory))
     return Engine(
-        gate, peers, sync, private, plugins, backing, loss_scale, initializer, pager, clipper,
+        gate, peers, sync, private, plugins, arrangement, backing, loss_scale, initializer, pager, clipper,
         precision, recipe, preparer, optimizers, checkpoints, releaser, closer,
     )  # fmt: skip

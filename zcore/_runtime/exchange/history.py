@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zcore._kernel.limits import LIMITS
-from zcore._runtime.exchange.schedule import Entry, Gather, Reduce, entries_from
+from zcore._runtime.exchange.schedule import Entry, Gather, Reduce, entries_from, units_in
 from zcore._runtime.storage.units import Inventory, Stage, Unit
 from zcore._torch.autograd import in_backward
 
@@ -71,7 +71,7 @@ class History:
         """Each unit's place in the next step's forward passes, if they are like this step's."""
         units, used = self._inventory.units, list[Unit]()
         for subject, declared in self._forwards:
-            used += [*(units[entry.unit] for entry in self.learned.get(subject, ())), *declared]
+            used += [*units_in(self.learned.get(subject, ()), units), *declared]
         return {unit: place for place, unit in enumerate(dict.fromkeys([*used, *units]))}
 
     def propose_forward(self, subject: str, units: Sequence[Unit]) -> list[Entry] | None:
@@ -85,7 +85,7 @@ class History:
         subject = f"backward pass {self._backwards} after optimizer {self._optimizer} and {forwards}"
         schedule, units = self.learned.get(subject) or self._guess_backward(), self._inventory.units
         if self._in_this_step + 1 < self.in_a_step.get(self._optimizer, 0):
-            schedule = [each for each in schedule if isinstance(each, Gather) or not units[each.unit].keeps_gradients]
+            schedule = [e for e in schedule if not (isinstance(e, Reduce) and units[e.unit].keeps_gradients)]
         return subject, schedule
 
     def forget(self) -> None:
@@ -109,7 +109,7 @@ class History:
         schedule: list[Entry] = []
         paged = 0  # the uses so far of units that come and go
         for subject, declared in reversed(self._forwards or [_Forward("", units)]):
-            used = _with_the_ungathered([units[entry.unit] for entry in self.learned.get(subject, ())], declared)
+            used = _with_the_ungathered(units_in(self.learned.get(subject, ()), units), declared)
             first_use = {unit: place for place, unit in reversed(list(enumerate(used)))}
             for place, unit in reversed(list(enumerate(used))):
                 lingers = paged < LIMITS.resident_units and unit.placement.prefetch

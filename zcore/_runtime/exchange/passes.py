@@ -15,7 +15,7 @@ from zcore._runtime.control.meetings import Kind, Request, Verdict
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.residency import Residency
-from zcore._runtime.exchange.schedule import Entry, Pass, Transport, entries_from
+from zcore._runtime.exchange.schedule import Entry, Pass, Transport, entries_from, units_in
 from zcore._runtime.exchange.threads import Bystanders
 from zcore._runtime.storage.units import Inventory, Stage, Unit
 from zcore._torch.autograd import after_backward, in_backward
@@ -170,7 +170,7 @@ class Passes:
 
     def _begin(self, kind: Kind, subject: str, proposal: list[Entry], learn: bool = True) -> Pass:
         peers, units = self._peers, self._inventory.units
-        traffic = sum(units[entry.unit].info.gathered for entry in proposal) * (peers.size - 1)
+        traffic = sum(unit.info.gathered for unit in units_in(proposal, units)) * (peers.size - 1)
         patience = min(_LEAST_PATIENCE + traffic / _SERVED_BYTES_PER_SECOND, peers.timeout / 2)
         answer = peers.meet(Request(kind=kind, subject=subject, value=proposal, patience=patience))
         current = Pass(entries_from(answer.value) if answer.verdict == Verdict.GO else [], units, self._transport)

@@ -5,6 +5,12 @@ A schedule is a list of gathers and reductions, which the ranks adopt at the mee
 taken from the last such pass. Every rank issues all of it, in order, so the collectives always match. A rank discards
 the gathers that it does not need, and reduces zeros where it has no gradient. What it needs besides takes the served
 path. With an empty schedule, that is everything. So a wrong guess costs time, and never the result.
+
+Note: fences
+Ranks that share a batch run collectives of their own in the middle of a pass. If one of them waited for a gather that
+another issues only after such a collective, neither would go on. So the schedule has a *fence* for each: at its
+collective a rank issues everything before the fence, and until then nothing after it. Where the schedule has no fence,
+as in a first pass, the ranks meet instead and catch up with the furthest.
 """
 
 import contextlib
@@ -13,7 +19,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -43,12 +49,22 @@ class Reduce(NamedTuple):
     """The `Weight.bit` of each."""
 
 
-Entry = Gather | Reduce
+class Fence(NamedTuple):
+    """The place of a collective among ranks that share a batch."""
+
+
+Entry = Gather | Reduce | Fence
+_KINDS: dict[int, Callable[..., Entry]] = {len(kind._fields): kind for kind in (Gather, Reduce, Fence)}
 
 
 def entries_from(lists: Iterable[Sequence[int]]) -> list[Entry]:
     """In meetings and checkpoints, an entry is the JSON list of its fields."""
-    return [Reduce(*fields) if len(fields) == len(Reduce._fields) else Gather(*fields) for fields in lists]
+    return [_KINDS[len(fields)](*fields) for fields in lists]
+
+
+def units_in(schedule: Iterable[Entry], units: Sequence[Unit]) -> list[Unit]:
+    """The unit of each gather and reduction."""
+    return [units[entry.unit] for entry in schedule if not isinstance(entry, Fence)]
 
 
 class Transport(NamedTuple):
@@ -74,7 +90,7 @@ def _in_order_of_issue(schedule: Sequence[Entry], units: Sequence[Unit]) -> list
     )
     order = prefetched.popleft() if prefetched else []
     for entry in schedule:
-        if isinstance(entry, Reduce) or not units[entry.unit].placement.prefetch:
+        if isinstance(entry, Reduce | Fence) or not units[entry.unit].placement.prefetch:
             order.append(entry)
         if isinstance(entry, Gather) and prefetched:
             order += prefetched.popleft()
@@ -90,11 +106,14 @@ class Pass:
         self._reduces = {place: entry for place, entry in enumerate(self._order) if isinstance(entry, Reduce)}
         self.issued = 0
         # The places of gathers that have not been used or skipped, and of reductions that have not been issued.
-        self._gathers = deque(place for place in range(len(self._order)) if place not in self._reduces)
+        self._gathers = deque(place for place, entry in enumerate(self._order) if isinstance(entry, Gather))
         self._gathers_of: defaultdict[int, deque[int]] = defaultdict(deque)
         self._reduces_of: defaultdict[int, deque[int]] = defaultdict(deque)
         for place, entry in enumerate(self._order):
-            (self._reduces_of if place in self._reduces else self._gathers_of)[entry.unit].append(place)
+            if not isinstance(entry, Fence):
+                (self._reduces_of if place in self._reduces else self._gathers_of)[entry.unit].append(place)
+        self._fences = deque(place for place, entry in enumerate(self._order) if isinstance(entry, Fence))  # to come
+        self._ends_fenced = not self._order or isinstance(self._order[-1], Fence)
         self._gathering: dict[int, Gathered] = {}
         self._reducing: deque[Wait] = deque()
         self._arrivals: dict[int, int] = {}  # the gradients that wait for each reduction
@@ -114,7 +133,7 @@ class Pass:
         self.require_idle(f"a read of {unit.name}")
         self._trace[object()] = Gather(unit.index)
         places = self._gathers_of[unit.index]
-        if not places or not self._is_in_turn(place := places[0]):
+        if not places or self._is_fenced_off(places[0]) or not self._is_in_turn(place := places[0]):
             return None
         self._skip_through(place)
         with self._working(f"the weights of {unit.name}"):
@@ -138,9 +157,18 @@ class Pass:
                 self._transport.deliver(weight)
         elif due and not may_wait:
             with self._working(f"the gradients of {unit.name}"):
-                if len(behind) > _HELD_BACK:
+                if len(behind) > _HELD_BACK and not self._is_fenced_off(min(behind)):
                     self._issue_through(min(behind))
                 self._issue_ready()
+
+    def reach_fence(self) -> bool:
+        """Ranks that share a batch are about to exchange tensors. Returns whether all have now issued the same."""
+        self._trace[object()] = Fence()
+        if not self._fences:
+            return self._ends_fenced
+        with self._working("the weights and gradients before an exchange"):
+            self._issue_through(self._fences.popleft())
+        return True
 
     def require_idle(self, doing: str) -> None:
         with self._lock:  # so that only this thread's own work is seen
@@ -205,7 +233,7 @@ class Pass:
 
     def _skip_through(self, place: int) -> None:
         while self._gathers and self._gathers[0] <= place:
-            self._gathers_of[self._order[self._gathers.popleft()].unit].popleft()
+            self._gathers_of[self._unit_at(self._gathers.popleft())].popleft()
 
     def _is_ready(self) -> bool:
         """Whether the next entry is a reduction whose gradients have all arrived."""
@@ -216,7 +244,15 @@ class Pass:
             self._issue_through(self.issued)
 
     def _next_is_prefetched(self) -> bool:
-        return bool(self._gathers) and self._units[self._order[self._gathers[0]].unit].placement.prefetch
+        if not self._gathers or self._is_fenced_off(self._gathers[0]):
+            return False
+        return self._units[self._unit_at(self._gathers[0])].placement.prefetch
+
+    def _is_fenced_off(self, place: int) -> bool:
+        return bool(self._fences) and place > self._fences[0]
+
+    def _unit_at(self, place: int) -> int:
+        return cast(Gather, self._order[place]).unit
 
     def _issue_through(self, last: int, wanted: int | None = None) -> None:
         while self.issued <= last:
@@ -224,7 +260,7 @@ class Pass:
             entry = self._order[place]
             if isinstance(entry, Gather):
                 self._issue_gather(place, self._units[entry.unit], place == wanted)
-            else:
+            elif isinstance(entry, Reduce):
                 self._issue_reduce(place, self._units[entry.unit], entry.mask)
 
     def _issue_gather(self, place: int, unit: Unit, is_wanted: bool) -> None:
@@ -237,9 +273,9 @@ class Pass:
 
     def _read_ahead(self, start: int) -> None:
         """A gather cannot start until its shards have been read, so a disk gets the time of one more unit for that."""
-        places = (place for place in range(start, len(self._order)) if place not in self._reduces)
+        places = (place for place in range(start, len(self._order)) if isinstance(self._order[place], Gather))
         if (place := next(places, None)) is not None:
-            self._transport.read_ahead(self._units[self._order[place].unit])
+            self._transport.read_ahead(self._units[self._unit_at(place)])
 
     def _issue_reduce(self, place: int, unit: Unit, mask: int) -> None:
         # Finishing a reduction may involve replicas, so it happens at the same place on every rank.

@@ -21,6 +21,7 @@ from zcore._runtime.storage.units import Unit
 from zcore._runtime.tensor.formats import weights_behind
 from zcore._runtime.tensor.paged import weight_of
 from zcore._runtime.training.activations import Activations
+from zcore._runtime.training.batches import SharedBatches
 from zcore._runtime.training.graph import nodes_behind
 from zcore._runtime.training.periods import Periods
 from zcore._torch.autocast import call_under_autocast
@@ -39,6 +40,7 @@ class ForwardPass:
         passes: Passes,
         periods: Periods,
         activations: Activations,
+        batches: SharedBatches,
         native: NativeReads,
         graph_hooks: GraphHooks,
         check: Callable[[torch.nn.Module], None],
@@ -46,6 +48,7 @@ class ForwardPass:
         """`check` is given the module that is being called, and raises if the model is not fit to run."""
         self._gate, self.passes, self.periods, self.activations = gate, passes, periods, activations
         self._native, self._graph_hooks, self._check = native, graph_hooks, check
+        self.batches = batches
         self.outermost: object = None
         """The call that the open pass is."""
         self._first_node = 0
@@ -59,11 +62,13 @@ class ForwardPass:
         return passes.in_forward and passes.leads() and self.outermost is not call and is_running(passes.caller)
 
     @mutation("a forward pass")
-    def begin(self, call: "ModuleCalls", inputs: object, caller: FrameType) -> bool:
+    def begin(self, call: "ModuleCalls", inputs: tuple[Any, Any], caller: FrameType) -> bool:
         """Returns False if this thread is a bystander."""
         leads = self.passes.take_the_lead(wanted=torch.is_grad_enabled())
         self._check(call.module)
         if leads:
+            if self.batches.teams:
+                self.batches.begin_forward(call.name, call.module.training, *inputs)
             self.activations.begin_forward(call.module, inputs)
             self.periods.begin_forward()
             self.passes.begin_forward(call.name, call.units(), call.module.training, caller)
@@ -72,8 +77,15 @@ class ForwardPass:
             self._first_node = next_node_number()
         return leads
 
+    def end(self, call: "ModuleCalls", output: Any) -> Any:
+        """Returns what the caller gets."""
+        try:
+            return self.batches.for_the_caller(output) if self.batches.teams else output
+        finally:
+            self._end(call, output)
+
     @access("a forward pass")
-    def end(self, call: "ModuleCalls", output: Any) -> None:
+    def _end(self, call: "ModuleCalls", output: Any) -> None:
         self.outermost = None
         self.activations.end_forward()
         self.periods.end_forward()
@@ -150,6 +162,8 @@ class ModuleCalls:
             self._casts = not self._path
         elif self._bystanders.here.outermost is None and self._forward.begin(self, (args, kwargs), frame_above(2)):
             self._casts = True
+            if self._forward.batches.teams:
+                args, kwargs = self._forward.batches.with_whole_gradients(args, kwargs)
         else:
             if self._bystanders.here.outermost is None:
                 self._bystanders.enter(self)
@@ -160,7 +174,7 @@ class ModuleCalls:
             self._periods.enter(self, self._path, unit)
         return cast_inputs(self._dtype, args, kwargs) if self._casts else None
 
-    def _leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, module: torch.nn.Module, args: Any, output: Any) -> Any:
         if self._bystanders.here.outermost is not None:
             if self._bystanders.here.outermost is self:
                 self._bystanders.leave()
@@ -170,7 +184,8 @@ class ModuleCalls:
             if self._periods.followed:
                 self._periods.leave(self, output)
             if self._forward.outermost is self and self._passes.leads():
-                self._forward.end(self, output)
+                return self._forward.end(self, output)
+        return None
 
     def _in_forward(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The user may compile the wrapped `forward`. The module is then unhooked, and `around` does this work."""

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import attrs
 import torch
@@ -24,8 +24,10 @@ from zcore._runtime.model.refusals import check_tools
 from zcore._runtime.model.state_dict import StateDicts
 from zcore._runtime.tensor.paged import weight_of
 from zcore._runtime.training.activations import Activations
+from zcore._runtime.training.batches import SharedBatches
 from zcore._runtime.training.pager import Pager
 from zcore._runtime.training.periods import Periods
+from zcore._runtime.training.teams import EngineTeam
 from zcore._torch.dynamo import compiled_entry
 from zcore._torch.modules import parameters_of, replace_parameters, structure_of
 from zcore._torch.tensors import version_of
@@ -40,6 +42,8 @@ class PreparedModels:
     _history: History
     _pager: Pager
     _periods: Periods
+    _teams: Mapping[str, EngineTeam]
+    _batches: SharedBatches
     _activations: Activations
     _graph_hooks: GraphHooks
     _state_dicts: StateDicts
@@ -55,10 +59,11 @@ class PreparedModels:
     def follow(self, model: torch.nn.Module, unfilled: Sequence[torch.Tensor]) -> None:
         """Hook a model that has just been sharded. `unfilled` has its buffers that came from the meta device."""
         if model not in self.by_model:
-            native, name = NativeReads(self._passes, self._pager), f"model {next(self._numbers)}"
+            native, name = NativeReads(self._passes, self._pager, self._teams), f"model {next(self._numbers)}"
             forward = functools.partial(
-                ForwardPass, self._gate, self._passes, self._periods, self._activations, native, self._graph_hooks
-            )
+                ForwardPass,
+                self._gate, self._passes, self._periods, self._activations, self._batches, native, self._graph_hooks,
+            )  # fmt: skip
             settings = self._precision.settings
             self.by_model[model] = PreparedModel(
                 model, name, unfilled, forward, native, self._state_dicts, self._history, settings, self._warnings

@@ -14,6 +14,8 @@ from zcore._runtime.storage.sources import Source
 from zcore._runtime.tensor.paged import PagedTensor
 from zcore._runtime.training.graph import tensors_of
 from zcore._runtime.training.pager import Pager
+from zcore._runtime.training.teams import EngineTeam
+from zcore._runtime.training.world import as_divided
 from zcore._torch.autograd import current_node, is_custom, next_node_number, node_number, saved_by
 from zcore._torch.dynamo import uncompiled
 
@@ -24,24 +26,30 @@ _when = operator.itemgetter(0)
 class NativeReads:
     """In forward, a weight is paged in when a module looks it up; in backward, before a custom Function runs."""
 
-    def __init__(self, passes: Passes, pager: Pager) -> None:
-        self._passes, self._pager = passes, pager
+    def __init__(self, passes: Passes, pager: Pager, teams: Mapping[str, EngineTeam]) -> None:
+        self._passes, self._pager, self._teams = passes, pager, teams
         self._lookups: list[tuple[int, Source]] | None = None
 
     def begin(self, units_may_leave: bool) -> None:
         self._lookups = [] if units_may_leave and torch.is_grad_enabled() else None
 
     @uncompiled
-    def look_up(self, parameter: PagedTensor) -> None:
-        """This is where a forward pass gathers most of its units, just before their first operator."""
+    def look_up(self, parameter: PagedTensor) -> torch.Tensor:
+        """This is where a forward pass gathers most of its units, just before their first operator.
+
+        Returns what the module is to compute with: the parameter, or a divided tensor if an axis cuts it.
+        """
         if self._passes.running():
             weight = parameter._zcore_weight
             source = parameter._zcore_source if weight is None else weight.data.part
             self._pager.expose(source)
             if self._lookups is not None and self._passes.leads():
                 self._lookups.append((next_node_number(), source))
+            if weight is not None and weight.axis is not None and (team := self._teams[weight.axis]).may_divide():
+                return as_divided(weight, team)
         else:
             refuse_recording()  # a traced method may use a weight without calling any module
+        return parameter
 
     def end(self, nodes: Callable[[], Sequence[Any]]) -> None:
         lookups, self._lookups = self._lookups, None
@@ -78,9 +86,7 @@ class ParameterTable(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         parameter = dict.__getitem__(self, name)
-        if isinstance(parameter, PagedTensor):
-            self._reads.look_up(parameter)
-        return parameter
+        return self._reads.look_up(parameter) if isinstance(parameter, PagedTensor) else parameter
 
     def __setitem__(self, name: str, parameter: Any) -> None:
         if parameter is not self.get(name):

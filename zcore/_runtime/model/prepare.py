@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 import torch
 
-from zcore._kernel.topology import Mesh, TopologyStrategy
+from zcore._kernel.axes import Mesh
+from zcore._kernel.topology import TopologyStrategy
 from zcore._kernel.transform import Transform
+from zcore._runtime.control.grid import Grid
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import SAME_MODEL
@@ -37,6 +39,7 @@ class Preparer:
     _sharder: Sharder
     _writer: Writer
     _topology: TopologyStrategy
+    _grid: Grid
     _transforms: Sequence[Transform]
     _precision: LatePrecision
     _models: PreparedModels
@@ -64,7 +67,7 @@ class Preparer:
         self._make_alike([member.parameter for member in members])
         with sync.change("prepare"):
             for group in groups:
-                sharder.connect(group[0].mesh)  # communicators take memory, which the placement must not count as free
+                sharder.connect(group[0].holders)  # communicators take memory, which a placement must not count as free
 
         infos = [describe_unit(group, states, self._placer.size_of) for group in groups]
         self._placer.expect(states)
@@ -83,6 +86,8 @@ class Preparer:
         self._topology.prepared(model)
         for transform in self._transforms:
             transform.prepared(model)
+            if self._grid.shared:
+                transform.shares_batches(model)
         if sync.rank == 0:
             self._models.warn_of_idle_patterns()
 
@@ -101,7 +106,8 @@ class Preparer:
         adapt_formats(model, self._passes.device)
         parameters = new_parameters(model, self._sharder.backing)
         groups = survey(model, parameters, self._precision.settings, self._transforms, self._topology.mesh)
-        check_meshes([member for group in groups for member in group], self._sync.size)
+        axes = {name: self._grid.along([name]) for name in self._grid.shared}
+        check_meshes([member for group in groups for member in group], self._sync.size, axes)
         return groups
 
 
@@ -111,7 +117,8 @@ def _facts(groups: Sequence[Sequence[Candidate]], buffers: Mapping[str, torch.Te
     facts["the order of parameters"] = " | ".join(" ".join(member.name for member in group) for group in groups)
     meshes: dict[Mesh, list[int]] = {}
     for index, group in enumerate(groups):
-        meshes.setdefault(group[0].mesh, []).append(index)
+        for mesh in dict.fromkeys(member.mesh for member in group):
+            meshes.setdefault(mesh, []).append(index)
     return facts | {"the topology's meshes": "; ".join(f"{mesh} for units {units}" for mesh, units in meshes.items())}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from zcore._kernel.axes import Mesh
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.messages import UNRECORDABLE, Warnings
 from zcore._runtime.model.survey import Candidate
@@ -49,23 +50,33 @@ def _is_prepared(name: str, parameter: torch.Tensor, backing: Backing) -> bool:
     return False
 
 
-def check_meshes(members: Sequence[Candidate], size: int) -> None:
+def check_meshes(members: Sequence[Candidate], size: int, axes: Mapping[str, Sequence[Sequence[int]]]) -> None:
+    """`axes` has the groups of ranks along each axis that shares a batch."""
     for mesh, member in {member.mesh: member for member in members}.items():
         if sorted(itertools.chain(*mesh.rows)) != list(range(size)) or len(set(map(len, mesh.rows))) > 1:
             problem = f"must have rows of one length, and name each of the {size} ranks once"
         elif mesh.parts < 1 or len(mesh.rows[0]) % mesh.parts:
             problem = f"has rows that do not divide into {mesh.parts} parts"
+        elif mesh.axis is not None and mesh.parts > 1 and not _lies_along(mesh, axes.get(mesh.axis)):
+            problem = f'does not have its parts along an axis "{mesh.axis}" that shares a batch'
         else:
             continue
         raise ZcoreError(f"The topology gave {member.name} the mesh {mesh.rows}, which {problem}.")
     for member in members:
         if member.has_format and member.mesh.parts > 1:
             raise ZcoreError(f"The topology cuts {member.name} into parts, but it is quantized. Leave it unquantized.")
-        if not Layout.of(member.parameter).divides_into(member.mesh.parts):
+        if not Layout.of(member.parameter).divides_into(member.mesh.parts, member.mesh.dim):
             raise ZcoreError(
-                f"The topology cuts {member.name}, which is {member}, into {member.mesh.parts} parts. It must be "
-                "contiguous, with a first dimension that they divide."
+                f"The topology cuts dimension {member.mesh.dim} of {member.name}, which is {member}, into "
+                f"{member.mesh.parts} parts. It must have that dimension, with a length that they divide."
             )
+
+
+def _lies_along(mesh: Mesh, groups: Sequence[Sequence[int]] | None) -> bool:
+    if groups is None or len(groups[0]) != mesh.parts:
+        return False
+    part_of = {rank: place * mesh.parts // len(row) for row in mesh.rows for place, rank in enumerate(row)}
+    return all(part_of[rank] == part for group in groups for part, rank in enumerate(group))
 
 
 def _refuse_overlap(parameters: Mapping[str, torch.Tensor], buffers: Mapping[str, torch.Tensor]) -> None:

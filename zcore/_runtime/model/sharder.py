@@ -6,10 +6,10 @@ from typing import cast
 import attrs
 import torch
 
+from zcore._kernel.axes import Mesh
 from zcore._kernel.placement import UnitInfo, UnitPlacement
 from zcore._kernel.sharded import ShardedParam
 from zcore._kernel.sharding import ShardingStrategy
-from zcore._kernel.topology import Mesh
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.model.survey import Candidate
 from zcore._runtime.storage.factory import StoreFactory
@@ -53,7 +53,7 @@ class Sharder:
         may_share: bool,
     ) -> None:
         """With `may_share`, the sharding strategy provides the memory of shards that are on the device."""
-        unit = Unit(len(self._inventory.units), info, self._meshes.of(group[0].mesh), placement, self._stage)
+        unit = Unit(len(self._inventory.units), info, self._meshes.of(group[0].holders), placement, self._stage)
         self._inventory.add_unit(unit)
         is_shared = may_share and self._tiers[placement.weights] is self._tiers["device"]
         memory = self._allocate(unit, group) if is_shared else {}
@@ -94,13 +94,15 @@ class Sharder:
         """With no memory given, a shard that nothing else holds is kept, since a large one may not fit twice."""
         parameter = member.parameter
         gradient = take_local_gradient(parameter)
-        layout, shard = Layout.of(parameter), self._rank_zeros_shard(parameter, unit.mesh)
+        layout = Layout.of(parameter).with_outermost(member.cut_dim)
+        shard = self._rank_zeros_shard(parameter, layout, unit.mesh)
         device = self._tiers[unit.placement.weights].device
         is_held = (early := whole_store(parameter)) is not None and isinstance(early.exact.shard.slot, MemorySlot)
         values = shard.to(device, member.dtype, copy=is_held) if memory is None else memory.copy_(shard)
-        store = self._stores.weight(unit, member.name, layout, values)
+        store = self._stores.weight(unit, member.name, layout, values, member.cut_dim)
         weight = self._inventory.add_weight(parameter, store, member.exact_dtype)
         weight.shows_master = member.shows_master
+        weight.axis = member.mesh.axis if weight.has_parts else None
         if member.has_master:
             self._stores.ensure_master(weight, shard)
         store.mark(Contents.UNFILLED if parameter.is_meta else Contents.VALUES)
@@ -114,13 +116,14 @@ class Sharder:
             self._gradients.adopt(weight, gradient)
         return weight
 
-    def _rank_zeros_shard(self, parameter: torch.Tensor, mesh: LocalMesh) -> torch.Tensor:
+    def _rank_zeros_shard(self, parameter: torch.Tensor, layout: Layout, mesh: LocalMesh) -> torch.Tensor:
         if parameter.is_meta:
             return torch.zeros(mesh.shard_size(parameter.numel()), dtype=parameter.dtype, device="cpu")
         store = whole_store(parameter)  # if it was made under engine.init()
         if store is not None and store.mesh is mesh:
             return store.exact.shard.values()
         if store is not None and isinstance(parameter, PagedTensor):  # another engine's init() may have made it
-            return self._meshes.cut(parameter._zcore_backing.exact_copy(store.exact), mesh)
-        flat = Layout.of(parameter).flatten(plain(parameter)).to(self._tiers.device)
+            whole = store.layout.view(parameter._zcore_backing.exact_copy(store.exact))
+            return self._meshes.cut(layout.flatten(whole), mesh)
+        flat = layout.flatten(plain(parameter)).to(self._tiers.device)
         return self._meshes.cut(self._meshes.from_rank_zero(flat), mesh)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 import torch
 
+from zcore._kernel.axes import Mesh
 from zcore._kernel.placement import UnitInfo
 from zcore._kernel.settings import Settings
-from zcore._kernel.topology import Mesh
 from zcore._kernel.transform import Transform
 from zcore._runtime.model.grouping import group_parameters
 from zcore._runtime.model.precision import Dtypes, choose_dtypes
@@ -27,6 +27,15 @@ class Candidate:
     shows_master: bool = False
     has_format: bool = False
     """Whether it is all or part of a quantized weight, which no precision casts."""
+
+    @property
+    def holders(self) -> Mesh:
+        """Its unit's mesh. One unit may have weights that are cut along different dimensions."""
+        return Mesh(self.mesh.rows, self.mesh.parts)
+
+    @property
+    def cut_dim(self) -> int | None:
+        return self.mesh.dim if self.mesh.parts > 1 else None
 
     @property
     def shard_size(self) -> int:
@@ -73,7 +82,7 @@ def survey(
     groups: dict[tuple[int, Mesh], list[Candidate]] = {}
     for index, members in enumerate(group_parameters(model, sizes, settings.unit_size)):
         for candidate in (each for parameter in members for each in candidates[parameter]):
-            groups.setdefault((index, candidate.mesh), []).append(candidate)
+            groups.setdefault((index, candidate.holders), []).append(candidate)
     return list(groups.values())
 
 

@@ -23,9 +23,10 @@ class StoreFactory:
     _catalog: Catalog
     _meshes: Meshes
 
-    def weight(self, unit: Unit, name: str, layout: Layout, values: torch.Tensor) -> WeightStore:
+    def weight(self, unit: Unit, name: str, layout: Layout, values: torch.Tensor, cut_dim: int | None) -> WeightStore:
         shard = self._tiers.put(unit, describe("weights", name, values), values)
         store = self._catalog.add(WeightStore(name, layout, values.dtype, self._tiers.device, unit.mesh, shard))
+        store.cut_dim = cut_dim
         store.join(unit)
         return store
 

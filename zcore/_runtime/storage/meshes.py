@@ -4,9 +4,9 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from zcore._kernel.axes import Mesh
 from zcore._kernel.sharded import ShardedTensor
 from zcore._kernel.sharding import ShardingStrategy
-from zcore._kernel.topology import Mesh
 from zcore._runtime.control.groups import ProcessGroups
 
 

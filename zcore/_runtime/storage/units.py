@@ -54,11 +54,12 @@ class UnitStore(Store):
 
 
 class PartStore(UnitStore):
-    """A run of a weight's first dimension. It shows the weight's own shards, on the ranks that hold that run."""
+    """A run of one dimension of a weight. It shows the weight's own shards, on the ranks that hold that run."""
 
-    def __init__(self, weight: Store) -> None:
-        first, *rest = weight.layout.shape
-        layout = Layout(torch.Size([first // weight.mesh.parts, *rest]), weight.layout.strides)
+    def __init__(self, weight: Store, dim: int) -> None:
+        shape = list(weight.layout.shape)
+        shape[dim] //= weight.mesh.parts
+        layout = Layout(torch.Size(shape), weight.layout.strides)
         super().__init__(weight.name, layout, weight.dtype, weight.device, weight.mesh.part, weight.shard)
         self.key = weight.key  # which stays the weight's to drop
 
@@ -67,6 +68,8 @@ class WeightStore(UnitStore):
     """The working values of a weight: those that the model computes with."""
 
     master: "MasterStore | None" = None
+    cut_dim: int | None = None
+    """The dimension that a topology cuts into parts. It is the outermost in memory."""
     _part: PartStore | None = None
 
     @property
@@ -84,8 +87,8 @@ class WeightStore(UnitStore):
 
     def join(self, unit: "Unit") -> None:
         """Call it once the store has its key."""
-        if self._part is None and self.mesh.part is not self.mesh:
-            self._part = PartStore(self)
+        if self._part is None and self.cut_dim is not None:
+            self._part = PartStore(self, self.cut_dim)
         self.unit = self.part.unit = unit
 
     def keep_copies(self) -> None:
@@ -130,6 +133,8 @@ class Weight:
         self.states = NO_STATE
         self.shows_master = False
         """Under "bf16-mixed" the parameter is its fp32 master, and only casts of it use `data`."""
+        self.axis: str | None = None
+        """The axis along which modules see it divided."""
         self.unreduced: torch.Tensor | None = None
         self.rows: torch.Tensor | None = None
         """A sparse term that has yet to be added to `unreduced`."""

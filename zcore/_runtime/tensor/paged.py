@@ -263,7 +263,13 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(HOST)
     if (store := whole_store(tensor)) is None:
         return plain(tensor).to(HOST)
-    return store.layout.view(tensor._zcore_backing.exact_copy(store.exact, HOST)).detach()
+    return _in_usual_order(store, tensor._zcore_backing.exact_copy(store.exact, HOST)).detach()
+
+
+def _in_usual_order(store: Store, flat: torch.Tensor) -> torch.Tensor:
+    """The order of memory that a topology has given a weight is of no use to a copy, and safetensors refuses it."""
+    values = store.layout.view(flat)
+    return values.contiguous() if store.mesh.parts > 1 else values
 
 
 def _exact(tensor: PagedTensor) -> torch.Tensor:
@@ -272,7 +278,7 @@ def _exact(tensor: PagedTensor) -> torch.Tensor:
     if weight is None:
         return plain(tensor)
     data = weight.data
-    return data.layout.view(tensor._zcore_backing.exact_copy(data.exact)).to(weight.exact_dtype)
+    return _in_usual_order(data, tensor._zcore_backing.exact_copy(data.exact)).to(weight.exact_dtype)
 
 
 def _unpaged(tensor: PagedTensor, result: torch.Tensor) -> torch.Tensor:

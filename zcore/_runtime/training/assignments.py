@@ -96,14 +96,15 @@ class Assignments:
         if self._writer.is_alone([old]) and torch.equal(plain(value), plain(weight.parameter)):
             return  # as in `model.float()` on the main process, before it saves
         gradient = self._gradients.get(weight)
-        if isinstance(given, WeightStore) and given.mesh is old.mesh and given.dtype == old.dtype:
+        is_alike = isinstance(given, WeightStore) and (given.mesh, given.cut_dim) == (old.mesh, old.cut_dim)
+        if isinstance(given, WeightStore) and is_alike and given.dtype == old.dtype:
             with self._sync.change(subject, {"the tensor": given.key}, SAME_WRITES):
                 given.join(weight.unit)
                 self._put_behind(weight, given, shows_master)
         else:
-            layout = Layout.of(value)
-            if not layout.divides_into(parts := old.mesh.parts):
-                raise ZcoreError(f"{weight.name} must stay contiguous, with a first dimension that {parts} divides.")
+            if not Layout.of(value).divides_into(parts := old.mesh.parts, old.cut_dim or 0):
+                raise ZcoreError(f"Dimension {old.cut_dim} of {weight.name} must keep a length that {parts} divides.")
+            layout = Layout.of(value).with_outermost(old.cut_dim)
             flat = layout.flatten(plain(value))
             self._sync.require_same(subject, flat)
             with self._sync.change(subject, _describe(value), SAME_WRITES):
@@ -115,7 +116,7 @@ class Assignments:
     def _replace_values(self, weight: Weight, layout: Layout, shard: torch.Tensor) -> None:
         """In new stores, since views of the weight keep the old values."""
         old = weight.data
-        weight.data = self._stores.weight(weight.unit, weight.name, layout, shard.to(old.dtype))
+        weight.data = self._stores.weight(weight.unit, weight.name, layout, shard.to(old.dtype), old.cut_dim)
         if old.master is not None:
             shard = with_low_bits(old, shard) if layout == old.layout else shard
             self._stores.ensure_master(weight, shard.to(weight.exact_dtype, copy=True))

@@ -5,19 +5,21 @@ from typing import Any
 
 import torch
 
+from zcore._runtime.divided.tensor import local_of
 from zcore._runtime.tensor.paged import weight_of
 from zcore._torch.autograd import AccumulateGrad, node_number
 
 
-def tensors_of(value: object, depth: int, objects: bool = True) -> Iterator[torch.Tensor]:
+def tensors_of(value: object, depth: int, objects: bool = True, pieces: bool = True) -> Iterator[torch.Tensor]:
+    """With `pieces`, it gives this rank's piece of a divided tensor, which is what has memory and a graph."""
     if isinstance(value, torch.Tensor):
-        yield value
+        yield local_of(value) if pieces else value
     elif depth and not isinstance(value, torch.nn.Module):
         members: Any = value.values() if isinstance(value, Mapping) else value
         if members is value and not isinstance(value, list | tuple):
             members = getattr(value, "__dict__", {}).values() if objects else ()
         for member in members:
-            yield from tensors_of(member, depth - 1, objects)
+            yield from tensors_of(member, depth - 1, objects, pieces)
 
 
 def nodes_behind(output: object, first: int = 0) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,19 +13,36 @@ from zcore._kernel.sharding import Allocator
 from zcore._runtime.control.groups import ProcessGroups
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.control.subgroups import SubgroupMeetings
+from zcore._runtime.divided.cuts import even_cut
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.messages import CLOSED
+from zcore._runtime.storage.units import Weight
 from zcore._runtime.tensor.paged import PagedTensor, repoint, weight_of
+from zcore._runtime.training.teams import EngineTeam
 from zcore._torch.autograd import only_accumulates
 
 
 class EngineWorld:
     """The topology is kept until the engine has closed, so this holds the passes weakly, and no model through them."""
 
-    def __init__(self, peers: Peers, groups: ProcessGroups, passes: Passes, empty: Allocator) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        groups: ProcessGroups,
+        passes: Passes,
+        meetings: SubgroupMeetings,
+        teams: Mapping[str, EngineTeam],
+        empty: Allocator,
+    ) -> None:
         self.rank, self.size, self.hosts = peers.rank, peers.size, peers.cluster.hosts
         self._health, self._groups, self._passes, self._empty = peers.health, groups, weakref.ref(passes), empty
-        self._meetings, self.events = SubgroupMeetings(peers), peers.observers
+        self._meetings, self.events = meetings, peers.observers
+        self._teams, self.axes = teams, {name: team.size for name, team in teams.items()}
+
+    def team(self, axis: str) -> EngineTeam:
+        if axis not in self._teams:
+            raise ZcoreError(f'There is no axis "{axis}", only {", ".join(self._teams)}. Ask for it in named_axes().')
+        return self._teams[axis]
 
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         return self._groups.of(ranks)
@@ -56,6 +73,13 @@ class EngineWorld:
 def has_parts(parameter: torch.Tensor) -> bool:
     weight = weight_of(parameter)
     return weight is not None and weight.has_parts
+
+
+def as_divided(weight: Weight, team: EngineTeam) -> torch.Tensor:
+    """A weight whose parts lie along the team's axis."""
+    dim = weight.data.cut_dim
+    assert dim is not None
+    return team.join(_OwnPart.apply(weight.parameter), even_cut(dim, weight.data.layout.shape[dim], team.size))
 
 
 class _OwnPart(torch.autograd.Function):

@@ -18,6 +18,7 @@ class MirrorWorld:
 
     def __init__(self, size: int) -> None:
         self.size, self.hosts, self.events = size, [0] * size, self
+        self.axes = {"data": size}
         self.own_parts: dict[torch.Tensor, torch.Tensor] = {}
         self.exchanged = 0
         """The bytes that the topology has said that it sends."""

@@ -1,0 +1,1 @@
+"""Context parallelism for zcore: ranks divide each sequence. Choose it with `topology="context"`."""

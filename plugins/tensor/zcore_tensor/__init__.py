@@ -1,0 +1,1 @@
+"""Tensor parallelism for zcore: ranks divide each matrix. Choose it with `topology="tensor"`."""

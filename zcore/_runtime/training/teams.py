@@ -1,0 +1,77 @@
+"""The `zcore.Team` of each axis: when its collectives may run. See the note on fences."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from zcore._kernel.axes import Axis, Mesh
+from zcore._kernel.errors import ZcoreError
+from zcore._runtime.control.grid import Grid
+from zcore._runtime.control.groups import ProcessGroups
+from zcore._runtime.control.peers import Peers
+from zcore._runtime.control.subgroups import SubgroupMeetings
+from zcore._runtime.divided.divider import Divider
+from zcore._runtime.exchange.passes import Passes
+from zcore._runtime.messages import CLOSED
+from zcore._torch.autograd import in_backward
+
+
+class EngineTeam(Divider):
+    """A topology keeps it until the engine has closed, so it holds the passes weakly."""
+
+    def __init__(
+        self, axis: Axis, grid: Grid, peers: Peers, groups: ProcessGroups, passes: Passes, meetings: SubgroupMeetings
+    ) -> None:
+        self.groups, self.ranks = grid.along([axis.name]), grid.group_of(peers.rank, [axis.name])
+        super().__init__(self.ranks.index(peers.rank), len(self.ranks), axis.before_gather)
+        self._name, self._shares_batch = axis.name, axis.name in grid.shared
+        self._health, self._events = peers.health, peers.observers
+        self._process_groups, self._passes, self._meetings = groups, weakref.ref(passes), meetings
+        self.has_met_in_backward = False
+        """Since the last forward pass began."""
+        if self._shares_batch:
+            self._group()  # a communicator takes memory, which a placement must not count as free
+
+    def mesh(self, dim: int) -> Mesh:
+        return Mesh([[group[part] for part in range(self.size) for group in self.groups]], self.size, dim, self._name)
+
+    def may_divide(self) -> bool:
+        """Only the thread that leads runs in step with the other ranks."""
+        passes = self._passes()
+        return self._shares_batch and passes is not None and (passes.leads() or in_backward())
+
+    @contextlib.contextmanager
+    def exchange(self, subject: str, sent: torch.Tensor) -> Iterator[dist.ProcessGroup]:
+        passes = self._passes()
+        if passes is None:
+            raise ZcoreError(CLOSED)
+        self._health.check()
+        subject = f'{subject} along the axis "{self._name}"'
+        if not self._is_in_step(passes):
+            with self._events.during("ranks", subject):
+                progresses = self._meetings.meet(self.ranks, f"{subject}, in {sent.dtype}", passes.progress())
+            for progress in progresses:
+                passes.catch_up(*progress)
+        self._events.moved("exchange", sent.nbytes * (self.size - 1) // self.size, subject)
+        with self._health.joint_work(subject, transient=True), self._events.during("exchange", subject):
+            yield self._group()
+
+    def _is_in_step(self, passes: Passes) -> bool:
+        """Whether all of the team are known to come to this collective, with the same part of the schedule issued.
+
+        They have met at the start of a forward pass, and meet at their first collective in a backward.
+        """
+        if not passes.running():
+            return False
+        current = passes.for_gradients()
+        is_fenced = current is None or current.reach_fence()
+        if in_backward() and not self.has_met_in_backward:
+            self.has_met_in_backward = True
+            return False
+        return is_fenced
+
+    def _group(self) -> dist.ProcessGroup:
+        return self._process_groups.of(self.ranks, purpose=f"-{self._name}")
