@@ -3,6 +3,8 @@
 import copy
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import zcore
 
@@ -28,6 +30,50 @@ def language_model(family="llama", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **options)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads, self.norm, self.dropout = heads, nn.LayerNorm(width), nn.Dropout(0.2)
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        rows, length, width = x.shape
+        normed = self.norm(x)
+        q, k, v = (each(normed).view(rows, length, self.heads, -1) for each in (self.query, self.key, self.value))
+        turn = torch.arange(length).cos()[:, None]
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        attended = F.scaled_dot_product_attention(q * turn, k * turn, v, is_causal=True)
+        x = x + self.dropout(self.out(attended.transpose(1, 2).reshape(rows, length, width)))
+        x = self.mix(x) if hasattr(self, "mix") else x
+        return x + self.down(self.dropout(F.gelu(self.up(x))))
+
+
+class Decoder(nn.Module):
+    """As people write one: it takes positions and the number of heads from its own shapes and attributes."""
+
+    def __init__(self, width=16, sequence_dim=1):
+        super().__init__()
+        torch.manual_seed(0)
+        self.sequence_dim = sequence_dim
+        self.embedding, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(32, width)
+        self.blocks = nn.ModuleList(Block(width, heads=4) for _ in range(2))
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        tokens = tokens.movedim(self.sequence_dim, 1).contiguous()
+        x = self.embedding(tokens) + self.positions(torch.arange(tokens.size(1)))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x / 4)
+
+
+def decoder_loss(model, batch):
+    logits = model(batch["input_ids"].movedim(1, model.sequence_dim))
+    return F.cross_entropy(logits[:, :-1].reshape(-1, VOCABULARY), batch["labels"][:, 1:].reshape(-1))
 
 
 def text(step, share, length=13, rows=2):
@@ -70,9 +116,11 @@ def sgd(model):
 
 def check_parity(model, topology, data=text, loss_of=own_loss, steps=3, **settings):
     """On every rank. Returns the engine, the model and the plain one, all trained."""
-    plain, engine = copy.deepcopy(model), zcore.launch(topology=topology, timeout=60, **settings)
+    with zcore.launch(topology=topology) as engine:  # the plain model must not train under a budget's guard
+        plain, shares = copy.deepcopy(model), range(engine.data_size)
+    expected = train(plain, sgd(plain), shares, data, loss_of, range(steps))
+    engine = zcore.launch(topology=topology, timeout=60, **settings)
     model, optimizer = engine.prepare(model, sgd(model))
-    expected = train(plain, sgd(plain), range(engine.data_size), data, loss_of, range(steps))
     actual = train(model, optimizer, [engine.data_rank], data, loss_of, range(steps), engine.device)
     expected = [(norm, {engine.data_rank: losses[engine.data_rank]}) for norm, losses in expected]
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)

@@ -53,6 +53,8 @@ _NEUTRAL: dict[str, Any] = {
     "zero_optimization.zero_quantized_weights": False,
 }
 """Keys that change the result, each with the value at which it does not."""
+_TOPOLOGIES = {"sequence_parallel_size": "context", "tensor_parallel.autotp_size": "tensor"}
+"""Under DeepSpeed the script shares out the data for these, so they cannot simply be taken over."""
 
 
 def unneeded(config: Config, idle: set[str]) -> list[str]:
@@ -69,10 +71,10 @@ def unneeded(config: Config, idle: set[str]) -> list[str]:
                 "To train without it, remove it."
             )
         if value not in (_NEUTRAL[key], AUTO):
-            raise ZcoreError(
-                f"zcore cannot honour {key}={json.dumps(value)}, which changes the result. "
-                "To train without it, remove it."
-            )
+            advice = "To train without it, remove it."
+            if key in _TOPOLOGIES:
+                advice = f"Remove it, and launch with topology={json.dumps({'name': _TOPOLOGIES[key], 'size': value})}."
+            raise ZcoreError(f"zcore cannot honour {key}={json.dumps(value)}, which changes the result. {advice}")
     return list(config.left)
 
 

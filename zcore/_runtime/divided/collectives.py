@@ -37,7 +37,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, link: Link, subject: str) -> torch.Tensor:
-        ctx.reverse = link, f"the gradient of {subject}"
+        ctx.reverse, ctx.writes_only_results = (link, f"the gradient of {subject}"), True
         total = tensor.clone(memory_format=torch.contiguous_format)
         total = total if type(total) is torch.Tensor else _with_memory(total)
         with link.exchange(subject, total) as group:
@@ -56,7 +56,7 @@ class _AllToAll(torch.autograd.Function):
     def forward(
         ctx: Any, flat: torch.Tensor, link: Link, sent: Sequence[int], received: Sequence[int], subject: str
     ) -> torch.Tensor:
-        ctx.reverse = link, received, sent, f"the gradient of {subject}"
+        ctx.reverse, ctx.writes_only_results = (link, received, sent, f"the gradient of {subject}"), True
         flat = flat.contiguous() if type(flat) is torch.Tensor else _with_memory(flat)
         result = flat.new_empty(sum(received))
         incoming, outgoing = ([count * flat.itemsize for count in counts] for counts in (received, sent))

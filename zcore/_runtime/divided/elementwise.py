@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from zcore._runtime.divided.call import Call, require, rule_for
+from zcore._runtime.divided.call import Call, require, rule_for, sizes_in
 from zcore._runtime.divided.tensor import cuts_of, local_of
 
 # Those that torch does not tag as pointwise.
@@ -65,7 +65,17 @@ def _convert(call: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any
     return tensor if result is piece else call.join(result) if isinstance(result, torch.Tensor) else result
 
 
-@rule_for("new_zeros new_ones new_empty new_full")
+@rule_for("new_empty")
+def _new_empty(call: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """One that starts with the same dimensions is about to be filled from tensors that are cut alike."""
+    shape, dim = sizes_in(args, {}), call.cut.dim
+    if tuple(shape[: dim + 1]) != tensor.shape[: dim + 1]:
+        return _new(call, tensor, *args, **kwargs)
+    shape[dim] = call.piece.shape[dim]
+    return call.join(call.piece.new_empty(shape, **kwargs))
+
+
+@rule_for("new_zeros new_ones new_full")
 def _new(call: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return call.function(local_of(tensor), *args, **kwargs)
 

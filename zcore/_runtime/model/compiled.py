@@ -8,38 +8,46 @@ import attrs
 import torch
 
 from zcore._kernel.errors import ZcoreError
+from zcore._runtime.divided.tensor import DividedTensor
+from zcore._runtime.messages import Warnings
 from zcore._runtime.model.wrappers import WrappedMethod
 from zcore._runtime.storage.sources import Source
 from zcore._runtime.tensor.formats import inner_tensors
-from zcore._runtime.tensor.paged import PagedTensor, Unpage
+from zcore._runtime.tensor.paged import PagedTensor, Unpage, weight_of
 from zcore._runtime.training.activations import CHANGED_IN_PLACE
 from zcore._runtime.training.world import has_parts
 from zcore._torch.autograd import saved_tensor_hooks
 from zcore._torch.modules import parameters_of, replace_parameters
-from zcore._torch.tensors import storage_id, version_of
+from zcore._torch.tensors import storage_id, tree_leaves, version_of
 
 _Around = Callable[[Callable[..., Any], Any, Any], Any]
+_UNCOMPILED = "A compiled block has tensors that ranks divide among them, so it runs as if it were not compiled."
 
 
-def wrap_compiled(module: torch.nn.Module, entry: str, around: _Around) -> None:
+def wrap_compiled(module: torch.nn.Module, entry: str, around: _Around, warnings: Warnings) -> None:
     call = getattr(module, entry)
     if quantized := [name for name, each in module.named_parameters() if inner_tensors(each) is not None]:
         raise ZcoreError(f"A block whose {quantized[0]} is quantized and sharded cannot be compiled. Run it as it is.")
     if not isinstance(call, _CompiledCall):
-        setattr(module, entry, _CompiledCall(module, call, around))
+        setattr(module, entry, _CompiledCall(module, call, around, warnings))
 
 
 class _CompiledCall(WrappedMethod):
     """Takes the place of a block's compiled code."""
 
-    def __init__(self, module: torch.nn.Module, call: Callable[..., Any], around: _Around) -> None:
+    def __init__(self, module: torch.nn.Module, call: Callable[..., Any], around: _Around, warnings: Warnings) -> None:
         super().__init__(call, around)
-        self._module = module
+        self._module, self._warnings = module, warnings
+        self._has_divided_weights = any(weight.axis for weight in filter(None, map(weight_of, module.parameters())))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._with_plain_weights, args, kwargs)
 
     def _with_plain_weights(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_divided_weights or any(isinstance(each, DividedTensor) for each in tree_leaves((args, kwargs))):
+            self._warnings.once("compiled and divided", _UNCOMPILED)
+            with torch.compiler.set_stance("force_eager"):
+                return self.__wrapped__(*args, **kwargs)
         with _plain_weights(self._module) as origins, _paging_saved(origins):
             return self.__wrapped__(*args, **kwargs)
 

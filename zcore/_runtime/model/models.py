@@ -131,7 +131,7 @@ class PreparedModel:
             if not isinstance(table := parameters_of(module), ParameterTable):
                 replace_parameters(module, ParameterTable(table, self._native, self._note_change))
             if path and module not in inside_compiled and (entry := compiled_entry(module)):
-                wrap_compiled(module, entry, calls.around)
+                wrap_compiled(module, entry, calls.around, self._warnings)
                 inside_compiled.update(module.modules())
             if module in inside_compiled:
                 calls.unhook()

@@ -78,7 +78,9 @@ class SharedBatches:
             self._refuse(contrast({rank: note[0] for rank, note in zip(self._ranks, notes, strict=True)}, " has "))
         if differing is not None:
             ago = self._count - 1 - differing
-            self._refuse(f"the values differed {ago} forward passes ago" if ago else "the values differ")
+            self._refuse(
+                f"the values differed {ago} forward pass{'es' * (ago > 1)} ago" if ago else "the values differ"
+            )
         if len({random for _, _, random in notes}) > 1:
             self._share_random_states(states, device)
 

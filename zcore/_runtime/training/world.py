@@ -88,6 +88,7 @@ class _OwnPart(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: PagedTensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
+        ctx.writes_only_results = True
         weight = ctx.weight = parameter._zcore_weight
         assert weight is not None
         part: Any = parameter.detach()  # it shares the version counter

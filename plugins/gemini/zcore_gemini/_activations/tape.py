@@ -98,7 +98,7 @@ class Tape:
         """Offer what the block saved for recomputation, unless code has run whose writes no tape can see."""
         outputs = private.tensors_in(output)
         nodes = private.nodes_behind(outputs, self._first_node)
-        is_complete = bool(outputs) and not any(private.is_custom(node) and not is_tiled(node) for node in nodes)
+        is_complete = bool(outputs) and not any(map(_may_write_unseen, nodes))
         for result in self._saved:
             if (held := result.held()) is not None and is_complete:
                 self._keeper.may_recompute(held, _seconds_for(result))
@@ -151,6 +151,11 @@ def _kind(op: Any) -> _Kind:
     if written != [0] or len(schema.returns) != 1 or name.startswith(("resize", "set_", "_foreach")):
         return _Kind.NOT_AT_ALL
     return _Kind.FILL if name in _FILLS else _Kind.IN_PLACE
+
+
+def _may_write_unseen(node: Any) -> bool:
+    """A custom Function may vouch for itself, as the engine's collectives do. Its results are then kept as inputs."""
+    return private.is_custom(node) and not (is_tiled(node) or getattr(node, "writes_only_results", False))
 
 
 def _fills(kind: _Kind, target: torch.Tensor) -> bool:
