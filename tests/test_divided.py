@@ -201,7 +201,12 @@ def test_what_cannot_be_as_in_plain_pytorch_is_refused():
     def rank():
         _, [team] = launch(first=2)
         x = team.divide(fixed(*SHAPE).requires_grad_(), 1).sin()
-        for use in (x.retain_grad, lambda: x.register_hook(print), lambda: torch.autograd.grad(x.sum(), x)):
+        calls = []
+        x.register_hook(lambda gradient: calls.append(None))
+        x.sum().backward(retain_graph=True)
+        assert len(calls) == 1
+        x.register_hook(lambda gradient: gradient * 2)
+        for use in (x.retain_grad, lambda: x.sum().backward(), lambda: torch.autograd.grad(x.sum(), x)):
             with pytest.raises(zcore.ZcoreError, match="only a share of its gradient"):
                 use()
         y = x.detach().clone()

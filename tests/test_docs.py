@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import zcore
 from front_end_support import save_model
+from parallel_support import Decoder, check_parity, decoder_loss
 from support import ROOT, guide, prepared, python_blocks, run, spawn_on_sim, stack, torchrun, train
 from zcore_zoo import compare, model_zoo, simdevice, spawn
 
@@ -66,6 +67,16 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     model_zoo["llama"].preload()
     assert python_blocks(f"docs/{page}.md")
     spawn(rank, 1)
+
+
+@pytest.mark.slow
+def test_the_page_on_sharing_a_batch_trains_each_group_to_one_loss():
+    def rank():
+        exec(python_blocks("docs/parallelism.md")[0], names := {})
+        return names["loss"].item()
+
+    model_zoo["llama"].preload()
+    assert len(set(spawn(rank, 4))) == 1
 
 
 def test_the_accelerate_pages_code_makes_an_accelerator():
@@ -133,6 +144,10 @@ def test_every_public_name_is_documented(package):
         own = {name for name in [*vars(cls), *inspect.get_annotations(cls)] if not name.startswith("_")}
         names |= {name for name in own if not any(hasattr(base, name) for base in foreign)}
     assert [name for name in sorted(names) if not re.search(rf"[`.(]{name}\b", text)] == []
+
+
+def test_the_guides_topology_that_shares_a_batch():
+    spawn(lambda: check_parity(Decoder(), guide()["Columns"](), loss_of=decoder_loss) and None, 4)
 
 
 def test_the_guides_sharding():

@@ -23,6 +23,8 @@ PLUGINS = [
     "plugins/transformers",
     "plugins/lightning",
     "plugins/quantized",
+    "plugins/context",
+    "plugins/tensor",
 ]
 TRAIN = """
 import torch, zcore
@@ -119,6 +121,13 @@ def test_from_a_git_url_with_no_compiler_the_example_runs_on_torchs_adam(environ
     environment.install(url, *(f"{url}#subdirectory={plugin}" for plugin in PLUGINS[1:3]), env={"CC": "/no/compiler"})
     assert environment.plugins()["zcore-optim-nvme"]["status"].startswith("torch's fused Adam, because no compiler")
     environment.run_example(ranks=1)
+
+
+def test_one_command_installs_the_usual_set(environment, repository):
+    options = ["--no-index", "--no-build-isolation", "--no-cache-dir"]
+    run([environment.python, "-m", "pip", "install", *options, "-r", "requirements.txt"], cwd=repository)
+    usual = {f"zcore-{Path(plugin).name}".replace("_", "-") for plugin in PLUGINS} | {"zcore-kernel"}
+    assert environment.plugins().keys() == usual - {"zcore-shard-tensor", "zcore-lightning"}
 
 
 @pytest.mark.sample(3)

@@ -86,5 +86,8 @@ class Team(Protocol):
     def join(self, piece: torch.Tensor, cut: Cut) -> torch.Tensor:
         """The divided tensor that the ranks' pieces make. Nothing is sent."""
 
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All of a tensor, on each rank. One that this team has not divided is returned as it is."""
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks."""

@@ -35,7 +35,8 @@ class SharedExperts:
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         module, forward = self._module, type(self._module).forward
-        tokens, choices, weights = inspect.signature(forward).bind(module, *args, **kwargs).args[1:]
+        given = inspect.signature(forward).bind(module, *args, **kwargs).args[1:]
+        tokens, choices, weights = map(self._team.whole, given)  # the ranks are about to pick different rows
         own = copy.copy(module)
         own.num_experts = count = module.num_experts // len(self._team.ranks)
         vars(own).update({name: self._world.own_part(each) for name, each in module.named_parameters(recurse=False)})

@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -15,7 +15,7 @@ from zcore._runtime.divided.cuts import lengths_of
 from zcore._runtime.divided.divider import first_team
 from zcore._runtime.divided.elementwise import elementwise, is_tagged_pointwise, writes
 from zcore._runtime.divided.tensor import DividedTensor, cuts_of, local_of
-from zcore._torch.tensors import no_subclass_functions, tree_map_only, version_of, version_tracker
+from zcore._torch.tensors import as_subclass, no_subclass_functions, tree_map_only, version_of, version_tracker
 
 _OF_THE_WHOLE = set(
     named("""
@@ -25,7 +25,27 @@ _OF_THE_WHOLE = set(
     """)
 )
 _OF_THE_PIECE = set(named("requires_grad grad_fn is_leaf output_nr is_inference is_pinned _version grad"))
-_OF_GRADIENTS = {*named("register_hook retain_grad"), torch.autograd.grad}
+_OF_GRADIENTS = {*named("retain_grad"), torch.autograd.grad}
+
+
+_ONLY_A_SHARE = (
+    "cannot work on a tensor that is divided over ranks, since each has only a share of its gradient and a piece of "
+    "its memory. Use a parameter, or an input of the model."
+)
+
+
+class _NoGradient(torch.Tensor):
+    """What a hook is given. Many only want to know that backward has come, as Lightning's does."""
+
+    @classmethod
+    def __torch_function__(cls, *call: Any, **options: Any) -> NoReturn:
+        raise ZcoreError(f"A hook that uses its gradient {_ONLY_A_SHARE}")
+
+
+def _without_the_gradient(hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor) -> None:
+    stand_in = as_subclass(_NoGradient, torch.empty(0, device="cpu"))
+    if (result := hook(stand_in)) is not None and result is not stand_in:
+        raise ZcoreError(f"A hook that replaces its gradient {_ONLY_A_SHARE}")
 
 
 class _View(NamedTuple):
@@ -43,6 +63,8 @@ def run_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
             return function(*args, **kwargs)
     if function in _OF_THE_PIECE:
         return function(local_of(args[0]))
+    if function is torch.Tensor.register_hook:
+        return local_of(args[0]).register_hook(functools.partial(_without_the_gradient, *args[1:], *kwargs.values()))
     name, divided = getattr(function, "__name__", str(function)), list(_divided_in((*args, *kwargs.values())))
     if name in ("requires_grad_", "detach_"):
         function(local_of(args[0]), *args[1:], **kwargs)
@@ -121,10 +143,7 @@ def _refuse_what_cannot_be(
     function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], divided: list[DividedTensor]
 ) -> None:
     if function in _OF_GRADIENTS or name == "__set__":
-        raise ZcoreError(
-            f"{name} cannot work on a tensor that is divided over ranks, since each has only a share of its gradient "
-            "and a piece of its memory. Use a parameter, or an input of the model."
-        )
+        raise ZcoreError(f"{name} {_ONLY_A_SHARE}")
     for tensor in divided:
         if (view := tensor._zcore_viewed) is not None:
             is_overwritten = tensor is args[0] and writes(name, kwargs) and view.whole() is not None

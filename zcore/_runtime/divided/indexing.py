@@ -112,8 +112,8 @@ def _embedding(
     require(options.get("max_norm") is None and not options.get("scale_grad_by_freq"))
     if input is call.lead:
         return call.join(F.embedding(call.piece, call.whole(weight), padding_idx, **options))
-    if call.cut.dim == 1:
-        return call.join(F.embedding(input, call.piece, padding_idx, **options), -1)
+    if call.cut.dim == 1:  # every layer that follows would need the result whole
+        return call.team.whole(call.join(F.embedding(input, call.piece, padding_idx, **options), -1))
     rows, is_here = _places_here(call, call.cut, input)
     start, stop = call.cut.bounds[call.team.index : call.team.index + 2]
     padding = -1 if padding_idx is None else padding_idx % weight.shape[0]
