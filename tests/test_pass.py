@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from zcore import LIMITS, UnitPlacement
-from zcore._runtime.exchange.schedule import Gather, Pass, Reduce, Transport, entries_from
+from zcore._runtime.exchange.schedule import Fence, Gather, Pass, Reduce, Transport, entries_from
 
 FORWARD = [Gather(index) for index in range(5)]
 BACKWARD = [entry for index in (2, 1, 0) for entry in (Gather(index), Reduce(index, 2, 0b11))]
@@ -122,3 +122,19 @@ def test_every_route_issues_the_same_collectives_and_finishes_each(prefetch):
         rank.current.finish()
         assert (rank.issued, rank.unfinished) == (idle.issued, [])
         assert rank.most_gathers <= LIMITS.gathers_in_flight
+
+
+def test_a_fence_has_everything_before_it_issued_and_nothing_after_it_whatever_the_route():
+    schedule = entries_from(json.loads(json.dumps([Gather(0), Fence(), Gather(1), Gather(2), Fence(), Gather(3)])))
+    for route in ([], [0], [0, 1, 2, 3], [3, 2, 0, 0]):
+        rank = Rank(schedule)
+        for index in route:
+            rank.take(index)
+        assert rank.current.reach_fence() and rank.issued == ["gather 0", "gather 1"]
+        assert rank.current.reach_fence() and rank.issued == [f"gather {index}" for index in range(4)]
+        assert rank.current.finish().count(Fence()) == 2
+
+
+@pytest.mark.parametrize(("schedule", "is_alike"), [([], True), (FORWARD, False)])
+def test_with_no_fence_the_ranks_are_alike_only_if_nothing_is_to_be_issued(schedule, is_alike):
+    assert Rank(schedule).current.reach_fence() == is_alike

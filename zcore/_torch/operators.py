@@ -1,5 +1,7 @@
 """What an operator says of itself."""
 
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,3 +48,9 @@ def wait_for_collective(result: Any) -> None:
     work = result[-1] if isinstance(result, tuple) else result
     if work is not None and (work := dist.Work.unbox(work)) is not None:
         work.wait()
+
+
+def without_overrides(function: Any) -> Callable[..., Any]:
+    """A function of `torch.nn.functional` that does not hand itself to `__torch_function__`. What it calls does."""
+    names = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)

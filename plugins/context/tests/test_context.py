@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import zcore
-from parallel_support import VOCABULARY, Decoder, check_parity, decoder_loss, language_model, own_loss, text
+from parallel_support import Decoder, check_parity, decoder_loss, language_model, own_loss, text
+from zcore_context._mixing import MixingGuard
 from zcore_zoo import spawn
 
 
@@ -57,6 +59,22 @@ def test_a_home_made_model_keeps_its_own_positions_dropout_and_loss(dim):
     on_ranks(4, Decoder(sequence_dim=dim), topology, loss_of=decoder_loss)
 
 
+@pytest.mark.slow
+def test_torchs_own_transformer_layers_are_divided_too():
+    layer = nn.TransformerEncoderLayer(16, 4, 32, dropout=0, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+    def loss_of(model, batch):
+        x = F.one_hot(batch["input_ids"] % 16, 16).float()
+        return (model(x, src_key_padding_mask=batch["attention_mask"] == 0) - x).square().mean()
+
+    def rank():
+        with mock.patch.object(MixingGuard, "before_gather", side_effect=AssertionError):
+            check_parity(model, "context", loss_of=loss_of)
+
+    spawn(rank, 3)
+
+
 def test_inputs_are_found_by_name_also_in_a_dict():
     class Wrapped(nn.Module):
         def __init__(self):
@@ -71,7 +89,7 @@ def test_inputs_are_found_by_name_also_in_a_dict():
         topology = {"name": "context", "inputs": "input_ids"}
         _, model, _ = check_parity(Wrapped(), topology, loss_of=lambda model, batch: model(torch.tensor(2.0), batch))
         assert not any(model.seen)
-        with pytest.raises(zcore.ZcoreError, match="no tensor named input_ids.*weight, batch, tokens"):
+        with pytest.raises(zcore.ZcoreError, match=r"no tensor named input_ids.*weight, batch, tokens"):
             model(torch.tensor(2.0), {"tokens": torch.ones(2, 4)})
 
     spawn(rank, 2)
@@ -98,6 +116,18 @@ def test_a_rank_of_four_saves_little_more_than_a_quarter():
         return saved_bytes(zcore.launch(topology="context").prepare(model)[0], {"input_ids": ids, "labels": ids})
 
     assert 0.25 <= max(spawn(rank, 4)) / spawn(rank, 1)[0] <= 0.3
+
+
+def test_the_layers_share_one_dense_mask():
+    def rank():
+        engine, sizes = zcore.launch(topology="context"), []
+        for family in ("llama", "mistral"):
+            model, ids = language_model(family, num_hidden_layers=3), text(0, 0, length=64)["input_ids"]
+            sizes.append(saved_bytes(engine.prepare(model)[0], {"input_ids": ids, "labels": ids}))
+        return sizes[1] - sizes[0]
+
+    mask, repeated_keys_and_values = 2 * 64 * 64 * 4, 3 * 2 * (2 * 64 * 8 * 4)
+    assert 0 < spawn(rank, 2)[0] <= mask + repeated_keys_and_values
 
 
 @pytest.mark.slow

@@ -2,20 +2,28 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zcore._kernel.axes import Cut
-from zcore._runtime.divided.call import Call, require, rule_for
+from zcore._runtime.divided.call import Call, is_autocasting, require, rule_for
 from zcore._runtime.divided.cuts import even_cut, lengths_of, moved
 from zcore._runtime.divided.divider import Divider, all_whole, first_team
 from zcore._runtime.divided.tensor import cuts_of
 from zcore._torch.modes import unobserved
+from zcore._torch.operators import without_overrides
+from zcore._torch.tensors import version_of
 
 _BATCH, _HEADS, _SEQUENCE = range(3)
+
+_MULTI_HEAD = without_overrides(F.multi_head_attention_forward)
+_ADDITIVE: Any = WeakIdKeyDictionary()
+"""By boolean mask: its additive forms, for as long as autograd keeps them."""
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Any], torch.Tensor]
 
@@ -112,6 +120,25 @@ def _scaled_dot_product(
     def kernel(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any) -> torch.Tensor:
         is_grouped = query.shape[_HEADS] != key.shape[_HEADS]
         own = options | {"enable_gqa": is_grouped}
-        return F.scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, **own)
+        return F.scaled_dot_product_attention(query, key, value, _additive(mask, query), dropout_p, is_causal, **own)
 
     return attend_by_heads(kernel, query, key, value, mask, is_random=dropout_p > 0)
+
+
+def _additive(mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
+    """The kernel would turn a boolean mask into this, and save one in each layer. No rank has less than all of it."""
+    if mask is None or mask.dtype is not torch.bool or mask.is_inference() or not torch.is_grad_enabled():
+        return mask
+    dtype = query.dtype
+    if is_autocasting(query) and dtype is not torch.float64:
+        dtype = torch.get_autocast_dtype(query.device.type)
+    key, known = (version_of(mask), dtype), _ADDITIVE.setdefault(mask, weakref.WeakValueDictionary())
+    if (additive := known.get(key)) is None:
+        additive = known[key] = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
+    return additive
+
+
+@rule_for("", F.multi_head_attention_forward)
+def _multi_head(call: Call, *args: Any, **kwargs: Any) -> Any:
+    """It is made of functions that have rules."""
+    return _MULTI_HEAD(*args, **kwargs)

@@ -100,3 +100,13 @@ def sizes_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
     sizes = given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
     require(all(isinstance(size, int) for size in sizes))
     return list(sizes)
+
+
+def precise(dtype: torch.dtype) -> torch.dtype:
+    """What sums are taken in."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def is_autocasting(tensor: torch.Tensor) -> bool:
+    kind = tensor.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

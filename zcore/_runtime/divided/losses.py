@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from zcore._runtime.divided.call import Call, require, rule_for
+from zcore._runtime.divided.call import Call, is_autocasting, precise, require, rule_for
 from zcore._runtime.divided.divider import all_whole
 
 
@@ -27,24 +27,15 @@ def _class_loss(
         dim = max(call.cut.dim - 1, 0)
         own = call.function(call.piece, call.along(target, dim), reduction="none", **options)
         # The ranks' sums are added before the division, since they may count different numbers of labels.
-        total = call.join(own, dim) if reduction == "none" else call.team.sum(own.sum(dtype=_precise(own)))
+        total = call.join(own, dim) if reduction == "none" else call.team.sum(own.sum(dtype=precise(own.dtype)))
     if reduction == "mean":
         total = total / (counts if weight is None else weight[target.masked_fill(~counts, 0)] * counts).sum()
-    return total.to(_precise(input) if _is_autocasting(input) else input.dtype)
+    return total.to(precise(input.dtype) if is_autocasting(input) else input.dtype)
 
 
 def _over_divided_classes(call: Call, target: torch.Tensor, smoothing: float) -> torch.Tensor:
-    scores = call.lead.to(_precise(call.lead))
+    scores = call.lead.to(precise(call.lead.dtype))
     wanted = scores.gather(1, target.unsqueeze(1)).squeeze(1)
     if smoothing:
         wanted = wanted * (1 - smoothing) + scores.mean(1) * smoothing
     return scores.logsumexp(1) - wanted if call.function is F.cross_entropy else -wanted
-
-
-def _precise(tensor: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
-
-
-def _is_autocasting(tensor: torch.Tensor) -> bool:
-    kind = tensor.device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from zcore._runtime.divided.call import Call, dims_in, require, rule_for
+from zcore._runtime.divided.call import Call, dims_in, precise, require, rule_for
 from zcore._runtime.divided.cuts import even_cut
 from zcore._runtime.divided.elementwise import elementwise
 
@@ -36,10 +36,6 @@ def _along(place: int, default: int | None, across: Callable[..., Any] | None = 
     return rule
 
 
-def _precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def _result_dtype(call: Call, dtype: torch.dtype | None) -> torch.dtype:
     """Autocast decides for itself which of these functions give fp32, so a tiny call asks it."""
     sample = torch.zeros(1, dtype=dtype or call.lead.dtype, device=call.lead.device)
@@ -48,7 +44,7 @@ def _result_dtype(call: Call, dtype: torch.dtype | None) -> torch.dtype:
 
 def _sum(call: Call, dims: list[int], keepdim: bool = False, dtype: torch.dtype | None = None) -> torch.Tensor:
     wanted = _result_dtype(call, dtype)
-    total = call.team.sum(call.piece.sum(dims, keepdim, dtype=_precise(wanted) if wanted.is_floating_point else wanted))
+    total = call.team.sum(call.piece.sum(dims, keepdim, dtype=precise(wanted) if wanted.is_floating_point else wanted))
     if call.name == "mean":
         total = total / math.prod(call.lead.shape[dim] for dim in dims)
     return total.to(wanted)
@@ -62,7 +58,7 @@ def _by_rank(call: Call, value: torch.Tensor) -> torch.Tensor:
 
 def _shifted(call: Call, dims: list[int], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's piece less the largest value of all ranks, so that its exponential is safe, and that value."""
-    piece = call.piece.to(_precise(dtype))
+    piece = call.piece.to(precise(dtype))
     with torch.no_grad():
         top = _by_rank(call, piece.amax(dims, keepdim=True)).amax(call.cut.dim, keepdim=True)
         top = top.masked_fill(top.isinf(), 0)
