@@ -120,7 +120,7 @@ def peak_memory(device: torch.device) -> str:
 def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
     text = read_text(options.text)
     options.output = options.output and zcore.local_path("--output", options.output)
-    options.batch = options.batch or max(8, engine.world_size)
+    options.batch = options.batch or max(8, engine.data_size)
     run: dict[str, Any] = {"losses": [], "words": [] if options.model else commonest_words(text)}
     resuming = options.output and (options.output / "manifest.json").exists()
     if resuming:
@@ -135,14 +135,14 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
         sys.exit(f"The text has {len(tokens)} tokens, fewer than --length {options.length}. Use a longer text.")
     if options.length > (longest := getattr(model.config, "max_position_embeddings", options.length)):
         sys.exit(f"--length {options.length} is more than the model's {longest} positions.")
-    if options.batch < engine.world_size:
+    if options.batch < engine.data_size:
         sys.exit(f"--batch {options.batch} leaves some of the {engine.world_size} ranks with nothing. Raise it.")
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr or (5e-5 if options.model else 2e-3))
     model, optimizer = engine.prepare(model, optimizer)
     model.train(not options.no_dropout)
-    torch.manual_seed(1 + engine.rank)  # each rank has its own dropout
-    sampler = torch.Generator().manual_seed(0)  # all draw the same global batch, and each takes its part
+    torch.manual_seed(1 + engine.data_rank)  # each share of the batch has its own dropout
+    sampler = torch.Generator().manual_seed(0)  # all draw the same global batch, and each takes its share
     windows = tokens.unfold(0, options.length, 1)
     if resuming:
         engine.load(options.output, model=model, optimizer=optimizer, run=run)
@@ -161,8 +161,8 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
     for step in progress:
         start = time.perf_counter()
         chosen = torch.randint(len(windows), (options.batch,), generator=sampler)
-        batch = windows[chosen[engine.rank :: engine.world_size]].to(engine.device)
-        share = len(batch) * engine.world_size / options.batch  # 1, if the batch divides evenly
+        batch = windows[chosen[engine.data_rank :: engine.data_size]].to(engine.device)
+        share = len(batch) * engine.data_size / options.batch  # 1, if the batch divides evenly
         loss = model(input_ids=batch, labels=batch, use_cache=False).loss * share
         engine.backward(loss)
         engine.clip_grad_norm_(model, 1.0)
@@ -183,17 +183,21 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
         if stopping:
             break
 
-    if engine.rank == 0 and stopping:
-        print(f"Stopped by a signal, and saved step {len(losses)}. The same command goes on from there.")
-    elif engine.rank == 0:
+    if stopping:
+        if engine.rank == 0:
+            print(f"Stopped by a signal, and saved step {len(losses)}. The same command goes on from there.")
+        return
+    if engine.rank == 0:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. A sample:\n")
         if options.losses:
             options.losses.write_text("".join(f"{value:.6f}\n" for value in losses))
+    if engine.data_rank == 0:  # rank 0, and any ranks that share its batch
         prompt = tokens[None, :8].to(engine.device)
         with engine.gathered(model.eval()):
             sample = model.generate(
                 prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=100, do_sample=True, top_k=5
             )
+    if engine.rank == 0:
         print(tokenizer.decode(sample[0].tolist()).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
         if len(losses) > done:
             print(f"\n{engine.report()}")

@@ -53,7 +53,7 @@ def main(options: argparse.Namespace, engine: zcore.Engine) -> None:
     model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
     windows = torch.tensor(list("\n".join(topics.values()).encode())).unfold(0, LENGTH + 1, 1)
     layers = [module for module in model.modules() if isinstance(module, MoE)]
-    torch.manual_seed(1 + engine.rank)
+    torch.manual_seed(1 + engine.data_rank)
     for step in range(1, options.steps + 1):
         batch = windows[torch.randint(len(windows), (BATCH,))].to(engine.device)
         loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
@@ -75,9 +75,11 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--experts", type=int, default=8)
     parser.add_argument("--size", type=int, help="the ranks that divide the experts (default: all)")
+    parser.add_argument("--context", type=int, help="the ranks that divide each sequence (needs zcore-context)")
     arguments = parser.parse_args()
+    experts, context = {"name": "expert", "size": arguments.size}, {"name": "context", "size": arguments.context}
     try:
-        with zcore.launch(topology={"name": "expert", "size": arguments.size}) as launched:
+        with zcore.launch(topology=experts if arguments.context is None else [experts, context]) as launched:
             main(arguments, launched)
     except zcore.ZcoreError as failure:
         sys.exit(f"zcore: {failure}")

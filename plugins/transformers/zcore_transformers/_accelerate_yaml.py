@@ -29,12 +29,15 @@ _LAUNCHING = """
     tpu_use_cluster tpu_use_sudo
 """
 _KINDS = ("DEEPSPEED", "NO", "MULTI_GPU", "MULTI_CPU")
+USE_A_TOPOLOGY = 'the engine\'s setting topology, with the name "tensor" or "context" and a size'
 
 
 def read_yaml(text: str) -> tuple[dict[str, Any], list[str]]:
     """The settings, and the keys that are not needed."""
     if not (config := _parse(text)):
         raise ZcoreError("it is empty. `accelerate config` writes such a file.")
+    if config.get("parallelism_config"):
+        raise ZcoreError(f"zcore cannot honour parallelism_config. Write the settings in TOML, with {USE_A_TOPOLOGY}.")
     if (kind := _word(config.pop("distributed_type", "no")).upper()) not in _KINDS:
         raise ZcoreError(f"zcore cannot honour distributed_type: {kind}. It reads {', '.join(_KINDS)}.")
     section = _table("deepspeed_config", config.pop("deepspeed_config", None))

@@ -12,15 +12,17 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
 from zcore import Engine, ZcoreError, local_path
-from zcore_transformers import _ambient, _deepspeed, _private, _state
+from zcore_transformers import _ambient, _deepspeed, _groups, _private, _state
+from zcore_transformers._accelerate_yaml import USE_A_TOPOLOGY
+from zcore_transformers._group_accelerator import GroupAccelerator
 from zcore_transformers._optimizer import EngineOptimizer
 from zcore_transformers._sharding import Sharding
 
 _PRECISIONS = {"no": "fp32", "bf16": "bf16-mixed", "fp16": "fp16-mixed"}
-_RIVALS = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
+_RIVALS = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin")
 
 
-class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+class Accelerator(GroupAccelerator):
     """Takes `engine=`, and otherwise the arguments of Accelerate's. Under `zcore run` the engine may be left out."""
 
     def __init__(self, *args: Any, engine: Engine | None = None, **kwargs: Any) -> None:
@@ -31,6 +33,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         for name in _RIVALS:
             if kwargs.get(name) is not None:
                 raise ZcoreError(f"Accelerator({name}=...) does not go with zcore. Use the engine's settings.")
+        if kwargs.get("parallelism_config") is not None:
+            raise ZcoreError(f"Accelerator(parallelism_config=...) does not go with zcore. Use {USE_A_TOPOLOGY}.")
         if not isinstance(engine, Engine) and (engine is not None or _ambient.session is None):
             raise ZcoreError("Accelerator needs the engine: Accelerator(engine=zcore.launch(...)).")
         if engine is not None and engine.device.type == "cpu":
@@ -42,11 +46,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         lists = "_models", "_optimizers", "_save_model_state_pre_hook", "_load_model_state_pre_hook"
         _private.require("accelerate", self, *lists)
         kind, asked = self.distributed_type.value, self.state.mixed_precision
-        if (kind != "NO" and not kind.startswith("MULTI_")) or self.parallelism_config:
-            raise ZcoreError(f"Accelerate is set up for {kind}, which does not go with zcore. Start with `zcore run`.")
-        if (self.num_processes, self.device.type) != (engine.world_size, engine.device.type):
+        if self.parallelism_config:
             raise ZcoreError(
-                f"Accelerate has {self.num_processes} x {self.device.type}, and the engine has "
+                f"Accelerate has a parallelism_config, which does not go with zcore. Use {USE_A_TOPOLOGY}."
+            )
+        if kind != "NO" and not kind.startswith("MULTI_"):
+            raise ZcoreError(f"Accelerate is set up for {kind}, which does not go with zcore. Start with `zcore run`.")
+        if (self.state.num_processes, self.device.type) != (engine.world_size, engine.device.type):
+            raise ZcoreError(
+                f"Accelerate has {self.state.num_processes} x {self.device.type}, and the engine has "
                 f"{engine.world_size} x {engine.device.type}. On the CPU, give it cpu=True."
             )
         if asked not in _PRECISIONS:
@@ -55,6 +63,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.engine: Engine = engine
         self.scaler, self.native_amp = None, asked != "no" and asked == self.mixed_precision
         self._sharding, self._is_saving = Sharding(engine), False
+        self._groups = _groups.latest = _groups.Groups(engine) if engine.data_size < engine.world_size else None
 
     @property
     def mixed_precision(self) -> str:
@@ -80,7 +89,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.engine.allow_private_writes()  # scripts try out their moving average on the main process
         recipe, steps = self.engine.take_recipe(), self.gradient_accumulation_steps
         clipping = recipe.gradient_clipping or 0  # the prepared optimizer does it
-        recipe.require("the script", self.engine.world_size, clipping=clipping, accumulation=steps)
+        recipe.require("the script", self.engine.data_size, clipping=clipping, accumulation=steps)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         self._sharding.expect(_unwrapped(optimizer))

@@ -11,12 +11,15 @@ import transformers
 import zcore
 from zcore import Engine, ZcoreError, local_path
 from zcore_transformers import _ambient, _deepspeed, _private, _schedules, _trl
+from zcore_transformers._accelerate_yaml import USE_A_TOPOLOGY
 from zcore_transformers._accelerator import TrainersAccelerator
+from zcore_transformers._group_trainer import GroupTrainer, refuse_gathering_loss, refuse_online_trainer
 from zcore_transformers._saving import ShardedSaving, StockSaving
 from zcore_transformers._streaming import streaming
 
 _INSTEAD = {
     "fsdp": "the engine's settings",
+    "parallelism_config": USE_A_TOPOLOGY,
     "fp16_full_eval": "the engine's precision",
     "bf16_full_eval": "the engine's precision",
     "save_on_each_node": "a folder that all ranks share",
@@ -25,7 +28,7 @@ _INSTEAD = {
 _NO_ENGINE = "Trainer needs the engine: Trainer(model, args, engine=zcore.launch(...))."
 
 
-class Trainer(ShardedSaving):
+class Trainer(GroupTrainer):
     """Takes the engine, first or as `engine=`, and otherwise the arguments of transformers' Trainer."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -37,8 +40,10 @@ class Trainer(ShardedSaving):
             engine, args = args[0], args[1:]
         given = (each for each in (*args, *kwargs.values()) if isinstance(each, transformers.TrainingArguments))
         self.engine = _choose_engine(engine, next(given, None))
+        refuse_online_trainer(type(self), self.engine)
         with streaming(transformers.PreTrainedModel, lambda name: self.engine):
             super().__init__(*args, **kwargs)
+        refuse_gathering_loss(self)
 
     def create_accelerator_and_postprocess(self) -> None:
         args, engine = self.args, self.engine
@@ -57,7 +62,7 @@ class Trainer(ShardedSaving):
         TrainersAccelerator.take_over(self.accelerator, engine)
         engine.take_recipe().require(
             "the Trainer",
-            engine.world_size,
+            engine.data_size,
             clipping=args.max_grad_norm or 0,
             accumulation=args.gradient_accumulation_steps,
             batch_size=args.per_device_train_batch_size,

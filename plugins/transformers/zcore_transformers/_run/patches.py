@@ -49,6 +49,20 @@ def _patch_accelerate(accelerate: Any) -> None:
 
     accelerate.PartialState.__init__ = init
     accelerate.Accelerator.__new__ = staticmethod(new)
+    for name in ("gather", "gather_object", "reduce"):
+        setattr(accelerate.utils, name, _over_groups(getattr(accelerate.utils, name)))
+
+
+def _over_groups(stock: Any) -> Any:
+    """Where ranks share a batch, a function of `accelerate.utils` counts it once, as the Accelerator's methods do."""
+
+    @functools.wraps(stock)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        from zcore_transformers._groups import latest
+
+        return (stock if latest is None else getattr(latest, stock.__name__))(*args, **kwargs)
+
+    return function
 
 
 def _patch_loading(session: Session, modeling_utils: Any) -> None:
