@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.strategies import DDPStrategy
 
 from zcore import ZcoreError
-from zcore_lightning import _checkpoints, _precision
+from zcore_lightning import _checkpoints, _groups, _precision
 from zcore_lightning._base import EngineStrategy, require_overridden
 
 _Filters = Mapping[str, Callable[[str, Any], bool]]
@@ -48,10 +48,16 @@ class ZcoreFabricStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
     def setup_module_and_optimizers(self, module: Any, optimizers: list[Any], scheduler: Any = None) -> Any:
         for optimizer in optimizers or [None]:
             self.engine.prepare(module, optimizer)
+        _groups.count_each_batch_once(module, self._groups)
+        if self._groups is not None:
+            self._groups.share_random_state()
         return module.to(self.root_device), optimizers, scheduler
 
     def setup_optimizer(self, optimizer: Any) -> Any:
         return self.engine.prepare(torch.nn.Module(), optimizer)[1]  # its parameters are in modules that are set up
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return super().all_reduce(self._to_reduce(tensor, group, reduce_op), group, reduce_op)
 
     def clip_gradients_norm(
         self, module: Any, optimizer: Any, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = True

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from zcore import Engine, ZcoreError
-from zcore_lightning import _checkpoints, _precision, _stopping
+from zcore_lightning import _checkpoints, _groups, _precision, _stopping
 from zcore_lightning._base import EngineStrategy, require_overridden
 
 
@@ -58,6 +58,7 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
         for optimizer in optimizers or [None]:
             self.engine.prepare(self.lightning_module, optimizer)
         self.model_to_device()
+        _groups.count_each_batch_once(self.lightning_module, self._groups)
 
     def _before_prepare(self, trainer: Any) -> None:
         """A module that is loaded from a sharded checkpoint is prepared twice: for that, and with its optimizers."""
@@ -65,7 +66,7 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
         if trainer.state.fn == "fit":
             by_norm = trainer.gradient_clip_algorithm in (None, "norm")
             clipping, accumulation = by_norm and trainer.gradient_clip_val, trainer.accumulate_grad_batches
-            recipe.require("the Trainer", self.engine.world_size, clipping=clipping or 0, accumulation=accumulation)
+            recipe.require("the Trainer", self.engine.data_size, clipping=clipping or 0, accumulation=accumulation)
             if self._layer_sync and module not in _synchronized:
                 self._layer_sync.apply(module)
                 _synchronized.add(module)
@@ -78,6 +79,20 @@ class ZcoreStrategy(EngineStrategy, DDPStrategy):  # type: ignore[misc]
         """The module stays sharded, where Lightning would move it to the CPU."""
         self.accelerator.teardown()
         self.checkpoint_io.teardown()
+
+    # Ranks that share a batch
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return super().reduce(self._to_reduce(tensor, group, reduce_op), group, reduce_op)
+
+    def on_train_start(self) -> None:
+        if self._groups is not None:  # a hook may have seeded each rank in its own way
+            self._groups.share_random_state()
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Predictions are kept, and one rank alone may look at them."""
+        predictions = super().predict_step(*args, **kwargs)
+        return predictions if self._groups is None else _groups.plain(predictions)
 
     # Saving
 
