@@ -24,7 +24,8 @@ class Case:
     """Modules that it imports."""
 
     def __init__(self, rank: int = 0, device: torch.device | str = "cpu") -> None:
-        self.rank, self.device = rank, torch.device(device)
+        self.device, self.rank = torch.device(device), rank
+        """`rank` is the engine's `data_rank`, so ranks that share a batch have the same data and route."""
         self.random = torch.Generator().manual_seed(100 + rank)
 
     def model(self) -> torch.nn.Module:

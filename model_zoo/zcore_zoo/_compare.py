@@ -15,6 +15,7 @@ _Values = dict[str, torch.Tensor]
 _FP16_WARM_UP = 3  # further steps, because loss scaling skips the first ones
 _AMPLIFICATION = 25  # how much a few steps of training may magnify an error in the weights
 _MOST_DRIFT = 0.5  # of the distance that training covers, which no tolerance of an offload's goes beyond
+_ARRANGING = {"topology", "sharding", "device", "timeout"}  # the settings that it takes to arrange the ranks
 
 _STALE = "Its master was updated, but the low-precision copy that the model computes with is not that, rounded."
 # What a first difference means, by the kind of strategy that is under test.
@@ -45,6 +46,17 @@ _HINTS: dict[str | None, dict[str, str]] = {
     },
 }
 _HINTS[None] = _HINTS["sharding"] | {"weight": _HINTS["offload"]["weight"], "working": _STALE}
+_HINTS_FOR_SHARED_BATCHES = {
+    "loss": "Each rank that shares a batch must get the loss of all of it. Look at its changes to forward.",
+    "gradient": "The loss was right, so look at backward. The engine's mean over all ranks needs no further factor.",
+}
+
+
+class _Share(NamedTuple):
+    """Which of how many distinct batches a rank reads."""
+
+    rank: int
+    size: int
 
 
 class _Slack(NamedTuple):
@@ -82,18 +94,19 @@ def compare(
 
     Every rank calls it. `optimizer` takes the parameters, and replaces the case's own. With `init`, the model is
     built under `engine.init()`. `under_test` is the kind of strategy that a difference is explained by.
-    `steps` replaces the case's own number.
+    `steps` replaces the case's own number. Ranks that share a batch get the same data and seeds in both runs.
     """
     entry = model_zoo[entry] if isinstance(entry, str) else entry
     case = entry.case if isinstance(entry, Entry) else entry
     case = case if steps is None else type(case.__name__, (case,), {"steps": steps})
     settings = {"device": "cpu"} | settings
     reference = {"fp32": Plain, "bf16-mixed": PlainAutocast}.get(settings.get("precision", "fp32"), PlainMixed)
+    share = _share_of_the_data(settings)
 
     def both(observe: bool) -> _Difference | None:
-        expected, start = _train(case, reference(settings), settings, optimizer, observe)
+        expected, start = _train(case, share.rank, reference(settings), settings, optimizer, observe)
         trainer = Zcore(settings, init)
-        actual, _ = _train(case, trainer, settings, optimizer, observe)
+        actual, _ = _train(case, share.rank, trainer, settings, optimizer, observe)
         rounding = {"bf16": 2**-8, "bf16-mixed": 2**-8, "fp16": 2**-11}
         error = trainer.engine.sharding.tolerance + rounding.get(settings.get("reduce_dtype", ""), 0)
         coarse = rounding.get(settings.get("precision", ""), 0)
@@ -116,12 +129,22 @@ def compare(
         dist.all_gather_object(outcomes, both(observe=True))  # again, watching each stage of each step
         closely = [(found, rank) for rank, found in enumerate(outcomes) if found]
         (_, name, detail), rank = min(closely or [(found, rank) for rank, found in enumerate(differences) if found])
-        hint = _HINTS[under_test].get(name.split()[0], "")
+        is_shared = under_test == "topology" and share.size < dist.get_world_size()
+        hint = (_HINTS_FOR_SHARED_BATCHES if is_shared else _HINTS[under_test]).get(name.split()[0], "")
         raise AssertionError(f"On rank {rank}, the {name} is not plain PyTorch's: {detail}. {hint}".rstrip())
+
+
+def _share_of_the_data(settings: Mapping[str, Any]) -> _Share:
+    """The reference must know it too, and runs while there is no engine. So one is launched just to be asked."""
+    if "topology" not in settings:
+        return _Share(dist.get_rank(), dist.get_world_size())
+    with zcore.launch(**{key: settings[key] for key in settings.keys() & _ARRANGING}) as engine:
+        return _Share(engine.data_rank, engine.data_size)
 
 
 def _train(
     case_class: type[Case],
+    data_rank: int,
     trainer: Trainer,
     settings: Mapping[str, Any],
     optimizer: Callable[[Any], torch.optim.Optimizer] | None,
@@ -135,12 +158,12 @@ def _train(
             label = f"{kind}{'' if name == kind else ' ' + name} {when or f'at step {step}'}"
             while label in seen:
                 label += "'"
-            seen[label] = tensor.detach().cpu().clone()
+            seen[label] = _plain_copy(tensor)
 
     step = None
     try:
         torch.manual_seed(0)
-        case = case_class(dist.get_rank(), settings["device"])
+        case = case_class(data_rank, settings["device"])
         make_optimizer = case.optimizer if optimizer is None else lambda model: optimizer(model.parameters())
         trainer.model, trainer.optimizer = trainer.add(case.model, make_optimizer)
         start = (
@@ -161,6 +184,12 @@ def _train(
     finally:
         trainer._close()
     return seen, start
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """One that is divided over ranks could not be read once the engine has closed."""
+    copy = tensor.detach().cpu().clone()
+    return copy if type(copy) is torch.Tensor else torch.tensor(copy.tolist(), dtype=copy.dtype).view(copy.shape)
 
 
 def _first_difference(expected: _Values, actual: _Values, start: _Values, slack: _Slack) -> _Difference | None:

@@ -7,6 +7,7 @@ ZCORE_PLUGIN_API = 1
 def zcore_models() -> dict[str, str]:
     return {
         "small": "zcore_zoo._models.small:register",
+        "attention": "zcore_zoo._models.attention:register",
         "language": "zcore_zoo._models.language:register",
         "cases": "zcore_zoo._cases:register",
     }

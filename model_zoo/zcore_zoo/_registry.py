@@ -52,7 +52,7 @@ class ModelZoo(Mapping[str, Entry]):
     ) -> None:
         """Add a model that the ordinary loop trains. It is left out if a module that it `requires` is not installed.
 
-        `data_fn` draws from torch's global generator, which is seeded differently for each rank and step.
+        `data_fn` draws from torch's global generator, which is seeded differently for each step and share of the data.
         """
 
         class Ordinary(Case):

@@ -101,7 +101,10 @@ class Zcore(Trainer):
 
 
 class Plain(Trainer):
-    """A whole model on every rank, with gradients averaged by hand."""
+    """A whole model on every rank, with gradients averaged by hand.
+
+    Where ranks share batches, each batch is on equally many. So the mean over ranks is that over distinct batches.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)

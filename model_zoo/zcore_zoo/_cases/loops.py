@@ -146,6 +146,8 @@ class ErrorInForward(Stack):
 class ErrorInBackward(ErrorInForward):
     """One backward raises, and training goes on."""
 
+    tags = ("activation_hooks",)
+
     def route(self, net: Any, x: Tensor) -> Tensor:
         x = net.blocks[0](x)
         if self.now == 1:

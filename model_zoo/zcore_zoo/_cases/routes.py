@@ -175,7 +175,7 @@ class CollectiveInsideForward(Stack):
 class CollectiveInsideUnequalRoutes(Stack):
     """They do so on routes of different lengths."""
 
-    tags = ("cpu_only",)
+    tags = ("cpu_only", "activation_hooks")
 
     def route(self, net: Any, x: Tensor) -> Tensor:
         for layer in net.blocks[: 3 if self.rank == 0 else 1]:

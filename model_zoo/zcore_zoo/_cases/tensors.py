@@ -56,7 +56,7 @@ class CopiesOutliveTheStep(Stack):
 class Autocast(Stack):
     """The user turns autocast on."""
 
-    tags = ("fp32_only",)
+    tags = ("fp32_only", "autocast")
 
     def loss(self, model: Any, step: int) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16):

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 
 import zcore
 from zcore_zoo._case import Case
@@ -17,6 +19,12 @@ from zcore_zoo._kit.units import ManyUnits, ManyUnitsTwice
 from zcore_zoo._registry import Entry, model_zoo
 
 _CONTRACT_SECONDS = 60  # a collective that some ranks do not join never ends
+_NOT_ON_SHARED_BATCHES = {
+    "own_routes": "each of its ranks takes a route of its own, and ranks that share a batch must take the same",
+    "attention_dropout": "ranks that divide attention drop other weights of it than one rank would",
+    "activation_hooks": "ranks that divide a tensor have no whole gradient of it to give to a hook",
+    "autocast": "ranks that divide a sum each round their part of it to bf16, and the entry is held to fp32's digits",
+}
 
 
 def adam(parameters: Any) -> torch.optim.Optimizer:
@@ -60,8 +68,40 @@ class _Subject:
     def training(self, entry: str | type[Case], **extra: Any) -> Body:
         return functools.partial(compare, entry, under_test=self.kind, **self.settings | extra)
 
+    def training_of_units(self, case: type[Case], **extra: Any) -> Body:
+        """With each module as a unit. The sample stands in for a case of the kit's own."""
+        if (sample := self.sample) is None:
+            return self.training(case, unit_size=0, **extra)
+        options = self.settings | extra | {"unit_size": 0, "under_test": self.kind}
+        return functools.partial(_unclipped_at_first, sample.name, **options)
+
     def optionally(self, body: Body) -> Body:
+        if self.kind == "topology":
+            body = functools.partial(_if_the_ranks_divide, self.make, body)
         return functools.partial(unless_it_refuses, body, type(self.instance).__module__)
+
+
+def _shared_sizes(topology: zcore.TopologyStrategy, ranks: int) -> list[int | None]:
+    """Of the axes along which it has ranks share a batch. None takes the ranks that are left."""
+    return [axis.size for axis in topology.named_axes([0] * ranks) if axis.shares_batch and axis.size != 1]
+
+
+def _if_the_ranks_divide(make: Callable[[], Any], body: Body) -> str | None:
+    """The engine refuses other numbers on the topology's behalf."""
+    ranks = dist.get_world_size()
+    size = math.prod(size or 1 for size in _shared_sizes(make(), ranks))
+    return f"it shares each batch among {size} ranks, which does not divide {ranks}" if ranks % size else body()
+
+
+def _unclipped_at_first(entry: str, **options: Any) -> None:
+    """Clipping would hide a wrongly scaled gradient."""
+    case: Any = model_zoo[entry].case
+
+    def step(self: Any, trainer: Any, number: int) -> Any:
+        self.clip = case.clip if number else None
+        return case.step(self, trainer, number)
+
+    compare(type(case.__name__, (case,), {"step": step}), **options)
 
 
 def checks(
@@ -122,7 +162,7 @@ def _of_a_placement(subject: _Subject) -> Iterator[Check]:
 def _of_a_topology(subject: _Subject) -> Iterator[Check]:
     sample = subject.sample
     for size in sorted({1, 3, 4} - {*subject.ranks}):
-        body = subject.optionally(subject.training(sample.name if sample else ManyUnits, unit_size=0))
+        body = subject.optionally(subject.training_of_units(ManyUnits))
         yield subject.check(f"another_number_of_ranks-{size}ranks", size, body, entry=sample)
 
 
@@ -141,7 +181,7 @@ def _of_every_kind(subject: _Subject) -> Iterator[Check]:
     body = functools.partial(leaks, sample.name if sample else "simple_net", subject.settings)
     yield subject.check(leaks.__name__, size, body, entry=sample)
     for case, stage in ((ManyUnitsTwice, 3), (ManyUnits, 2), (ManyUnits, 1)):
-        training = subject.training(sample.name if sample else case, stage=stage, unit_size=0)
+        training = subject.training_of_units(case, stage=stage)
         yield subject.check(f"many_units-stage{stage}-{size}ranks", size, training, entry=sample)
 
 
@@ -175,6 +215,8 @@ def _runs(subject: _Subject, entry: Entry) -> Iterator[tuple[str, dict[str, Any]
 def _reason_to_skip(subject: _Subject, entry: Entry, label: str, is_chosen: bool) -> str:
     if subject.device != "cpu" and "cpu_only" in entry.tags:
         return "plain PyTorch can run it only on the CPU"
+    if subject.kind == "topology" and _shared_sizes(subject.instance, max(subject.ranks)):
+        return next((reason for tag, reason in _NOT_ON_SHARED_BATCHES.items() if tag in entry.tags), "")
     if subject.kind == "sharding" and subject.instance.tolerance:
         if label:
             return "the error of a lossy sharding's gathers has no bound under Adam, or after a further rounding"

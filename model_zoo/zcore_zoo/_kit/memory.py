@@ -27,7 +27,7 @@ def _held(device: torch.device, expected: float = math.inf) -> int:
 def memory_is_flat_and_given_back(entry: str, settings: Mapping[str, Any]) -> None:
     engine = zcore.launch(**settings)
     before = _held(engine.device)
-    case = model_zoo[entry].case(engine.rank, engine.device)
+    case = model_zoo[entry].case(engine.data_rank, engine.device)
     model = case.model()
     model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
     held: list[int] = []

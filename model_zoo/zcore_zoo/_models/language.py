@@ -22,6 +22,7 @@ _MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "qwen2_moe": ("Qwen2MoeForCausalLM", "Qwen2MoeDecoderLayer", _QWEN | {"shared_expert_intermediate_size": 8}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", "Qwen3MoeDecoderLayer", _QWEN),
 }
+_DROP_ATTENTION = ("gpt2", "bert")
 
 
 def build(name: str, **overrides: Any) -> torch.nn.Module:
@@ -53,5 +54,6 @@ def _blocks(class_name: str, model: torch.nn.Module) -> list[torch.nn.Module]:
 def register(zoo: ModelZoo) -> None:
     for name, (_, block, sizes) in _MODELS.items():
         model, blocks = functools.partial(build, name), functools.partial(_blocks, block)
-        tags = ["transformers", *(["moe"] if "num_experts_per_tok" in sizes else [])]
+        tags = ["transformers", "attention", *(["moe"] if "num_experts_per_tok" in sizes else [])]
+        tags += ["attention_dropout"] if name in _DROP_ATTENTION else []
         register_both(zoo, name, model, _data, _loss, blocks, tags, [requirement(name)])

@@ -19,6 +19,8 @@ class ContextTopology(TopologyStrategy):
     A model that is not from transformers has its sequence in dimension `dim` of its first tensor, or of its `inputs`.
     """
 
+    zoo_tag = "attention"
+
     def __init__(self, size: int | None = None, dim: int = 1, inputs: str | Sequence[str] = ()) -> None:
         if type(dim) is not int:
             raise ZcoreError(f'topology "context": dim={dim!r} is not valid. Give a dimension, such as 1.')

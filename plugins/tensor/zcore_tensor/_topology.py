@@ -19,6 +19,8 @@ class TensorTopology(TopologyStrategy):
     It only says which dimension of which parameter is cut. The engine then shows the model divided weights.
     """
 
+    zoo_tag = "tp_plan"
+
     def __init__(self, size: int | None = None, plan: Mapping[str, object] | None = None, vocabulary: bool = True):
         if not isinstance(vocabulary, bool):
             raise ZcoreError(f'topology "tensor": vocabulary={vocabulary!r} is not valid. Use true or false.')
