@@ -5,7 +5,10 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import zcore
@@ -57,6 +60,17 @@ def assigned(x, index, value):
     return x
 
 
+def written(x, write):
+    write(x)
+    return x
+
+
+def gradient_at_a_leaf(x):
+    leaf = x.detach().requires_grad_()
+    leaf.softmax(1).square().sum().backward()
+    return leaf.grad
+
+
 def attention(x, heads=4, key_heads=4, mask=None, **options):
     query = x.unflatten(2, (heads, -1)).transpose(1, 2)
     key = query.sin()[:, :key_heads]
@@ -81,6 +95,16 @@ FUNCTIONS = {
     "into a whole one": ("", lambda x: fixed(3, 7, 8).add_(x)),
     "out": ("", lambda x: torch.add(x.detach(), 1, out=torch.empty_like(x)) * x),
     "dropout": ("012", lambda x: F.dropout(x, 0.3) + torch.rand(())),
+    "dropout, transposed": ("012", lambda x: F.dropout(x.transpose(0, 1), 0.3)),
+    "a write to a copy": ("012", lambda x: written(x * 2, lambda y: y[:, :-1].contiguous().zero_())),
+    "a write to a reshaped copy": ("012", lambda x: written(x * 2, lambda y: y[:, :-1].reshape(-1, 8).zero_())),
+    "a write to a view": ("012", lambda x: written(x * 2, lambda y: y.mT[None].mul_(3))),
+    "a write by an operator": ("", lambda x: written(x * 2, lambda y: torch.ops.aten.mul_.Tensor(y, fixed(8)))),
+    "a write by a keyword": ("", lambda x: written(x.detach().clone(), lambda y: nn.init.constant_(y, 3)) * x),
+    "a collective": ("", lambda x: written(x.detach().clone(), dist.all_reduce) * x),
+    "numpy's keywords": ("012", lambda x: x.sum(axis=1, keepdims=True) + fixed(8).float().type_as(other=x)),
+    "small integers": ("012", lambda x: x.short().sum(1, dtype=torch.int16)[:, None] * x),
+    "a leaf's gradient": ("012", lambda x: gradient_at_a_leaf(x) * x),
     "noise": ("", lambda x: x * torch.randn_like(x) + torch.rand(())),
     "rows": ("01", lambda x: x.reshape(-1, 8).sin().view(3, 7, 2, 4)),
     "flat": ("012", lambda x: x.flatten().cos().view_as(x)),
@@ -197,6 +221,52 @@ def test_every_function_along_two_axes():
     assert spawn(lambda: sweep([[1, 2], [2, 0]], first=2, second=2), 4)[0] == []
 
 
+LOST_WRITES = [
+    lambda y: y[:, 0].zero_(),
+    lambda y: y[0][1][2].zero_(),
+    lambda y: y.data.view(-1)[5].zero_(),
+    lambda y: [y[:, 0], y[:, 1]][0].zero_(),
+    lambda y: (y[:, 0], y[0].add_(1)),
+]
+
+
+def test_autograd_grad_and_forward_mode_give_plain_gradients():
+    def derivatives(divide):
+        weight = fixed(8, 8).requires_grad_()
+        hidden = fixed(*SHAPE, seed=0) @ weight
+        loss = (divide(hidden) @ weight).softmax(1).square().sum()
+        first = torch.autograd.grad(loss, [weight, hidden], create_graph=True)
+        with forward_ad.dual_level():
+            dual = divide(forward_ad.make_dual(fixed(*SHAPE), fixed(*SHAPE, seed=4)))
+            tangent = forward_ad.unpack_dual(dual.cumsum(1).sum(0) + dual.sin().sum()).tangent
+        return first, torch.autograd.grad(first[0].square().sum(), weight), tangent
+
+    def rank():
+        _, [team] = launch(first=2)
+        torch.testing.assert_close(derivatives(lambda x: team.divide(x, 1)), derivatives(lambda x: x))
+
+    spawn(rank, 2)
+
+
+def test_hooks_that_copy_saved_tensors_see_the_piece_of_a_checkpoints_input():
+    def rank():
+        _, [team] = launch(first=2)
+        shapes = []
+
+        def pack(tensor):
+            shapes.append(tensor.shape)
+            return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+
+        def offloaded(x):
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                return checkpoint(lambda x, scale: (x * scale).softmax(1), x, scale=2, use_reentrant=False)
+
+        compare(offloaded, [team], [2])
+        assert [shape for shape in shapes if shape.numel()] == [SHAPE, (3, 7, 4)]
+
+    spawn(rank, 2)
+
+
 def test_what_cannot_be_as_in_plain_pytorch_is_refused():
     def rank():
         _, [team] = launch(first=2)
@@ -209,10 +279,18 @@ def test_what_cannot_be_as_in_plain_pytorch_is_refused():
         for use in (x.retain_grad, lambda: x.sum().backward(), lambda: torch.autograd.grad(x.sum(), x)):
             with pytest.raises(zcore.ZcoreError, match="only a share of its gradient"):
                 use()
-        y = x.detach().clone()
-        y[:, 0].zero_()
-        with pytest.raises(zcore.ZcoreError, match="plain PyTorch gives a view"):
-            y.sum()
+        for use in (
+            lambda leaf: (leaf.grad.zero_(), leaf.grad),
+            lambda leaf: team.whole(written(leaf.data, LOST_WRITES[0])),
+        ):
+            (leaf := x.detach().clone().requires_grad_()).sum().backward()
+            with pytest.raises(zcore.ZcoreError, match="plain PyTorch gives a view"):
+                use(leaf)
+        with pytest.raises(zcore.ZcoreError, match="data_ptr cannot work"):
+            x.data_ptr()
+        for write, mode in itertools.product(LOST_WRITES, [False, True]):
+            with torch.inference_mode(mode), pytest.raises(zcore.ZcoreError, match="plain PyTorch gives a view"):
+                written(x.detach().clone(), write).sum()
         with pytest.raises(IndexError):
             F.embedding(torch.tensor([7]), x[0])
         with pytest.raises(RuntimeError, match="must match the size"):

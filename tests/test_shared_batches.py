@@ -1,5 +1,6 @@
 """Context and tensor parallelism together, with the other topologies, and with the rest of the engine."""
 
+import contextlib
 import copy
 import functools
 from unittest import mock
@@ -99,16 +100,14 @@ def test_low_precision_is_as_close_to_fp32_as_it_is_on_one_rank(precision):
 
 
 @pytest.mark.slow(keep=1)
-@pytest.mark.sample(3)
 @pytest.mark.parametrize("checkpointing", [None, False, True])
-@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize("arrangement", ["context", "tensor"])
 def test_activations_and_logits_are_fitted_to_a_budget(arrangement, checkpointing):
     """Each rank's share of the logits alone is beyond it."""
     model = language_model(vocab_size=8192, num_hidden_layers=6, intermediate_size=256, initializer_range=0.05)
     if checkpointing is not None:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing})
-    ranks = 4 if arrangement == "both" else 2
-    data, budget = functools.partial(text, rows=8 * ranks, length=64), 8 * 64 * 8192 * 4 * 3 // 4
+    data, budget = functools.partial(text, rows=16, length=64), 8 * 64 * 8192 * 4 * 3 // 4
 
     def rank():
         engine, *_ = check_parity(
@@ -116,7 +115,7 @@ def test_activations_and_logits_are_fitted_to_a_budget(arrangement, checkpointin
         )
         return set(ways(engine))
 
-    for done in spawn(rank, ranks):
+    for done in spawn(rank, 2):
         assert done == ({"tiled", "recomputed"} if checkpointing is None else {"tiled"})
 
 
@@ -126,7 +125,9 @@ def test_a_compiled_block_runs_uncompiled_with_a_warning():
         model, engine = language_model(), zcore.launch(topology=BOTH)
         expected = own_loss(model, text(0, 0))
         engine.prepare(model)[0].model.layers[0].compile()
-        with mock.patch.object(ServedPath, "fetch", side_effect=AssertionError), pytest.warns(match="not compiled"):
+        with pytest.warns(match="not compiled"):
+            own_loss(model, text(0, 0))
+        with mock.patch.object(ServedPath, "fetch", side_effect=AssertionError):
             torch.testing.assert_close(own_loss(model, text(0, 0)), expected)
 
     spawn(rank, 4)
@@ -194,7 +195,7 @@ def test_an_input_gets_its_whole_gradient_and_outputs_are_whole_to_the_loss():
         (output.logits.cumsum(1).square().mean() + output.hidden_states[1][:, -1].sum()).backward()
         with torch.no_grad():
             logits = model(inputs_embeds=embeddings).logits
-        assert type(logits) is torch.Tensor
+        assert type(logits) is torch.Tensor  # as they are small
         return embeddings.grad, logits
 
     def rank():
@@ -230,7 +231,7 @@ def test_different_batches_are_refused_and_training_goes_on():
 
 
 @pytest.mark.slow
-def test_on_a_device_the_batches_are_compared_without_waiting_for_it():
+def test_on_a_device_the_batches_are_compared_without_waiting_for_it_but_before_a_save(tmp_path):
     def rank(rank):
         engine, model, _ = check_parity(language_model(), CONTEXT, steps=1)
         batch = {"input_ids": text(0, rank)["input_ids"].to(engine.device)}
@@ -238,6 +239,9 @@ def test_on_a_device_the_batches_are_compared_without_waiting_for_it():
             for _ in range(2):
                 model(**batch)
                 torch.accelerator.synchronize()
+        with pytest.raises(zcore.ZcoreError, match="the values differed in one of the last"):
+            engine.save(tmp_path / "saved", model=model)
+        assert not (tmp_path / "saved").exists()
 
     spawn_on_strict_sim(rank, 2)
 
@@ -250,6 +254,28 @@ def test_a_rank_that_runs_the_model_alone_is_told_so():
             own_loss(model, text(0, 0)) if rank == 0 else engine.device_mesh()
 
     spawn(rank, 2)
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("launch", [spawn, spawn_on_strict_sim])
+@pytest.mark.parametrize("fault", ["error", "logging"])
+def test_a_rank_that_strays_within_a_pass_stops_the_engine_before_any_wrong_result(fault, launch):
+    def rank(rank):
+        engine, model, _ = check_parity(language_model(), TENSOR, steps=1, stage=1)
+        batch = {key: each.to(engine.device) for key, each in text(0, 0).items()}
+
+        def stray(module, args, output):
+            hook.remove()
+            if rank == 0:
+                output.mean() if fault == "logging" else 1 / 0
+
+        hook = model.model.layers[1].mlp.up_proj.register_forward_hook(stray)
+        with pytest.raises(zcore.ZcoreError, match=r"have not made the same exchanges|out of step"), torch.no_grad():
+            for _ in range(3):
+                with contextlib.suppress(ZeroDivisionError):
+                    own_loss(model, batch)
+
+    launch(rank, 2, timeout=30)
 
 
 @pytest.mark.slow

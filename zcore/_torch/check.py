@@ -45,6 +45,7 @@ NAMES = {
     """,
     "torch.nn": "modules.batchnorm._NormBase parallel.DistributedDataParallel._active_ddp_module",
     "torch.optim.optimizer": "_foreach_supported_types Optimizer.profile_hook_step",
+    "torch.utils.checkpoint": "_checkpoint_without_reentrant_generator",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils.data": "_utils.signal_handling._set_worker_signal_handlers dataloader._BaseDataLoaderIter",
     "torch.utils._pytree": "tree_leaves tree_map_only",

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.optim import optimizer as optimizer_module
@@ -55,8 +56,7 @@ def let_saved_tensor_hooks_yield() -> None:
 @functools.cache
 def let_modes_rest_in_backward() -> None:
     """See modes.py."""
-    autograd: Any = torch.autograd
-    autograd._engine_run_backward = letting_modes_rest(autograd._engine_run_backward)
+    around_backward(letting_modes_rest)
 
 
 def keep_interrupts() -> None:
@@ -99,17 +99,37 @@ def around_custom_functions(cls: type[torch.Tensor], around: Callable[..., Any])
     """Call `around(function, apply, *args)` where an autograd Function is applied to a tensor of this class.
 
     That reaches no `__torch_function__`. `Function.apply` hands on to its base class, so this also catches an `apply`
-    that a library has bound to a name long ago. The Function with which checkpointing saves its inputs is left alone.
+    that a library has bound to a name long ago.
     """
     base: Any = torch.autograd.function._SingleLevelFunction
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         own = super(base, function).apply
-        if cls not in map(type, args) or function.__name__ == "_NoopSaveInputs":
+        if cls not in map(type, args):
             return own(*args, **kwargs)
         return around(function, functools.partial(own, **kwargs), *args)
 
     base.apply = classmethod(apply)
+
+
+def before_checkpoints(cls: type[torch.Tensor], change: Callable[..., tuple[Any, ...]]) -> None:
+    """Where a block has an input of this class, have checkpointing that is not reentrant keep `change(block, *rest)`.
+
+    The rest are its options and then the block's inputs. The block's first run is not affected.
+    """
+    module: Any = torch.utils.checkpoint
+    begin = module._checkpoint_without_reentrant_generator
+
+    def begin_changed(*args: Any, **kwargs: Any) -> Any:
+        return begin(*(change(*args) if cls in map(type, args) else args), **kwargs)
+
+    module._checkpoint_without_reentrant_generator = begin_changed
+
+
+def around_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap what `backward` and `torch.autograd.grad` both call. The second has `accumulate_grad=False`."""
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = wrap(autograd._engine_run_backward)
 
 
 def allow_foreach(cls: Any) -> None:

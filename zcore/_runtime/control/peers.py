@@ -80,6 +80,8 @@ class Peers:
         """Of the last meeting of all ranks."""
         self.activity = 0
         """Counts uses of the models."""
+        self.exchanges: dict[str, int] = {}
+        """The collectives that it has started with each team that shares its batch, by the team's ranks."""
         self._meeting: str | None = None  # that the holder of the lock is in
         self._awaited: str | None = None  # by the training thread, at a meeting that needs all ranks
         self._process = os.getpid()
@@ -284,7 +286,8 @@ class Peers:
         if awaited := self._awaited:
             return RankStatus(f"waits for {awaited}", activity=self.activity, needs_everyone=True)
         progress = self._tell_participant(lambda participant: participant.progress())
-        return attrs.evolve(self.training.status(self.activity), failure=self.health.failure, progress=progress)
+        status = self.training.status(self.activity)
+        return attrs.evolve(status, failure=self.health.failure, progress=progress, exchanges=dict(self.exchanges))
 
     def _summon(self, rank: int) -> object:
         return self._on_summon(0, {}, bytearray()) if rank == self.rank else self.rpc.call(rank, "summon", {})

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 import torch
@@ -40,6 +40,8 @@ class RankStatus:
     failure: str | None = None
     progress: Sequence[int] | None = None
     """Which pass it is in, and how much of that it has issued."""
+    exchanges: Mapping[str, int] = attrs.Factory(dict)
+    """See `Peers.exchanges`."""
 
     def waits_for(self, blocking: Sequence[int], queued: Sequence[int]) -> bool:
         """Whether it waits for a collective that a rank with these counts has yet to start."""

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zcore._runtime.control.meetings import DEADLOCK, contrast
@@ -12,6 +12,10 @@ from zcore._runtime.control.rpc import Unreachable
 from zcore._runtime.control.wire import Buffers, Message
 
 _LOOK = 0.1  # seconds between asking the absent where they are
+_UNEQUAL = (
+    "Ranks that share a batch have not made the same exchanges: one has raised an error in a pass, or has computed "
+    "with a divided tensor alone"
+)
 
 
 class SubgroupMeetings:
@@ -29,7 +33,7 @@ class SubgroupMeetings:
         peers, start = self._peers, time.monotonic()
         peers.health.check()
         self._turns[tuple(ranks)] += 1
-        request = {"key": [self._turns[tuple(ranks)], *ranks], "note": [subject, value]}
+        request = {"key": [self._turns[tuple(ranks)], *ranks], "note": [subject, value, dict(peers.exchanges)]}
         advice = f"Ranks {list(ranks)} must all come here, in the same order"
         stuck_since = None
         while None in (notes := self._ask(ranks[0], request, subject)):
@@ -42,6 +46,8 @@ class SubgroupMeetings:
                 raise peers.health.give_up(story, subject)
             if failure := next(filter(None, (place.failure for place in places.values())), None):
                 raise peers.health.give_up(f"the engine has stopped: {failure.rstrip('.')}", subject)
+            if any(self._is_ahead(place.exchanges) for place in places.values()) and self._is_open(ranks, request):
+                raise peers.health.give_up(f"{story}. {_UNEQUAL}", subject)
             if now - (stuck_since or now) > DEADLOCK:
                 raise peers.health.give_up(f"{story}. {advice}", subject)
             if now - start > peers.timeout:
@@ -54,7 +60,18 @@ class SubgroupMeetings:
             raise peers.health.give_up(
                 f"the ranks are out of step: {contrast(subjects, ' came for ')}. {advice}", subject
             )
-        return [value for _, value in notes]
+        counts = [note[2] for note in notes]
+        if any(len({each[team] for each in counts if team in each}) > 1 for team in set().union(*counts)):
+            raise peers.health.give_up(_UNEQUAL, subject)
+        return [note[1] for note in notes]
+
+    def _is_ahead(self, exchanges: Mapping[str, int]) -> bool:
+        """Whether a rank has started a collective that needs this one."""
+        return any(exchanges.get(team, 0) > count for team, count in self._peers.exchanges.items())
+
+    def _is_open(self, ranks: Sequence[int], request: Message) -> bool:
+        """The meeting may have ended since this rank asked, and the others have gone on."""
+        return None in self._ask(ranks[0], request, request["note"][0])
 
     def _on_arrival(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         turn, *ranks = request["key"]

@@ -72,7 +72,10 @@ def attend_by_heads(
 
 
 def _with_enough_heads(shared: torch.Tensor, heads: int, by_heads: Cut) -> torch.Tensor:
-    """Repeat the heads of a key or value as little as will give each rank those that its queries use."""
+    """Repeat the heads of a key or value as little as will give each rank those that its queries use.
+
+    8 heads that share 2 have groups of 4. Four ranks take 2 heads each, so the groups become ones of 2, with 4 keys.
+    """
     group = heads // shared.shape[_HEADS]
     fitting = (each for each in range(group, 0, -1) if not any(count % each for count in (group, *by_heads.bounds)))
     repeats = group // next(fitting)

@@ -48,6 +48,10 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return _Sum.apply(gradient, *ctx.reverse), None, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, *others: None) -> torch.Tensor:
+        return _Sum.apply(tangent, *ctx.reverse)
+
 
 class _AllToAll(torch.autograd.Function):
     """Its backward sends the gradients the opposite way."""
@@ -67,6 +71,11 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return _AllToAll.apply(gradient, *ctx.reverse), None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, *others: None) -> torch.Tensor:
+        link, received, sent, subject = ctx.reverse
+        return _AllToAll.apply(tangent, link, sent, received, subject)
 
 
 class _MeanGradient(torch.autograd.Function):

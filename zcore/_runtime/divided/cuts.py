@@ -25,7 +25,10 @@ def moved(cut: Cut, dim: int) -> Cut:
 
 
 def reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut | None:
-    """The cut that gives each rank the same elements in another shape, if one dimension can say that."""
+    """The cut that gives each rank the same elements in another shape, if one dimension can say that.
+
+    [2, 6, 8] cut at 0, 3 and 6 of its 6 is, as [12, 8], two runs that are each cut at 0, 3 and 6.
+    """
     inner = math.prod(old[cut.dim + 1 :])
     bounds = [bound * inner for bound in cut.bounds]  # in elements
     for dim, length in enumerate(new):

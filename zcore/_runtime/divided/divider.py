@@ -2,8 +2,10 @@
 
 import abc
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -12,18 +14,34 @@ from zcore._kernel.axes import Cut
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.divided.collectives import exchanged, summed
 from zcore._runtime.divided.cuts import even_cut, length_of, lengths_of
+from zcore._runtime.divided.lending import require_no_lost_write
 from zcore._runtime.divided.tensor import DividedTensor, cuts_of, local_of, with_cuts
 
 
 class Divider(abc.ABC):
     """To it, a tensor that only other teams divide is whole."""
 
+    _all: ClassVar[list["weakref.ref[Divider]"]] = []
+
     def __init__(self, index: int, size: int, before_gather: Callable[[str, torch.Tensor], None] | None) -> None:
         self.index, self.size, self._before_gather = index, size, before_gather
+        self.sharing: Sequence[Divider] = [self]
+        """The teams of all axes that share this one's batch."""
+        Divider._all[:] = [*map(weakref.ref, Divider.alive()), weakref.ref(self)]
+
+    @staticmethod
+    def alive() -> list["Divider"]:
+        """In the order in which they were made, which is the same on all ranks."""
+        return [team for reference in Divider._all if (team := reference()) is not None]
 
     @abc.abstractmethod
     def exchange(self, subject: str, sent: torch.Tensor) -> AbstractContextManager[dist.ProcessGroup]:
         """See `Link`."""
+
+    @property
+    @abc.abstractmethod
+    def exchanges(self) -> int:
+        """How many collectives it has started."""
 
     @abc.abstractmethod
     def may_divide(self) -> bool:
@@ -68,22 +86,29 @@ class Divider(abc.ABC):
         """A contiguous copy. The axis is told of the `reason`, if there is one."""
         if (cut := self.cut_of(tensor)) is None:
             return tensor
+        require_no_lost_write([tensor])
         if reason is not None and self._before_gather is not None:
             self._before_gather(reason, tensor)
         lengths = lengths_of(cut)
         rows = local_of(tensor).movedim(cut.dim, 0).unflatten(0, (cut.repeats, lengths[self.index])).transpose(0, 1)
         row = math.prod(rows.shape[1:])
-        copies = torch.cat([rows.reshape(-1)] * self.size)
         sent, received = [rows.numel()] * self.size, [length * row for length in lengths]
-        flat = exchanged(copies, self, sent, received, f"a whole tensor{f' for {reason}' if reason else ''}")
+        subject = f"a whole tensor{f' for {reason}' if reason else ''}"
+        flat = exchanged(rows.expand(self.size, *rows.shape).reshape(-1), self, sent, received, subject)
         whole = flat.view(cut.bounds[-1], *rows.shape[1:]).transpose(0, 1).flatten(0, 1).movedim(0, cut.dim)
         return self._beside(tensor, whole.contiguous())
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        return with_cuts(summed(local_of(tensor), self, "a sum"), cuts_of(tensor))
+        local = local_of(tensor)
+        wide = local if local.is_floating_point() or local.is_complex() else local.long()  # which every backend has
+        return with_cuts(summed(wide, self, "a sum").to(local.dtype), cuts_of(tensor))
 
     def _own(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._beside(tensor, local_of(tensor))
+        require_no_lost_write([tensor])
+        own = self._beside(tensor, local_of(tensor))
+        if isinstance(own, DividedTensor) and isinstance(tensor, DividedTensor):
+            own._zcore_lent = tensor._zcore_lent
+        return own
 
     def _beside(self, tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
         """With the cuts that the other teams make in a tensor."""
@@ -99,6 +124,7 @@ class Divider(abc.ABC):
         return self._beside(whole, runs.flatten(cut.dim, cut.dim + 1))
 
     def _recut(self, wanted: Sequence[tuple[torch.Tensor, Cut]]) -> list[torch.Tensor]:
+        require_no_lost_write(tensor for tensor, _ in wanted)
         outgoing = [local_of(tensor).split(lengths_of(cut), cut.dim) for tensor, cut in wanted]
         shapes = []  # of what comes in, by the tensor and then by the rank
         for (tensor, _), blocks in zip(wanted, outgoing, strict=True):

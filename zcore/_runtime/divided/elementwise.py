@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from zcore._runtime.divided.call import Call, require, rule_for, sizes_in
-from zcore._runtime.divided.tensor import cuts_of, local_of
+from zcore._runtime.divided.tensor import cuts_of, local_of, locals_of
+from zcore._runtime.divided.views import outline_of
 
 # Those that torch does not tag as pointwise.
 _NAMES = """
@@ -58,7 +59,7 @@ def _where(call: Call, *args: Any, **kwargs: Any) -> Any:
 @rule_for("to type_as type")
 def _convert(call: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Of another tensor it takes only the dtype and the device."""
-    args = tuple(local_of(each) if isinstance(each, torch.Tensor) else each for each in args)
+    args, kwargs = locals_of((args, kwargs))
     if tensor is not call.lead:
         return call.function(tensor, *args, **kwargs)
     result = call.function(piece := call.piece, *args, **kwargs)
@@ -81,11 +82,11 @@ def _new(call: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule_for("", F.dropout)
-def _dropout(call: Call, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+def _dropout(call: Call, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     """Every rank draws the whole mask, and keeps its piece. So they drop what one rank would, and stay in step."""
     if not training or p == 0:
         return input
-    mask = F.dropout(torch.ones(input.shape, dtype=input.dtype, device=input.device), p)
+    mask = F.dropout(torch.ones_like(outline_of(input), device=input.device), p)
     for team, cut in cuts_of(input).items():
         mask = team.join(team.piece(mask, cut), cut)
     return input.mul_(mask.clone()) if inplace else input * mask.clone()

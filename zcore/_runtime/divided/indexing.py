@@ -12,7 +12,7 @@ from zcore._runtime.divided.cuts import moved
 
 def _consumed(entry: object) -> int:
     """The number of dimensions that an entry of an index stands for."""
-    if isinstance(entry, torch.Tensor) and entry.dtype is torch.bool:
+    if isinstance(entry, torch.Tensor) and entry.dtype in (torch.bool, torch.uint8):
         return entry.ndim
     require(isinstance(entry, torch.Tensor | slice) or type(entry) is int or entry is None or entry is ...)
     return int(entry is not None and entry is not ...)

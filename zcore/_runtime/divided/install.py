@@ -8,22 +8,35 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from zcore._runtime.divided.dispatch import run_function
-from zcore._runtime.divided.divider import all_whole
+from zcore._runtime.divided.on_whole import on_whole_tensors
+from zcore._runtime.divided.shares import with_plain_gradients
 from zcore._runtime.divided.tensor import Cuts, DividedTensor, cuts_of, local_of, with_cuts
-from zcore._torch.patches import around_custom_functions
+from zcore._torch.patches import around_backward, around_custom_functions, before_checkpoints
 
 
 @functools.cache
 def install_divided_tensors() -> None:
     DividedTensor._run_operator = staticmethod(run_function)  # the rules make divided tensors, so they come second
     around_custom_functions(DividedTensor, _apply)
+    before_checkpoints(DividedTensor, _saving_pieces)
+    around_backward(with_plain_gradients)
 
 
 def _apply(function: type, apply: Callable[..., Any], *args: Any) -> Any:
     """Nothing is known of a custom Function, so it gets whole tensors."""
     if function is CheckpointFunction:
         return _checkpoint(apply, *args)
-    return apply(*(all_whole(each, function.__name__) if cuts_of(each) else each for each in args))
+    return on_whole_tensors(apply, function.__name__, args, {})
+
+
+def _saving_pieces(run: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    """Checkpointing keeps the pieces of a block's inputs, so that is what hooks for saved tensors see."""
+    cuts = list(map(cuts_of, args))
+
+    def run_again(*pieces: Any, **kwargs: Any) -> Any:
+        return run(*map(with_cuts, pieces, cuts[len(cuts) - len(pieces) :]), **kwargs)
+
+    return run_again, *map(local_of, args)
 
 
 def _checkpoint(apply: Callable[..., Any], run: Callable[..., Any], *args: Any) -> Any:

@@ -15,7 +15,7 @@ def _class_loss(
 ) -> torch.Tensor:
     require(input is call.lead and input.ndim > 1 and reduction in ("none", "sum", "mean"))
     require(options.get("size_average") is None and options.get("reduce") is None)
-    require(target.shape == (input.shape[0], *input.shape[2:]))  # and so it has classes, and not probabilities
+    require(target.dtype is torch.int64 and target.shape == (input.shape[0], *input.shape[2:]))  # not probabilities
     target, weight = all_whole(target), options.get("weight")
     counts = target != options.get("ignore_index", -100)
     if call.cut.dim == 1:

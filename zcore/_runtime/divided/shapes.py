@@ -13,12 +13,6 @@ from zcore._runtime.divided.cuts import lengths_of, moved, reshaped
 from zcore._torch.modes import unobserved
 
 
-def _outline(call: Call, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """The result's shape, from torch itself and with torch's own errors."""
-    with unobserved():
-        return call.function(torch.empty(call.lead.shape, device="meta"), *args, **kwargs)
-
-
 def _in_shape(call: Call, piece: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     cut = reshaped(call.cut, call.lead.shape, shape)
     require(cut)
@@ -39,7 +33,9 @@ def _reshape(call: Call, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @rule_for("flatten unflatten squeeze unsqueeze ravel")
 def _regroup(call: Call, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _in_shape(call, call.only(input), _outline(call, *args, **kwargs).shape)
+    with unobserved():  # torch itself works out the shape, and raises its own errors
+        shape = call.function(torch.empty(input.shape, device="meta"), *args, **kwargs).shape
+    return _in_shape(call, call.only(input), shape)
 
 
 @rule_for("view_as reshape_as expand_as")

@@ -21,7 +21,8 @@ class DividedTensor(torch.Tensor):
     _zcore_local: torch.Tensor
     _zcore_cuts: Cuts
     _zcore_shape: torch.Size
-    _zcore_viewed: Any = None  # see `_View` in dispatch.py
+    _zcore_outline: torch.Tensor | None = None  # see views.py
+    _zcore_lent: list[Any]  # which it shares with its views. See lending.py.
     _run_operator: Callable[..., Any]  # see install.py
 
     def __new__(cls, local: torch.Tensor, cuts: Cuts) -> Self:
@@ -30,6 +31,7 @@ class DividedTensor(torch.Tensor):
             shape[cut.dim] = length_of(cut)
         tensor = make_wrapper(cls, shape, None, dtype=local.dtype, device=local.device)
         tensor._zcore_local, tensor._zcore_cuts, tensor._zcore_shape = local, cuts, torch.Size(shape)
+        tensor._zcore_lent = []
         return tensor
 
     def __init__(self, local: torch.Tensor, cuts: Cuts) -> None:

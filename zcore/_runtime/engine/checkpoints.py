@@ -14,6 +14,7 @@ from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.tasks import JointTasks
 from zcore._runtime.engine.background_saves import BackgroundSaves
 from zcore._runtime.exchange.publication import Publication
+from zcore._runtime.training.batches import SharedBatches
 from zcore._runtime.training.handed_out import HandedOut
 
 _T = TypeVar("_T")
@@ -30,6 +31,7 @@ class Checkpoints:
     _handed_out: HandedOut
     _tasks: JointTasks
     _background: BackgroundSaves
+    _batches: SharedBatches
 
     def save(self, path: object, objects: Mapping[str, Any]) -> None:
         self.saving(self._format.save, path, objects)
@@ -53,6 +55,7 @@ class Checkpoints:
         def save() -> _T:
             self._publication.require_intact()
             with self._state.all_or_none("save"):
+                self._batches.compare_the_rest()
                 self._background.wait()
                 self._tasks.raise_failure()
                 self._handed_out.check_all()

@@ -61,7 +61,11 @@ class Topologies(TopologyStrategy):
 
 @functools.lru_cache(maxsize=16)
 def _combined(meshes: tuple[Mesh, ...]) -> Mesh | None:
-    """Ranks shard one copy if they do so in every mesh, and each keeps its part. None if the copies would be unlike."""
+    """Ranks shard one copy if they do so in every mesh, and each keeps its part. None if the copies would be unlike.
+
+    The rows (0, 1, 2, 3) and (4, 5, 6, 7), with a mesh whose parts are the even and the odd ranks, give the rows
+    (0, 2, 1, 3) and (4, 6, 5, 7).
+    """
     cut = max(meshes, key=lambda mesh: mesh.parts)
     row_numbers = [{rank: number for number, row in enumerate(mesh.rows) for rank in row} for mesh in meshes]
     part_of = {rank: place * cut.parts // len(row) for row in cut.rows for place, rank in enumerate(row)}

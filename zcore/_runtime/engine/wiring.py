@@ -231,7 +231,7 @@ def build_engine(
     state = EngineState(
         gate, sync, publication, backing, models, optimizers, loader, own_state, saves, device, peers.timeout
     )
-    checkpoints = Checkpoints(gate, plugins.checkpoints, state, publication, handed_out, peers.tasks, saves)
+    checkpoints = Checkpoints(gate, plugins.checkpoints, state, publication, handed_out, peers.tasks, saves, batches)
     dropper = Dropper(residency, handed_out, optimizers)
     releaser = Releaser(sync, peers.tasks, inventory, history, gradients, rebalancer, placer, sharding, models, dropper)
     closer = Closer(peers, placer.interceptor, activations, inventory, dropper)

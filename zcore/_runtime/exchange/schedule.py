@@ -113,7 +113,7 @@ class Pass:
             if not isinstance(entry, Fence):
                 (self._reduces_of if place in self._reduces else self._gathers_of)[entry.unit].append(place)
         self._fences = deque(place for place, entry in enumerate(self._order) if isinstance(entry, Fence))  # to come
-        self._ends_fenced = not self._order or isinstance(self._order[-1], Fence)
+        self._ends_fenced = not self._order or isinstance(self._order[-1], Fence)  # so nothing follows the last
         self._gathering: dict[int, Gathered] = {}
         self._reducing: deque[Wait] = deque()
         self._arrivals: dict[int, int] = {}  # the gradients that wait for each reduction

@@ -8,7 +8,7 @@ import torch
 
 from zcore._kernel.activations import ActivationStrategy
 from zcore._kernel.placement import Memory, Watcher
-from zcore._runtime.divided.tensor import Cuts, DividedTensor, cuts_of, local_of, locals_of
+from zcore._runtime.divided.tensor import locals_of
 from zcore._runtime.training.graph import tensors_of
 from zcore._runtime.training.stash import EngineStash
 from zcore._torch.autocast import call_as_if_undispatched
@@ -108,14 +108,6 @@ class _Saved(NamedTuple):
     version: int
 
 
-class _SavedPiece(NamedTuple):
-    """Likewise for a divided tensor, of which the strategy sees this rank's piece."""
-
-    packed: Any
-    cuts: Cuts
-    requires_grad: bool
-
-
 class _Hooks(EngineHooks):
     """Hooks that the user has put around the pass come first. If they give a tensor, the strategy keeps that."""
 
@@ -124,8 +116,6 @@ class _Hooks(EngineHooks):
 
     @uncompiled
     def pack(self, tensor: torch.Tensor) -> Any:
-        if isinstance(tensor, DividedTensor):  # the input of a checkpointed block
-            return _SavedPiece(self.pack(local_of(tensor)), cuts_of(tensor), tensor.requires_grad)
         packed = tensor if self._outer is None else self._outer[0](tensor)
         if not isinstance(packed, torch.Tensor) or packed.is_inference():
             return packed
@@ -135,8 +125,6 @@ class _Hooks(EngineHooks):
 
     @uncompiled
     def unpack(self, saved: Any) -> torch.Tensor:
-        if isinstance(saved, _SavedPiece):
-            return DividedTensor(self.unpack(saved.packed).detach().requires_grad_(saved.requires_grad), saved.cuts)
         if isinstance(saved, _Saved):
             if self._outer is None and (version := version_of(saved.tracker)) != saved.version:
                 raise RuntimeError(f"{CHANGED_IN_PLACE}: it is at version {version}; expected {saved.version} instead.")

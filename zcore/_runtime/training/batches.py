@@ -3,7 +3,7 @@
 Note: comparing batches
 Such ranks meet at the start of each forward pass. Each says what shapes it was given, and a checksum of the values.
 For inputs on a device that checksum is not ready yet, and waiting for it would drain the device's queue at every step.
-So it is copied to the host in the background and told at a later meeting. Only the first pass waits.
+So it is copied to the host in the background and told at a later meeting. Only the first pass waits, and a save.
 """
 
 import collections
@@ -29,6 +29,7 @@ from zcore._torch.modes import unobserved
 from zcore._torch.tensors import tree_leaves, tree_map_only
 
 _ADVICE = "Give them the same one: choose the data by engine.data_rank and engine.data_size, and not by the rank."
+_SMALL = 16 << 20  # bytes
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -54,6 +55,8 @@ class SharedBatches:
         meetings: SubgroupMeetings,
     ) -> None:
         self._ranks, self.teams, self._peers, self._passes, self._meetings = ranks, teams, peers, passes, meetings
+        for team in teams:
+            team.sharing = teams
         self._count = 0
         self._untold: collections.deque[_Checksum] = collections.deque()
         self._told: dict[int, dict[int, int]] = {}  # by the pass, and then by the rank
@@ -72,7 +75,7 @@ class SharedBatches:
         subject = f"a batch for {name}{'' if training else ' in eval mode'}"
         notes = self._meet(f"{subject}{'' if torch.is_grad_enabled() else ' without grad'}", note)
         for team in self.teams:
-            team.has_met_in_backward = False
+            team.begin_forward()
         differing = self._differing([checksums for _, checksums, _ in notes])
         if len({shapes for shapes, _, _ in notes}) > 1:
             self._refuse(contrast({rank: note[0] for rank, note in zip(self._ranks, notes, strict=True)}, " has "))
@@ -83,6 +86,13 @@ class SharedBatches:
             )
         if len({random for _, _, random in notes}) > 1:
             self._share_random_states(states, device)
+
+    def compare_the_rest(self) -> None:
+        """Before a save, which must not keep a step on different batches. It waits for the device."""
+        if self.teams and self._peers.device.type != "cpu":
+            self._passes.end()
+            if self._differing(self._meet("the last batches", self._ready_checksums(wait=True))) is not None:
+                self._refuse("the values differed in one of the last forward passes")
 
     def with_whole_gradients(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """An input that needs a gradient gets the whole one, and not this rank's share. See the note on shares."""
@@ -95,12 +105,12 @@ class SharedBatches:
         return tree_map_only(torch.Tensor, lambda t: entered.get(t, t), (args, kwargs)) if entered else (args, kwargs)
 
     def for_the_caller(self, output: Any) -> Any:
-        """Inference gives plain tensors. Where there is a loss, the rest may never be looked at, and stays divided."""
+        """Inference gives plain tensors, unless they are large. Beside a loss they may never be looked at."""
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
         if torch.is_grad_enabled() or any(tensor.ndim == 0 for tensor in tensors):
             return output
         is_divided = any(isinstance(tensor, DividedTensor) for tensor in tensors)
-        return tree_map_only(DividedTensor, all_whole, output) if is_divided else output
+        return tree_map_only(DividedTensor, _whole_if_small, output) if is_divided else output
 
     def _meet(self, subject: str, value: Any) -> list[Any]:
         with self._peers.observers.during("ranks", subject):
@@ -137,6 +147,10 @@ class SharedBatches:
         torch.set_rng_state(host)
         for state in others:
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _whole_if_small(tensor: DividedTensor) -> torch.Tensor:
+    return all_whole(tensor) if tensor.nbytes <= _SMALL else tensor
 
 
 def _inputs(args: Any, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -30,8 +30,10 @@ class EngineTeam(Divider):
         self._name, self._shares_batch = axis.name, axis.name in grid.shared
         self._health, self._events = peers.health, peers.observers
         self._process_groups, self._passes, self._meetings = groups, weakref.ref(passes), meetings
-        self.has_met_in_backward = False
-        """Since the last forward pass began."""
+        self._counts, self._key = peers.exchanges, str(self.ranks)
+        self._counts[self._key] = 0
+        self._known_steps: set[tuple[str, str]] = set()
+        self._last, self._has_met_in_backward = "", False
         if self._shares_batch:
             self._group()  # a communicator takes memory, which a placement must not count as free
 
@@ -43,6 +45,14 @@ class EngineTeam(Divider):
         passes = self._passes()
         return self._shares_batch and passes is not None and (passes.leads() or in_backward())
 
+    @property
+    def exchanges(self) -> int:
+        return self._counts[self._key]
+
+    def begin_forward(self) -> None:
+        """The ranks have just met."""
+        self._last, self._has_met_in_backward = "", False
+
     @contextlib.contextmanager
     def exchange(self, subject: str, sent: torch.Tensor) -> Iterator[dist.ProcessGroup]:
         passes = self._passes()
@@ -50,28 +60,32 @@ class EngineTeam(Divider):
             raise ZcoreError(CLOSED)
         self._health.check()
         subject = f'{subject} along the axis "{self._name}"'
-        if not self._is_in_step(passes):
+        kind = f"{subject}, of {sent.ndim} dimensions in {sent.dtype}"
+        current = passes.for_gradients() if passes.running() else None
+        is_fenced = current is None or current.reach_fence()
+        if not (self._follow_route(kind) and is_fenced and passes.running()):
             with self._events.during("ranks", subject):
-                progresses = self._meetings.meet(self.ranks, f"{subject}, in {sent.dtype}", passes.progress())
+                progresses = self._meetings.meet(self.ranks, kind, passes.progress())
             for progress in progresses:
                 passes.catch_up(*progress)
+        self._counts[self._key] += 1
         self._events.moved("exchange", sent.nbytes * (self.size - 1) // self.size, subject)
         with self._health.joint_work(subject, transient=True), self._events.during("exchange", subject):
             yield self._group()
 
-    def _is_in_step(self, passes: Passes) -> bool:
-        """Whether all of the team are known to come to this collective, with the same part of the schedule issued.
+    def _follow_route(self, kind: str) -> bool:
+        """Note a collective. Returns whether the other ranks can be trusted to come to it, with no meeting.
 
-        They have met at the start of a forward pass, and meet at their first collective in a backward.
+        They can if it has followed the last one before, unless it is the first of a backward. So a rank that strays,
+        as in a hook that logs on rank 0 only, gets an error before it has sent anything.
         """
-        if not passes.running():
+        step, self._last = (self._last, kind), kind
+        is_known = step in self._known_steps
+        self._known_steps.add(step)
+        if in_backward() and not self._has_met_in_backward:
+            self._has_met_in_backward = True
             return False
-        current = passes.for_gradients()
-        is_fenced = current is None or current.reach_fence()
-        if in_backward() and not self.has_met_in_backward:
-            self.has_met_in_backward = True
-            return False
-        return is_fenced
+        return is_known
 
     def _group(self) -> dist.ProcessGroup:
         return self._process_groups.of(self.ranks, purpose=f"-{self._name}")
