@@ -56,6 +56,7 @@ bench: .venv/peers
 	$(PEERS) benchmarks/standard_job.py --plot docs/speed.png
 	$(BIN)/python benchmarks/adam.py
 	$(PEERS) benchmarks/experts.py
+	$(PEERS) benchmarks/parallel.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/long_runs.py
 	$(BIN)/python benchmarks/python_time.py

@@ -47,6 +47,17 @@ def essentials(ranks: int, backend: str, has_transformers: bool) -> Iterator[Che
     entries = [each for each in model_zoo.get_sub_registry("moe").values() if runs_here(each, has_transformers)]
     for entry, settings in zip(entries, SETTINGS, strict=False):
         yield parity_check(entry, settings | experts)
+    if ranks > 1:
+        yield from shared_batches(ranks, has_transformers)
+
+
+def shared_batches(ranks: int, has_transformers: bool) -> Iterator[Check]:
+    """Four ranks are two groups, and also try both topologies at once."""
+    both = [{"name": name, "size": ranks if ranks % 2 else 2} for name in ("context", "tensor")]
+    entries = [model_zoo["attention_net"], *([model_zoo["divisible_llama_checkpointed"]] if has_transformers else [])]
+    for topology in [*both, both] if ranks % 4 == 0 else both:
+        for entry, settings in zip(entries, (SETTINGS[0], SETTINGS[2]), strict=False):
+            yield parity_check(entry, settings | {"topology": topology})
 
 
 def zoo(has_transformers: bool) -> Iterator[Check]:

@@ -23,6 +23,7 @@ _LLAMA_KEYS = ["num_hidden_layers", "hidden_size", "num_attention_heads", "vocab
 _LLAMA_KEYS += ["intermediate_size", "num_key_value_heads"]
 _LLAMAS = {"llama": (30, 576, 9, 49152, 1536, 3), "llama-1b": (16, 2048, 32, 128256, 8192, 8)}
 """The shapes of SmolLM2-135M and of Llama 3.2 1B."""
+_UNTIED = {"llama-22m": (4, 512, 8, 8192, 1792, 4)}
 _PLAIN = {"tiny": (48, 16, 2, 64)} | {name: shape[:4] for name, shape in _LLAMAS.items()}
 """Layers, width, heads and vocabulary."""
 
@@ -37,6 +38,8 @@ class Job:
     stage: int = 3
     ranks: int = 2
     tokens: int = 128
+    shares_batch: bool = False
+    """Whether all ranks have the same tokens."""
     micro_batches: int = 1
     device: str = "cpu"
     bf16: bool = False
@@ -117,10 +120,10 @@ def build(shape: str) -> Any:
         return LanguageModel(*_PLAIN[shape.removeprefix("plain-")])
     import transformers
 
-    if shape in _LLAMAS:
-        config: Any = dict(zip(_LLAMA_KEYS, _LLAMAS[shape], strict=True))
+    if sizes_of_llama := (_LLAMAS | _UNTIED).get(shape):
+        config: Any = dict(zip(_LLAMA_KEYS, sizes_of_llama, strict=True))
         return transformers.LlamaForCausalLM(
-            transformers.LlamaConfig(use_cache=False, tie_word_embeddings=True, **config)
+            transformers.LlamaConfig(use_cache=False, tie_word_embeddings=shape in _LLAMAS, **config)
         )
     sizes = {"n_layer": 48, "n_embd": 16, "n_head": 2, "vocab_size": 64} if shape == "tiny" else {}
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes))
@@ -147,7 +150,7 @@ def run_rank(name: str, job: Job, folder: str, answers: int) -> None:
         torch.accelerator.reset_peak_memory_stats()
     setup = Setup(stage=job.stage, device=device, bf16=job.bf16, device_memory=job.device_memory)
     vocabulary, trainer = model.config.vocab_size, TRAINERS[name](model, setup)
-    torch.manual_seed(1 + rank)
+    torch.manual_seed(1 if job.shares_batch else 1 + rank)
 
     def from_all(*numbers: int) -> torch.Tensor:
         rows = [torch.empty(len(numbers), dtype=torch.int64) for _ in range(job.ranks)]
@@ -155,13 +158,13 @@ def run_rank(name: str, job: Job, folder: str, answers: int) -> None:
         return torch.stack(rows)
 
     def step() -> tuple[float, float]:
-        batches = torch.randint(vocabulary, (job.micro_batches, 1, job.tokens)).to(device)
+        batches = list(map(trainer.inputs, torch.randint(vocabulary, (job.micro_batches, 1, job.tokens)).to(device)))
         from_all(0)
         start = time.perf_counter()
-        for index, tokens in enumerate(batches, 1):
+        for index, inputs in enumerate(batches, 1):
             with trainer.micro_batch(index == len(batches)):
                 with trainer.forward():
-                    loss = trainer.model(input_ids=tokens, labels=tokens).loss
+                    loss = trainer.loss(trainer.model, inputs)
                 trainer.backward(loss / len(batches))
         trainer.step()
         trainer.model.zero_grad()
