@@ -62,7 +62,7 @@ def test_keys_become_settings(config, settings):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ({"tensor_parallel": {"autotp_size": 2}}, "cannot honour tensor_parallel.autotp_size=2"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "cannot honour tensor_parallel.autotp_size=2.*topology=.*tensor"),
         ({ZERO: {"stage": 3, "zero_quantized_weights": True}}, "zero_quantized_weights=true"),
         ({"fp8": {"enabled": True}}, "nothing for the key fp8.enabled"),
         ({"gradient_cliping": 1}, 'Did you mean "gradient_clipping"'),

@@ -48,7 +48,7 @@ def test_the_packages_run_from_source_and_leave_the_environment_as_it_was(tmp_pa
     plugins = {plugin["distribution"]: plugin for plugin in json.loads(listing)["plugins"]}
     assert skipped[0].startswith("Skipping zcore-lightning: lightning>=2.6,<3 is not installed")
     assert skipped[1].startswith("Skipping zcore-transformers: transformers>=5.17,<6 is not installed")
-    assert len(plugins) == 8 and plugins["zcore-optim-nvme"]["status"] == "native Adam kernel"
+    assert len(plugins) == 10 and plugins["zcore-optim-nvme"]["status"] == "native Adam kernel"
     assert contents(tmp_path / "node") == before
 
 

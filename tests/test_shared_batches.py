@@ -16,7 +16,7 @@ from parallel_support import CONTEXT, TENSOR, check_parity, language_model, own_
 from support import Evicting, spawn_on_strict_sim
 from zcore._runtime.control.subgroups import SubgroupMeetings
 from zcore._runtime.exchange.served import ServedPath
-from zcore_zoo import spawn
+from zcore_zoo import compare, spawn
 
 BOTH = [CONTEXT, TENSOR]
 ARRANGEMENTS = {"context": CONTEXT, "tensor": TENSOR, "both": BOTH}
@@ -203,6 +203,13 @@ def test_an_input_gets_its_whole_gradient_and_outputs_are_whole_to_the_loss():
         torch.testing.assert_close(run(zcore.launch(topology=BOTH).prepare(model)[0]), expected, rtol=1e-4, atol=1e-4)
 
     spawn(rank, 4)
+
+
+def test_a_function_transform_around_the_model_runs_it_whole():
+    def rank():
+        compare("function_transforms", topology={"name": "context", "dim": 0})
+
+    spawn(rank, 2)
 
 
 def test_ranks_that_were_seeded_apart_take_on_the_first_ones_random_state():

@@ -12,6 +12,7 @@ _C: Any = torch._C
 current_node = _C._current_autograd_node
 backward_number: Callable[[], int] = _C._current_graph_task_id
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+in_a_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 AccumulateGrad = _C._functions.AccumulateGrad
 EmbeddingBackward, TransposeBackward = _C._functions.EmbeddingBackward0, _C._functions.TBackward0
 PRODUCT_NODES = (_C._functions.MmBackward0, _C._functions.AddmmBackward0)

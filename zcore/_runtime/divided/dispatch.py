@@ -28,12 +28,12 @@ _OF_THE_WHOLE = set(
     """)
 )
 _OF_THE_PIECE = set(named("requires_grad grad_fn is_leaf output_nr is_inference is_pinned _version"))
+_GRAD = vars(torch.Tensor.__base__)["grad"]
 _OF_GRADIENTS: dict[object, Callable[..., Any]] = {
-    **dict.fromkeys(named("grad"), gradient_of),
+    _GRAD.__get__: gradient_of,
     torch.Tensor.register_hook: hook_without_gradient,
 }
 _REFUSED = {*named("retain_grad data_ptr untyped_storage storage __cuda_array_interface__"), torch.autograd.grad}
-_SET_GRADIENT = vars(torch.Tensor.__base__)["grad"].__set__
 _AS_IN_NUMPY = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -49,7 +49,7 @@ def run_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     if name in ("requires_grad_", "detach_"):
         function(local_of(args[0]), *args[1:], **kwargs)
         return args[0]
-    if function == _SET_GRADIENT and args[1] is None:
+    if function == _GRAD.__set__ and args[1] is None:
         return function(local_of(args[0]), None)
     if function in _REFUSED or name == "__set__":
         raise ZcoreError(f"{'An assignment to an attribute' if name == '__set__' else name} {ONLY_A_SHARE}")

@@ -67,8 +67,8 @@ def check_meshes(members: Sequence[Candidate], size: int, axes: Mapping[str, Seq
             raise ZcoreError(f"The topology cuts {member.name} into parts, but it is quantized. Leave it unquantized.")
         if not Layout.of(member.parameter).divides_into(member.mesh.parts, member.mesh.dim):
             raise ZcoreError(
-                f"The topology cuts dimension {member.mesh.dim} of {member.name}, which is {member}, into "
-                f"{member.mesh.parts} parts. It must have that dimension, with a length that they divide."
+                f"The topology cuts {member.name}, which is {member}, into {member.mesh.parts} parts. It must have a "
+                f"dimension {member.mesh.dim}, with a length that they divide."
             )
 
 

@@ -16,7 +16,7 @@ from zcore._runtime.control.subgroups import SubgroupMeetings
 from zcore._runtime.divided.divider import Divider
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.messages import CLOSED
-from zcore._torch.autograd import in_backward
+from zcore._torch.autograd import in_a_function_transform, in_backward
 
 
 class EngineTeam(Divider):
@@ -41,8 +41,8 @@ class EngineTeam(Divider):
         return Mesh([[group[part] for part in range(self.size) for group in self.groups]], self.size, dim, self._name)
 
     def may_divide(self) -> bool:
-        """Only the thread that leads runs in step with the other ranks."""
-        passes = self._passes()
+        """Only the thread that leads runs in step with the other ranks. torch.func cannot take a divided tensor."""
+        passes = None if in_a_function_transform() else self._passes()
         return self._shares_batch and passes is not None and (passes.leads() or in_backward())
 
     @property
