@@ -24,6 +24,7 @@ from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.tensor.paged import PagedTensor
 from zcore._runtime.training.graph import tensors_of
 from zcore._runtime.training.teams import EngineTeam
+from zcore._torch.autograd import in_a_function_transform
 from zcore._torch.layout import bytes_of, checksum
 from zcore._torch.modes import unobserved
 from zcore._torch.tensors import tree_leaves, tree_map_only
@@ -155,6 +156,8 @@ def _whole_if_small(tensor: DividedTensor) -> torch.Tensor:
 
 def _inputs(args: Any, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """The arguments, and what is directly inside them. Deeper down there may be a cache of each rank's own."""
+    if in_a_function_transform():  # its tensors have no memory to read, and nothing is divided
+        return []
     values = [*args, *(kwargs[name] for name in sorted(kwargs))]
     tensors = (tensor for value in values for tensor in tensors_of(value, depth=1, objects=False, pieces=False))
     return [t for t in tensors if not isinstance(t, DividedTensor | PagedTensor) and t.layout is torch.strided]
