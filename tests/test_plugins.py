@@ -119,6 +119,11 @@ def test_two_plugins_with_one_name_are_both_named(install, capsys):
     assert "claimed by first and second" in capsys.readouterr().out
 
 
+def test_the_listing_keeps_each_kind_apart_from_its_names(capsys):
+    main(["plugins"])
+    assert "  checkpoints safetensors" in capsys.readouterr().out.splitlines()
+
+
 def test_a_plugin_adds_a_command(install, capsys):
     source = """
 import zcore

@@ -338,7 +338,7 @@ def test_arrangements_that_cannot_be_are_refused():
     def rank():
         mesh = functools.partial(init_device_mesh, "cpu", (2, 2))
         for topology, message in [
-            ({"name": "context", "size": 3}, "4 ranks cannot be divided into groups of 3.*one of 1, 2, 4"),
+            ({"name": "context", "size": 3}, "4 ranks cannot be divided into groups of 3.*among: 1, 2, 4"),
             ([CONTEXT, TENSOR | {"size": 4}], 'groups of 8.*"context" of size=2 times "tensor" of size=4'),
             (["context", "tensor"], "cannot each take all the ranks"),
             ([CONTEXT, CONTEXT], 'axis "context" twice'),

@@ -27,7 +27,7 @@ class Plugins:
                 rows = [(kind, ", ".join(names)) for kind, names in report["provides"].items()]
                 rows += [("status", report["status"])] if report["status"] else []
                 for label, text in rows + [("ERROR", error) for error in report["errors"]]:
-                    print(f"  {label:11}{text}")
+                    print(f"  {label:11} {text}")
         return int(any(report["errors"] for report in reports))
 
 

@@ -50,7 +50,7 @@ def make_grid(axes: Sequence[Axis], ranks: int) -> Grid:
         divisors = ", ".join(str(each) for each in range(1, ranks + 1) if ranks % each == 0)
         raise ZcoreError(
             f"{ranks} rank{'s' * (ranks > 1)} cannot be divided into groups of {stated}, for the topology {product}. "
-            f"Start a multiple of {stated} ranks, or make that one of {divisors}."
+            f"Start a multiple of {stated} ranks, or choose sizes whose product is among: {divisors}."
         )
     inner = {name: size or ranks // stated for name, size in shared.items()}
     outer, left = {}, ranks // math.prod(inner.values())
