@@ -133,6 +133,28 @@ def test_a_compiled_block_runs_uncompiled_with_a_warning():
     spawn(rank, 4)
 
 
+def test_a_topology_may_cut_any_dimension():
+    class Cubes(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.third = (torch.nn.Parameter(torch.randn(2, 4, 6) / 3) for _ in range(3))
+
+        def forward(self, x):
+            return sum(torch.einsum("ri,jik->rjk", x, each).tanh() for each in (self.first, self.second, self.third))
+
+    class EachItsOwn(zcore.TopologyStrategy):
+        def named_axes(self, hosts):
+            return [zcore.Axis("cubes", 2)]
+
+        def mesh(self, name, parameter):
+            return self.world.team("cubes").mesh(["first", "second", "third"].index(name))
+
+    def loss_of(model, batch):
+        return model(batch["input_ids"][:, :4].cos()).square().mean()
+
+    on_ranks(4, Cubes(), EachItsOwn(), loss_of=loss_of)
+
+
 def test_a_steady_step_has_no_meeting_per_layer_and_nothing_takes_the_served_path():
     def rank(layers):
         engine, model, _ = check_parity(language_model(num_hidden_layers=layers), BOTH)

@@ -189,7 +189,7 @@ def _train(
 def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
     """One that is divided over ranks could not be read once the engine has closed."""
     copy = tensor.detach().cpu().clone()
-    return copy if type(copy) is torch.Tensor else torch.tensor(copy.tolist(), dtype=copy.dtype).view(copy.shape)
+    return copy if type(copy) is torch.Tensor else torch.empty(copy.shape, dtype=copy.dtype, device="cpu").copy_(copy)
 
 
 def _first_difference(expected: _Values, actual: _Values, start: _Values, slack: _Slack) -> _Difference | None:

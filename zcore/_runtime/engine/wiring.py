@@ -166,7 +166,8 @@ def build_engine(
         gate, inventory, tiers, residency, editor, reduction, history, pool, snapshot, stage, observers
     )
     memory = EngineMemory(gate, capacities, tiers, inventory, residency, rebalancer, by_model)
-    activations = Activations(plugins.activations, EngineStash(capacities, staging, weakref.proxy(memory), observers))
+    stash = EngineStash(capacities, staging, weakref.proxy(memory), observers)
+    activations = Activations(plugins.activations, stash, shares_batches=bool(grid.shared))
     placer = Placer(
         sync, inventory, history, capacities, memory, rebalancer,
         plugins.placement, activations, plugins.offload, stage, wrappers, observers,

@@ -26,8 +26,8 @@ CHANGED_IN_PLACE = "one of the variables needed for gradient computation has bee
 class Activations:
     """A pass that the strategy does not follow runs as if there were none."""
 
-    def __init__(self, strategy: ActivationStrategy, stash: EngineStash) -> None:
-        self._strategy, self._stash = strategy, stash
+    def __init__(self, strategy: ActivationStrategy, stash: EngineStash, shares_batches: bool) -> None:
+        self._strategy, self._stash, self._shares_batches = strategy, stash, shares_batches
         self._is_idle = type(strategy).follows is ActivationStrategy.follows
         self._mode = _Operators(strategy)
         self.followed = False
@@ -53,7 +53,7 @@ class Activations:
         self._strategy.enter(module)
 
     def leave(self, module: torch.nn.Module, output: object) -> None:
-        self._strategy.leave(module, locals_of(output))
+        self._strategy.leave(module, locals_of(output) if self._shares_batches else output)
 
     def end_forward(self) -> None:
         if self.followed:

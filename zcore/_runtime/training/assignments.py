@@ -96,8 +96,8 @@ class Assignments:
         if self._writer.is_alone([old]) and torch.equal(plain(value), plain(weight.parameter)):
             return  # as in `model.float()` on the main process, before it saves
         gradient = self._gradients.get(weight)
-        is_alike = isinstance(given, WeightStore) and (given.mesh, given.cut_dim) == (old.mesh, old.cut_dim)
-        if isinstance(given, WeightStore) and is_alike and given.dtype == old.dtype:
+        kind = old.mesh, old.cut_dim, old.dtype
+        if isinstance(given, WeightStore) and (given.mesh, given.cut_dim, given.dtype) == kind:
             with self._sync.change(subject, {"the tensor": given.key}, SAME_WRITES):
                 given.join(weight.unit)
                 self._put_behind(weight, given, shows_master)

@@ -107,11 +107,12 @@ class SharedBatches:
 
     def for_the_caller(self, output: Any) -> Any:
         """Inference gives plain tensors, unless they are large. Beside a loss they may never be looked at."""
-        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
-        if torch.is_grad_enabled() or any(tensor.ndim == 0 for tensor in tensors):
+        if torch.is_grad_enabled():
             return output
+        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+        has_loss = any(tensor.ndim == 0 for tensor in tensors)
         is_divided = any(isinstance(tensor, DividedTensor) for tensor in tensors)
-        return tree_map_only(DividedTensor, _whole_if_small, output) if is_divided else output
+        return tree_map_only(DividedTensor, _whole_if_small, output) if is_divided and not has_loss else output
 
     def _meet(self, subject: str, value: Any) -> list[Any]:
         with self._peers.observers.during("ranks", subject):
