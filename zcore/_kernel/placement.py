@@ -1,11 +1,30 @@
 """The placement hook: which tier holds what."""
 
 import abc
+import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
 import torch
+
+
+class Stage(enum.IntEnum):
+    """ZeRO's stages, each named for the last thing that it shards. Only this class compares them."""
+
+    OPTIMIZER = 1
+    GRADIENTS = 2
+    WEIGHTS = 3
+
+    @property
+    def shards_weights(self) -> bool:
+        """If not, weights stay whole on the device, and each shard is a part of its whole."""
+        return self >= Stage.WEIGHTS
+
+    @property
+    def reduces_in_backward(self) -> bool:
+        """If not, gradients stay whole until they are first needed."""
+        return self >= Stage.GRADIENTS
 
 
 @attrs.frozen(kw_only=True)
@@ -37,7 +56,7 @@ class UnitInfo:
 class Budget:
     """The memory that a placement has to work with."""
 
-    stage: int
+    stage: Stage = attrs.field(converter=Stage)
     capacities: Mapping[str, int]
     """Bytes by tier, on the rank that has least."""
     reserved: Mapping[str, int] = attrs.Factory(dict)

@@ -78,10 +78,11 @@ def _totals(units: Sequence[UnitInfo], answer: Sequence[UnitPlacement], budget: 
     for unit, placed in zip(units, answer, strict=True):
         for tier in {placed.weights, placed.gradients, placed.optimizer} - used.keys():
             raise AssertionError(f'`place` chooses the tier "{tier}", but the tiers are {", ".join(used)}.')
-        is_kept = placed.keep_gathered and budget.stage == 3
+        is_kept = placed.keep_gathered and budget.stage.shards_weights
         used["device"]["whole weights"] += unit.gathered * is_kept
-        used["device"]["whole gradients"] += unit.whole_gradients * (placed.keep_gradients and budget.stage > 1)
-        is_a_view = placed.weights == "device" and (is_kept or budget.stage < 3)
+        keeps_gradients = placed.keep_gradients and budget.stage.reduces_in_backward
+        used["device"]["whole gradients"] += unit.whole_gradients * keeps_gradients
+        is_a_view = placed.weights == "device" and (is_kept or not budget.stage.shards_weights)
         used[placed.weights]["weights"] += 0 if is_a_view else unit.weights
         used[placed.gradients]["gradients"] += unit.gradients
         used[placed.optimizer]["masters"] += unit.masters

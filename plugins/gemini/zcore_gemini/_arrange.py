@@ -1,31 +1,33 @@
 """The arithmetic of placement: what a device needs besides shards, and which shards are worth its room."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from zcore import Budget, UnitInfo, UnitPlacement
+from zcore import LIMITS, Budget, Stage, UnitInfo, UnitPlacement
 from zcore_gemini._route import Route
 
 PARTS = ("weights", "gradients", "optimizer")
-_PACKED = 1 << 18  # bytes of a tensor up to which a sharding strategy may copy it into a bucket
 
 
 def size_of(unit: UnitInfo, part: str) -> int:
     return unit.masters + unit.states if part == "optimizer" else getattr(unit, part)
 
 
-def unplaced(units: Sequence[UnitInfo], stage: int, prefetch: bool) -> int:
+def unplaced(units: Sequence[UnitInfo], stage: Stage, prefetch: bool) -> int:
     """The device memory for weights that the stage keeps whole, and for transfers that overlap computation."""
+    size = 0 if stage.shards_weights else sum(unit.gathered for unit in units)
+    if prefetch and stage.shards_weights:
+        gathers = (_in_transit(unit, unit.gathered, unit.weights) for unit in units)
+        size += sum(heapq.nlargest(LIMITS.gathers_in_flight, gathers))
+    if prefetch and stage.reduces_in_backward:
+        reduces = (_in_transit(unit, unit.whole_gradients, unit.gradients) for unit in units)
+        size += sum(heapq.nlargest(LIMITS.reduces_in_flight, reduces))
+    return size
 
-    def two_largest(sizes: Callable[[UnitInfo], tuple[int, int]]) -> int:
-        in_flight = (
-            (whole + min(whole, _PACKED * len(u.parameters)) + shard) for u in units for whole, shard in [sizes(u)]
-        )
-        return sum(heapq.nlargest(2, in_flight))
 
-    gathers = two_largest(lambda unit: (unit.gathered, unit.weights)) if stage == 3 else 0
-    reduces = two_largest(lambda unit: (unit.whole_gradients, unit.gradients)) if stage > 1 else 0
-    return sum(unit.gathered for unit in units) * (stage < 3) + (gathers + reduces) * prefetch
+def _in_transit(unit: UnitInfo, whole: int, shard: int) -> int:
+    """Both ends of one transfer, and the bucket that a sharding strategy may copy its small tensors into."""
+    return whole + shard + min(whole, LIMITS.bucketed_bytes * len(unit.parameters))
 
 
 class Arrangement:
@@ -42,7 +44,7 @@ class Arrangement:
         self.kept: set[int] = set()
         self.unreduced: set[int] = set()
         for index in range(len(units)):
-            if budget.stage < 3:
+            if not budget.stage.shards_weights:
                 self.tiers[index, "weights"] = "device"  # the shard is a part of the whole
         for index, tier in budget.state_tiers(units).items():
             self.put(index, ["optimizer"], tier)
@@ -70,14 +72,14 @@ class Arrangement:
         return max(unit.gathered - unit.weights * (self.tiers[index, "weights"] == "device"), 0)
 
     def keep_gathered(self, index: int) -> None:
-        if self.budget.stage == 3:
+        if self.budget.stage.shards_weights:
             self.room["device"] -= self.gathering_cost(index)
             self.kept.add(index)
 
     def keep_gradients_if_they_fit(self, index: int) -> None:
         unit = self.units[index]
-        saves_reductions = self.budget.micro_batches > 1 and self.budget.stage > 1 and unit.gathered > unit.weights
-        if saves_reductions and 0 < unit.whole_gradients <= self.room["device"]:
+        reduces_many_times = self.budget.micro_batches > 1 and self.budget.stage.reduces_in_backward
+        if reduces_many_times and unit.gathered > unit.weights and 0 < unit.whole_gradients <= self.room["device"]:
             self.room["device"] -= unit.whole_gradients
             self.unreduced.add(index)
 
@@ -102,15 +104,16 @@ def by_urgency(count: int, route: Route) -> list[int]:
 def fill_the_device(plan: Arrangement, route: Route) -> None:
     """Take first what saves the most traffic for its size."""
     offers: list[tuple[float, int, Sequence[str]]] = []
+    shards_weights = plan.budget.stage.shards_weights
     for index in by_urgency(len(plan.units), route):
         unit, uses = plan.units[index], route.uses(index)
         # An update on the host sends its weights back, and fetches them first unless it has masters.
         update = unit.weights * (1 if unit.masters else 2) if unit.gradients and uses else 0
-        loads = unit.weights * (uses if plan.budget.stage == 3 else 0)
+        loads = unit.weights * (uses if shards_weights else 0)
         alone = max(loads - update, 0) / max(unit.weights, 1)
         offers.append((alone, index, ["weights"]))
         if (index, "optimizer") not in plan.tiers:
-            saved = unit.gradients * route.uses(index, backward=True) + (loads if plan.budget.stage == 3 else update)
+            saved = unit.gradients * route.uses(index, backward=True) + (loads if shards_weights else update)
             offers.append((saved / max(plan.size(index, PARTS), 1), index, PARTS))
     for _, index, parts in sorted(offers, key=lambda offer: -round(offer[0], 2)):
         plan.put_if_it_fits(index, parts, "device")

@@ -48,9 +48,8 @@ class _Policy(zcore.PlacementStrategy):
                 break
         if watcher is not None:
             movable = [part for (_, part), tier in plan.tiers.items() if tier == "device" and len(plan.room) > 1]
-            anything = any(part != "weights" or budget.stage == 3 for part in movable) or bool(
-                plan.kept | plan.unreduced
-            )
+            can_leave = any(part != "weights" or budget.stage.shards_weights for part in movable)
+            anything = can_leave or bool(plan.kept | plan.unreduced)
             watcher.adopt(unplaced(units, budget.stage, plan.prefetch), self._evicts and anything)
         return plan.placements()
 

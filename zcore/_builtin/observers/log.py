@@ -55,7 +55,7 @@ def _describe(units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], bu
         ):
             tiers.setdefault("host" if tier == "device" and budget.device_is_host else tier, Counter())[kind] += size
     largest = max(units, key=lambda unit: unit.gathered)
-    whole = sum(placement.keep_gathered or budget.stage < 3 for placement in placements)
+    whole = sum(placement.keep_gathered or not budget.stage.shards_weights for placement in placements)
     prefetched = sum(placement.prefetch for placement in placements)
     lines = [
         f"Units: {len(units)}, of which {whole} stay whole and {prefetched} are prefetched. "

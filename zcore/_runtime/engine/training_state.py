@@ -10,6 +10,7 @@ import torch
 
 from zcore._kernel.checkpoints import BackgroundSaver, DividedOptimizer, LocalShard, StoredTensor
 from zcore._kernel.errors import ZcoreError
+from zcore._kernel.placement import Stage
 from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.peers import Facts
 from zcore._runtime.exchange.edits import ShardEditor
@@ -25,7 +26,7 @@ from zcore._runtime.optimizer.optimizers import Optimizers
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.local_shards import local_shard, read_shard
 from zcore._runtime.storage.stores import Contents, EarlyStore
-from zcore._runtime.storage.units import Inventory, Stage, Weight
+from zcore._runtime.storage.units import Inventory, Weight
 from zcore._runtime.tensor.backing import Backing
 from zcore._runtime.tensor.formats import inner_tensors
 from zcore._runtime.tensor.paged import PagedTensor, to_host, weight_of, whole_store

@@ -13,6 +13,7 @@ from collections.abc import Callable, MutableMapping
 import torch
 
 from zcore._kernel.axes import Axis
+from zcore._kernel.placement import Stage
 from zcore._kernel.settings import DTYPES, Settings
 from zcore._kernel.sharding import fresh
 from zcore._runtime.control.gate import Gate
@@ -69,7 +70,7 @@ from zcore._runtime.storage.pinned import Staging
 from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.snapshot import Snapshot
 from zcore._runtime.storage.tiers import Tiers
-from zcore._runtime.storage.units import Inventory, Stage
+from zcore._runtime.storage.units import Inventory
 from zcore._runtime.tables import from_table
 from zcore._runtime.tensor.install import install_paged_tensors
 from zcore._runtime.training.activations import Activations

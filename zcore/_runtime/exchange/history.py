@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zcore._kernel.limits import LIMITS
+from zcore._kernel.placement import Stage
 from zcore._runtime.exchange.schedule import Entry, Gather, Reduce, entries_from, units_in
-from zcore._runtime.storage.units import Inventory, Stage, Unit
+from zcore._runtime.storage.units import Inventory, Unit
 from zcore._torch.autograd import in_backward
 
 _REMEMBERED = 256  # forward passes since the last backward

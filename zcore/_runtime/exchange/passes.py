@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from zcore._kernel.errors import ZcoreError
+from zcore._kernel.placement import Stage
 from zcore._runtime.control.gate import Gate, access
 from zcore._runtime.control.meetings import Kind, Request, Verdict
 from zcore._runtime.control.peers import Peers
@@ -17,7 +18,7 @@ from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.schedule import Entry, Pass, Transport, entries_from, units_in
 from zcore._runtime.exchange.threads import Bystanders
-from zcore._runtime.storage.units import Inventory, Stage, Unit
+from zcore._runtime.storage.units import Inventory, Unit
 from zcore._torch.autograd import after_backward, in_backward
 from zcore._torch.modes import unobserved
 

@@ -7,7 +7,7 @@ import attrs
 import torch
 
 from zcore._kernel.axes import Mesh
-from zcore._kernel.placement import UnitInfo, UnitPlacement
+from zcore._kernel.placement import Stage, UnitInfo, UnitPlacement
 from zcore._kernel.sharded import ShardedParam
 from zcore._kernel.sharding import ShardingStrategy
 from zcore._runtime.exchange.edits import ShardEditor
@@ -17,7 +17,7 @@ from zcore._runtime.storage.meshes import LocalMesh, Meshes
 from zcore._runtime.storage.slots import MemorySlot
 from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.tiers import Tiers
-from zcore._runtime.storage.units import Inventory, Stage, Unit, Weight
+from zcore._runtime.storage.units import Inventory, Unit, Weight
 from zcore._runtime.storage.wrapping import NO_STATE, ExpectedState
 from zcore._runtime.tensor.backing import Backing
 from zcore._runtime.tensor.paged import PagedTensor, page, plain, take_local_gradient, whole_store

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from zcore._kernel.placement import UnitInfo, UnitPlacement
+from zcore._kernel.placement import Stage, UnitInfo, UnitPlacement
 from zcore._kernel.sharding import Allocator, fresh
 from zcore._runtime.storage.meshes import LocalMesh
 from zcore._runtime.storage.pool import Pool
@@ -28,21 +28,9 @@ class Gathering(enum.Enum):
     KEPT = enum.auto()  # for as long as the placement says so, and nothing evicts them
     ALWAYS = enum.auto()  # the stage does not shard weights
 
-
-class Stage(enum.IntEnum):
-    """ZeRO's stages, each named for the last thing that it shards. Only this class compares them."""
-
-    OPTIMIZER = 1
-    GRADIENTS = 2
-    WEIGHTS = 3
-
-    @property
-    def reduces_in_backward(self) -> bool:
-        """If not, gradients stay whole until they are first needed."""
-        return self >= Stage.GRADIENTS
-
-    def gathering(self, placement: UnitPlacement) -> Gathering:
-        if self < Stage.WEIGHTS:
+    @staticmethod
+    def of(stage: Stage, placement: UnitPlacement) -> "Gathering":
+        if not stage.shards_weights:
             return Gathering.ALWAYS
         return Gathering.KEPT if placement.keep_gathered else Gathering.ON_DEMAND
 
@@ -168,7 +156,7 @@ class Unit:
 
     def __init__(self, index: int, info: UnitInfo, mesh: LocalMesh, placement: UnitPlacement, stage: Stage) -> None:
         self.index, self.info, self.mesh, self.placement = index, info, mesh, placement
-        self.gathering = stage.gathering(placement)
+        self.gathering = Gathering.of(stage, placement)
         self.weights: list[Weight] = []
         self.pins = 0
         """The open `engine.gathered` blocks that cover it, and its private weights."""

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from zcore._kernel.errors import ZcoreError
-from zcore._kernel.placement import Budget, UnitInfo, UnitPlacement
+from zcore._kernel.placement import Budget, Stage, UnitInfo, UnitPlacement
 from zcore._kernel.sizes import format_size
 from zcore._runtime.storage.capacities import Capacities
-from zcore._runtime.storage.units import Gathering, Stage
+from zcore._runtime.storage.units import Gathering
 
 _TENSORS = 6  # for a parameter: weight, master, gradient and states
 
@@ -34,11 +34,11 @@ def spare_room(units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], b
 
 def _needs(units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], budget: Budget) -> dict[str, Counter[str]]:
     """Bytes by tier and purpose. They include activations only once a watcher has seen some."""
-    stage, needs = Stage(budget.stage), defaultdict[str, Counter[str]](Counter)
+    stage, needs = budget.stage, defaultdict[str, Counter[str]](Counter)
     if budget.device_is_host:
         needs["host"] = needs["device"]
     for unit, placement in zip(units, placements, strict=True):
-        stays_whole = stage.gathering(placement) is not Gathering.ON_DEMAND
+        stays_whole = Gathering.of(stage, placement) is not Gathering.ON_DEMAND
         needs["device"]["weights"] += unit.gathered * stays_whole
         shard_is_a_view = stays_whole and needs[placement.weights] is needs["device"]
         needs[placement.weights]["weights"] += 0 if shard_is_a_view else unit.weights
@@ -59,5 +59,4 @@ def _needs(units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], budge
 
 def _at_work(unit: UnitInfo, stage: Stage) -> int:
     """What a unit takes while it computes, beyond what it always does."""
-    is_gathered = stage.gathering(UnitPlacement()) is Gathering.ON_DEMAND
-    return unit.gathered * (is_gathered + bool(unit.gradients))
+    return unit.gathered * (stage.shards_weights + bool(unit.gradients))

@@ -8,12 +8,12 @@ import torch
 
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import OffloadStrategy
-from zcore._kernel.placement import Budget, PlacementStrategy, UnitInfo, UnitPlacement
+from zcore._kernel.placement import Budget, PlacementStrategy, Stage, UnitInfo, UnitPlacement
 from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.capacities import Capacities
-from zcore._runtime.storage.units import ROLES, Inventory, Stage, Unit
+from zcore._runtime.storage.units import ROLES, Inventory, Unit
 from zcore._runtime.storage.wrapping import NO_STATE, ExpectedState, SizeOf, Wrappers
 from zcore._runtime.training.activations import Activations
 from zcore._runtime.training.fit import require_fit, spare_room
@@ -117,7 +117,7 @@ class Placer:
 
     def _budget(self, capacities: Mapping[str, int], reserved: Mapping[str, int]) -> Budget:
         return Budget(
-            stage=int(self._stage),
+            stage=self._stage,
             capacities=capacities,
             reserved=reserved,
             device_is_host=self._capacities.device_is_host,

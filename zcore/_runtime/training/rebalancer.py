@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from zcore._kernel.placement import UnitPlacement
+from zcore._kernel.placement import Stage, UnitPlacement
 from zcore._runtime.control.gate import Gate, access
 from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.edits import ShardEditor
@@ -16,7 +16,7 @@ from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.slots import MemorySlot
 from zcore._runtime.storage.snapshot import Snapshot
 from zcore._runtime.storage.tiers import Tiers
-from zcore._runtime.storage.units import ROLES, Gathering, Inventory, Stage, Unit
+from zcore._runtime.storage.units import ROLES, Gathering, Inventory, Unit
 from zcore._torch.modes import unobserved
 from zcore._torch.tensors import storage_id
 
@@ -54,7 +54,7 @@ class Rebalancer:
             if (tiers.depth(tier) > tiers.depth(unit.tiers[role])) is outwards:
                 tiers.move(unit, role, tier)
         for unit in units:
-            unit.gathering = self._stage.gathering(unit.placement)
+            unit.gathering = Gathering.of(self._stage, unit.placement)
         self._editor.refresh(store for unit in units if unit.gathering is Gathering.KEPT for store in unit.stores)
         self.free_idle_buffers()
 

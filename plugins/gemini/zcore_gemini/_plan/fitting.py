@@ -24,7 +24,7 @@ def with_activations_fitted(
 
     further = [tier for tier in job.capacities if tier != device and (tier != "disk" or job.on_disk is not None)]
     staying = 0 if further else sum(size_of(unit, part) for unit in units for part in PARTS)
-    working = capacity - unplaced(units, stage, prefetch=False) - staying - PROCESS * (device == "host")
+    working = capacity - unplaced(units, zcore.Stage(stage), prefetch=False) - staying - PROCESS * (device == "host")
     kept = placed(all_kept, stage, units, "auto", working, job)
     rooms = {tier: max(job.capacities[tier] - kept.peak[tier], 0) for tier in further}
     fewest_kept = _with_more_activations(evicting, lambda event: max(event.to_move - sum(rooms.values()), 0))

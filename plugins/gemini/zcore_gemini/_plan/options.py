@@ -23,7 +23,7 @@ def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -
     for stage in stages:
         working = measure(recording, job, stage, units)
         for name in names:
-            if name != "static" or stage == 3:  # below that, its default is the same as "host"
+            if name != "static" or zcore.Stage(stage).shards_weights:  # below that, its default is the same as "host"
                 plan = functools.partial(_option, recording, stage, units, name, working)
                 found.append(plan(job))
                 if "disk" in job.capacities and (found[-1].tight or not found[-1].fits):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from zcore import LIMITS, UnitInfo, UnitPlacement, Wait
+from zcore import LIMITS, Stage, UnitInfo, UnitPlacement, Wait
 from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, PROCESS, Job
 from zcore_gemini._plan.ledger import Ledger
 from zcore_gemini._plan.recording import Event, Recording
@@ -31,14 +31,14 @@ class _Unit:
 def replay(
     recording: Recording, job: Job, stage: int, units: Sequence[UnitInfo], placements: Sequence[UnitPlacement]
 ) -> Ledger:
-    return _Replay(recording, job, stage, units, placements).step()
+    return _Replay(recording, job, Stage(stage), units, placements).step()
 
 
 class _Replay:
     """Takes one step as the engine would, and writes each allocation into a ledger."""
 
     def __init__(
-        self, recording: Recording, job: Job, stage: int, units: Sequence[UnitInfo], places: Sequence[UnitPlacement]
+        self, recording: Recording, job: Job, stage: Stage, units: Sequence[UnitInfo], places: Sequence[UnitPlacement]
     ) -> None:
         self._recording, self._sizes, self._job, self._stage = recording, recording.sizes, job, stage
         self._arrivals = Counter(event.parameter for event in recording.backward if event.kind == "gradient")
@@ -46,7 +46,7 @@ class _Replay:
             _Unit(
                 info,
                 place,
-                always_whole=stage < 3 or place.keep_gathered,
+                always_whole=place.keep_gathered or not stage.shards_weights,
                 trained=[name for name in info.parameters if name in self._arrivals],
                 ranks=job.ranks // recording.parts.get(info.parameters[0], 1),
             )
@@ -78,7 +78,7 @@ class _Replay:
         if count > 1:
             self._micro_batch(is_last=True)
         trained = [unit for unit in self._units if unit.trained]
-        if self._stage == 1:
+        if not self._stage.reduces_in_backward:
             _overlapping(self._start_reduce(unit) for unit in trained)
         self._update(trained)
         _overlapping(self._start_refresh(unit) for unit in trained if unit.always_whole)
@@ -113,7 +113,8 @@ class _Replay:
             if kind == "gradient":
                 self._hold(name)
                 awaited[unit] -= 1
-                if self._stage > 1 and not awaited[unit] and (is_last or not unit.place.keep_gradients):
+                is_due = not awaited[unit] and (is_last or not unit.place.keep_gradients)
+                if is_due and self._stage.reduces_in_backward:
                     if len(reducing) >= LIMITS.reduces_in_flight:
                         reducing.popleft()()
                     reducing.append(self._start_reduce(unit))
