@@ -147,7 +147,7 @@ def build_engine(
     private = PrivateWeights(residency)
     background = Background(device, health, publication, observers)
     sync = Sync(peers, passes, residency, publication, private, background)
-    sweeps = Sweeps(gate, peers, inventory, passes, residency, gathers)
+    sweeps = Sweeps(gate, peers, sync, inventory, passes, residency, gathers)
     norms = Norms(peers, catalog, meshes, sweeps)
 
     # Training: reading and writing
@@ -182,7 +182,7 @@ def build_engine(
         name: EngineTeam(asked.get(name, Axis(name)), grid, peers, groups, passes, meetings) for name in grid.sizes
     }
     sharing = grid.group_of(peers.rank, grid.shared)
-    batches = SharedBatches(sharing, [teams[name] for name in grid.shared], peers, passes, meetings)
+    batches = SharedBatches(sharing, [teams[name] for name in grid.shared], peers, sync, meetings)
     if grid.shared:
         install_divided_tensors()
 

@@ -14,11 +14,12 @@ import torch
 
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.control.gate import Gate, access
-from zcore._runtime.control.meetings import Kind, Request, Verdict
+from zcore._runtime.control.meetings import Kind, Request
 from zcore._runtime.control.peers import Peers
 from zcore._runtime.exchange.gathers import Gathers
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.residency import Residency
+from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.stores import Contents, Store
 from zcore._runtime.storage.units import Inventory, MasterStore, Unit, WeightStore
 
@@ -31,6 +32,7 @@ class Sweeps:
 
     _gate: Gate
     _peers: Peers
+    _sync: Sync
     _inventory: Inventory
     _passes: Passes
     _residency: Residency
@@ -76,8 +78,7 @@ class Sweeps:
             return False
         request = Request(kind=kind, subject=subject, value=value, patience=_PATIENCE)
         with contextlib.suppress(ZcoreError):  # a stopped engine can still be read, for as long as the ranks live
-            self._passes.end()
-            if self._peers.meet(request).verdict == Verdict.GO:
+            if self._sync.try_meet(request):
                 return True
         self._left_alone_at = self._peers.number
         return False

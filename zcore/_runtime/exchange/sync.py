@@ -48,8 +48,17 @@ class Sync:
 
     def all_reach(self, subject: str) -> bool:
         """Meet all ranks, unless the others turn out to be waiting for something else."""
+        return self.try_meet(Request(kind=Kind.TOGETHER, subject=subject, optional=True))
+
+    def try_meet(self, request: Request) -> bool:
+        """For what a rank can also do alone. Returns whether the others take part."""
         self._passes.end()
-        return self._peers.meet(Request(kind=Kind.TOGETHER, subject=subject, optional=True)).verdict == Verdict.GO
+        return self._peers.meet(request).verdict == Verdict.GO
+
+    def between_passes(self) -> None:
+        """Get ready to wait, as for a team or the device: no rank is then owed a collective by this one."""
+        self._passes.end()
+        self._peers.wait_for_queued()
 
     def all_or_none(self, subject: str) -> AbstractContextManager[None]:
         """For a block that may fail on some ranks only. It then fails on all."""
@@ -87,8 +96,7 @@ class Sync:
 
     def meet_about_gradients(self, is_needed: Callable[[], bool]) -> None:
         """The answer runs `Responder.attend`, which completes the gradients with `Gradients.collect`."""
-        self._passes.end()
-        self._peers.wait_for_queued()
+        self.between_passes()
         with self._peers.lock:
             if is_needed():  # a deputy thread may just have done it
                 self._peers.meet(Request(kind=Kind.GRADIENTS, subject="the gradients"))

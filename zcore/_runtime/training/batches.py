@@ -20,7 +20,7 @@ from zcore._runtime.control.subgroups import SubgroupMeetings
 from zcore._runtime.divided.collectives import with_mean_gradient
 from zcore._runtime.divided.divider import all_whole
 from zcore._runtime.divided.tensor import DividedTensor
-from zcore._runtime.exchange.passes import Passes
+from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.tensor.paged import PagedTensor
 from zcore._runtime.training.graph import tensors_of
 from zcore._runtime.training.teams import EngineTeam
@@ -52,10 +52,10 @@ class SharedBatches:
         ranks: Sequence[int],
         teams: Sequence[EngineTeam],
         peers: Peers,
-        passes: Passes,
+        sync: Sync,
         meetings: SubgroupMeetings,
     ) -> None:
-        self._ranks, self.teams, self._peers, self._passes, self._meetings = ranks, teams, peers, passes, meetings
+        self._ranks, self.teams, self._peers, self._sync, self._meetings = ranks, teams, peers, sync, meetings
         for team in teams:
             team.sharing = teams
         self._count = 0
@@ -64,8 +64,7 @@ class SharedBatches:
 
     def begin_forward(self, name: str, training: bool, args: Any, kwargs: Any) -> None:
         """Raises on all of the ranks if their inputs differ."""
-        self._passes.end()
-        self._peers.wait_for_queued()
+        self._sync.between_passes()
         inputs, device = _inputs(args, kwargs), self._peers.device
         with unobserved():
             self._untold.append(_start_checksum(self._count, inputs, device))
@@ -91,7 +90,7 @@ class SharedBatches:
     def compare_the_rest(self) -> None:
         """Before a save, which must not keep a step on different batches. It waits for the device."""
         if self.teams and self._peers.device.type != "cpu":
-            self._passes.end()
+            self._sync.between_passes()
             if self._differing(self._meet("the last batches", self._ready_checksums(wait=True))) is not None:
                 self._refuse("the values differed in one of the last forward passes")
 
