@@ -13,7 +13,8 @@ from torch.testing import assert_close
 import zcore
 from support import prepared, run, sgd, spawn_on_sim, stack, train
 from zcore import ShardedParam, ShardedTensor, ZcoreError
-from zcore._kernel.settings import read_settings
+from zcore._kernel.settings import Settings
+from zcore._runtime.engine.settings_files import read_values
 from zcore_shard_tensor import TensorShardStrategy
 from zcore_zoo import spawn
 
@@ -24,13 +25,13 @@ TOML = '# réglages\nstage = 2\nhost_memory = "2 gb"\n\n[sharding]\nname = "tens
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "zcore.toml").write_text(TOML, encoding, newline=newline)
-    settings = read_settings(tmp_path / "zcore.toml", {})
+    settings = Settings(**read_values(tmp_path / "zcore.toml", {}))
     assert (settings.stage, settings.host_memory, settings.sharding.name) == (2, 2 * 10**9, "tensor")
 
 
 def test_keywords_win_over_the_file(tmp_path):
     (tmp_path / "zcore.toml").write_text(TOML)
-    settings = read_settings(str(tmp_path / "zcore.toml"), {"stage": 1})
+    settings = Settings(**read_values(str(tmp_path / "zcore.toml"), {"stage": 1}))
     assert (settings.stage, settings.host_memory) == (1, 2 * 10**9)
 
 
@@ -39,7 +40,7 @@ def test_keywords_win_over_the_file(tmp_path):
     [("20GB", 20 * 10**9), ("512 MiB", 2**29), ("512mib", 2**29), (" 1.1Gb ", 11 * 10**8), ("7", 7), (2e9, 2 * 10**9)],
 )
 def test_sizes_are_read_in_any_letter_case(text, size):
-    assert read_settings(None, {"device_memory": text}).device_memory == size
+    assert Settings(device_memory=text).device_memory == size
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 import zcore
 from support import Capacities, prepared, spawn_on_sim, train
 from zcore import ZcoreError
-from zcore._kernel.settings import read_settings
+from zcore._kernel.settings import Settings
 from zcore_zoo import spawn
 
 
@@ -31,7 +31,7 @@ from zcore_zoo import spawn
     ids=str,
 )
 def test_another_spelling_means_the_same(name, typed, meant):
-    assert getattr(read_settings(None, {name: typed}), name) == meant
+    assert getattr(Settings(**{name: typed}), name) == meant
 
 
 def test_names_and_options_may_be_in_any_case_and_quoted(tmp_path):

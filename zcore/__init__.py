@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         TrainingState,
     )
     from zcore._kernel.encoding import Encoding
-    from zcore._kernel.libraries import OptimizerRules, WeightFormat, weight_format
+    from zcore._kernel.libraries import OptimizerRules, WeightFormat
     from zcore._kernel.observer import Activity, Events, Observer, Run
     from zcore._kernel.offload import OffloadStrategy, ShardUpdate, Step
     from zcore._kernel.placement import (
@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from zcore._runtime.engine.handle import Engine
     from zcore._runtime.engine.launch import describe_units, launch, load_settings
     from zcore._runtime.engine.recipe import Recipe
+    from zcore._runtime.libraries import weight_format
     from zcore._runtime.model.mixed_dtypes import match_input_dtypes
 
 __all__ = [
@@ -144,6 +145,7 @@ _LAZY_MODULES = (
     "_kernel.tiers",
     "_kernel.topology",
     "_kernel.transform",
+    "_runtime.libraries",
     "_runtime.divided.attention",
     "_runtime.engine.launch",
     "_runtime.engine.checkpoints",

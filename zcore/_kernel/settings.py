@@ -1,9 +1,8 @@
-"""Reads and checks the settings of a launch."""
+"""The settings of a launch, and how each is checked."""
 
 import contextlib
 import datetime
 import math
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,8 +11,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from zcore._kernel.errors import ZcoreError, suggestion
-from zcore._kernel.settings_files import read_file
+from zcore._kernel.errors import ZcoreError
 from zcore._kernel.sizes import parse_size
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -171,24 +169,3 @@ class Settings:
     @property
     def scales_loss(self) -> bool:
         return torch.float16 in (self.low_dtype, self.autocast_dtype)
-
-
-def read_values(
-    path: str | os.PathLike[str] | None, keywords: Mapping[str, Any], text: str | None = None
-) -> dict[str, Any]:
-    """What a file and some keywords state, as yet unchecked but for the names."""
-    from_file = {} if path is None else read_file(path, text)
-    known = attrs.fields_dict(Settings)
-    chosen = {}
-    for values, origin in ((from_file, f" in {path}"), (keywords, "")):
-        for name, value in values.items():
-            chosen[name.lower()] = value
-            if name.lower() not in known:
-                raise ZcoreError(
-                    f'"{name}"{origin} is not a setting.{suggestion(name, known)} The settings: {", ".join(known)}.'
-                )
-    return chosen
-
-
-def read_settings(path: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Settings:
-    return Settings(**read_values(path, keywords))

@@ -14,7 +14,7 @@ from zcore._kernel.axes import Mesh
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.placement import UnitInfo
 from zcore._kernel.registry import Registry
-from zcore._kernel.settings import Settings, read_values
+from zcore._kernel.settings import Settings
 from zcore._runtime.control.groups import ProcessGroups, backend_for, ensure_process_group, world
 from zcore._runtime.control.launchers import adopt_launchers_variables, number_in_environment
 from zcore._runtime.control.meetings import name_ranks
@@ -22,6 +22,7 @@ from zcore._runtime.control.peers import Peers
 from zcore._runtime.engine.handle import Engine
 from zcore._runtime.engine.plugins import compose, compose_transforms, label, with_a_sharding
 from zcore._runtime.engine.recipe import Recipe
+from zcore._runtime.engine.settings_files import read_values
 from zcore._runtime.engine.wiring import build_engine
 from zcore._runtime.model.survey import describe_unit, survey
 from zcore._runtime.optimizer.kinds import states_per_weight

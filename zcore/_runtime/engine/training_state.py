@@ -21,7 +21,7 @@ from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import RELEASED
 from zcore._runtime.model.models import PreparedModels
 from zcore._runtime.optimizer.binding import Binding
-from zcore._runtime.optimizer.divided import DividedUpdater
+from zcore._runtime.optimizer.joint import DividedUpdater
 from zcore._runtime.optimizer.optimizers import Optimizers
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.local_shards import local_shard, read_shard

@@ -53,8 +53,8 @@ from zcore._runtime.model.sharder import Sharder
 from zcore._runtime.model.state_dict import StateDicts
 from zcore._runtime.optimizer.agreement import Overflow, StepAgreement
 from zcore._runtime.optimizer.binding import Binding
-from zcore._runtime.optimizer.divided import JointUpdate
 from zcore._runtime.optimizer.elementwise import ElementwiseUpdater
+from zcore._runtime.optimizer.joint import JointUpdate
 from zcore._runtime.optimizer.kinds import Update
 from zcore._runtime.optimizer.members import Members
 from zcore._runtime.optimizer.optimizers import Optimizers

@@ -5,7 +5,7 @@ members                              an optimizer's parameters, each with its we
 agreement, scaler                    what the ranks settle before any step
 updater                              what a kind of optimizer must do
 elementwise, per_tensor, whole       the three kinds, which `kinds` tells apart
-divided                              what the first two share: the joint change in which a step is taken
+joint                                what the first two share: the joint change in which a step is taken
 shard_step                           what an offload strategy is given, to run the optimizer's code on shards
 owners                               which rank has each tensor's state, under the second kind
 stand_ins, snapshots                 running its code on other tensors, and copying its state

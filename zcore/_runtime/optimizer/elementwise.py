@@ -17,7 +17,7 @@ from zcore._runtime.exchange.background import Background, Deferred
 from zcore._runtime.exchange.edits import Edit
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.residency import Residency
-from zcore._runtime.optimizer.divided import Apply, DividedUpdater, JointUpdate
+from zcore._runtime.optimizer.joint import Apply, DividedUpdater, JointUpdate
 from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.shard_step import ShardStep
 from zcore._runtime.optimizer.snapshots import snapshot

@@ -5,7 +5,7 @@ import enum
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._kernel.libraries import rules_for
+from zcore._runtime.libraries import rules_for
 from zcore._runtime.storage.wrapping import ExpectedState
 
 

@@ -11,7 +11,7 @@ import torch
 
 from zcore._kernel.checkpoints import CheckpointFormat
 from zcore._kernel.errors import ZcoreError
-from zcore._kernel.libraries import missing_plugin
+from zcore._runtime.libraries import missing_plugin
 from zcore._runtime.messages import Warnings
 from zcore._runtime.optimizer.binding import Binding
 from zcore._runtime.optimizer.kinds import Update, declared_update

@@ -12,7 +12,7 @@ from zcore._kernel.checkpoints import StoredTensor
 from zcore._kernel.observer import Events
 from zcore._runtime.control.observers import updating
 from zcore._runtime.exchange.edits import Edit
-from zcore._runtime.optimizer.divided import Apply, DividedUpdater, JointUpdate
+from zcore._runtime.optimizer.joint import Apply, DividedUpdater, JointUpdate
 from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.owners import Owners
 from zcore._runtime.optimizer.stand_ins import PartialSteps, stand_in

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import torch
 
-from zcore._kernel.libraries import rules_for
+from zcore._runtime.libraries import rules_for
 from zcore._runtime.optimizer.members import Member
 from zcore._runtime.storage.slots import moved
 from zcore._runtime.tensor.paged import ENGINE_ATTRIBUTES

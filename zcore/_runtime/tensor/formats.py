@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from zcore._kernel.libraries import weight_format
+from zcore._runtime.libraries import weight_format
 from zcore._runtime.storage.units import Weight, WeightStore
 from zcore._runtime.tensor.paged import weight_of, whole_store
 from zcore._torch.instances import attributes_of, rebuilt_on_host, wraps_tensors

@@ -8,8 +8,8 @@ from typing import Any, cast
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._kernel.libraries import weight_format
 from zcore._kernel.tiers import HOST
+from zcore._runtime.libraries import weight_format
 from zcore._runtime.storage.sources import Parked, Source
 from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.units import Weight

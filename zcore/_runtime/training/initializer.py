@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zcore._kernel.libraries import may_quantize, missing_plugin, weight_format
 from zcore._kernel.sharded import ShardedParam
 from zcore._runtime.control.health import Health
 from zcore._runtime.exchange.sync import Sync
+from zcore._runtime.libraries import may_quantize, missing_plugin, weight_format
 from zcore._runtime.messages import SAME_MODEL
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.stores import EarlyStore

@@ -1,21 +1,41 @@
-"""Reads a settings file: TOML, or a format that a plugin provides."""
+"""Reads what a user has stated: keywords, and a file in TOML or in a format that a plugin provides."""
 
 import codecs
 import logging
 import os
 import tomllib
+from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import torch.distributed as dist
 
-from zcore._kernel.errors import ZcoreError
+from zcore._kernel.errors import ZcoreError, suggestion
 from zcore._kernel.paths import local_path
 from zcore._kernel.registry import installed
+from zcore._kernel.settings import Settings
 
 _log = logging.getLogger("zcore")
 
 
-def read_file(path: str | os.PathLike[str], text: str | None = None) -> dict[str, Any]:
+def read_values(
+    path: str | os.PathLike[str] | None, keywords: Mapping[str, Any], text: str | None = None
+) -> dict[str, Any]:
+    """What a file and some keywords state, as yet unchecked but for the names."""
+    from_file = {} if path is None else _read_file(path, text)
+    known = attrs.fields_dict(Settings)
+    chosen = {}
+    for values, origin in ((from_file, f" in {path}"), (keywords, "")):
+        for name, value in values.items():
+            chosen[name.lower()] = value
+            if name.lower() not in known:
+                raise ZcoreError(
+                    f'"{name}"{origin} is not a setting.{suggestion(name, known)} The settings: {", ".join(known)}.'
+                )
+    return chosen
+
+
+def _read_file(path: str | os.PathLike[str], text: str | None = None) -> dict[str, Any]:
     """The path's suffix chooses the format. With `text`, nothing is opened."""
     if not isinstance(path, str | os.PathLike):
         raise ZcoreError(f"launch() takes the path of a TOML file, not {path!r}. Pass other settings as keywords.")
