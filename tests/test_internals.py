@@ -1,6 +1,7 @@
 """What zcore assumes of torch's and Python's insides. These fail first when a new version changes one of them."""
 
 import ast
+import datetime
 import re
 import sys
 import threading
@@ -11,12 +12,45 @@ import torch
 import torch.distributed as dist
 
 from support import ROOT, prepared, run
-from zcore._torch import check, frames
+from zcore._torch import check, errors, frames, optimizers
 from zcore._torch.patches import note_waits
 from zcore._torch.waits import seconds_in_a_wait
 from zcore_zoo import spawn
 
 NOT_TORCHS = re.compile(r"__\w+__|_zcore_\w+|_(asdict|fields|replace|run_operator)")
+
+
+NEED_NO_CHECK = {
+    "_swap_data_ptr_",  # there is another way for a torch that lacks it
+    "_c10d_functional",  # a namespace, which is only compared with
+    "_foreach_",  # parts of names that are listed
+    "_optimizer_",
+    "_hooks",
+}
+
+
+def scheduled():
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    torch.optim.lr_scheduler.ConstantLR(optimizer)
+    optimizer.step()
+    return optimizer
+
+
+class Subclass(torch.Tensor):
+    """A Parameter of this class keeps it, and is marked instead."""
+
+
+# Each with a way to make something that torch sets it on.
+MARKS = {
+    "_is_param": lambda: torch.nn.Parameter(torch.ones(1).as_subclass(Subclass)),
+    "_opt_called": scheduled,
+    "_wrapped_by_lr_sched": lambda: scheduled().step,
+    "_step_supports_amp_scaling": lambda: torch.optim.Adam(torch.nn.Linear(1, 1).parameters(), fused=True),
+    "_orig_mod": lambda: torch.compile(torch.nn.Identity(), backend="eager"),
+    "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),
+    "_torchdynamo_disable": lambda: torch.compiler.disable(lambda: None),
+    "_workers": lambda: iter(torch.utils.data.DataLoader([0], num_workers=1)),
+}
 
 
 def private_names(path):
@@ -25,6 +59,8 @@ def private_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute) and not (isinstance(node.value, ast.Name) and node.value.id == "self"):
             names.add(node.attr)
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"_[a-z]\w*", str(node.value)):
+            names.add(node.value)
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
             names |= {*node.module.split("."), *(alias.name for alias in node.names)}
         elif isinstance(node, ast.Import):
@@ -35,13 +71,51 @@ def private_names(path):
 def test_the_check_lists_every_private_name_that_is_used():
     listed = set(re.findall(r"\w+", " ".join([*check.NAMES, *check.NAMES.values()])))
     used = set().union(*map(private_names, (ROOT / "zcore/_torch").glob("*.py")))
-    assert used - listed == {"_opt_called"}  # which is set, and never read
+    assert used - listed == MARKS.keys() | NEED_NO_CHECK
 
 
 def test_no_other_layer_uses_a_private_name_of_torchs():
     listed = set(re.findall(r"\w+", " ".join([*check.NAMES, *check.NAMES.values()])))
     others = [path for path in (ROOT / "zcore").rglob("*.py") if "_torch" not in path.parts]
-    assert {path.name: found for path in others if (found := private_names(path) & listed)} == {}
+    assert {path.name: found for path in others if (found := private_names(path) & (listed | MARKS.keys()))} == {}
+
+
+def test_torch_sets_the_marks_that_zcore_goes_by():
+    def rank():
+        assert [mark for mark, make in MARKS.items() if not hasattr(make(), mark)] == []
+        assert optimizers.bare_step(optimizer := scheduled()) is type(optimizer).step.__wrapped__
+
+    spawn(rank, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        (lambda: torch.ones(2) + torch.ones(3), errors.is_about_sizes),
+        (lambda: torch.ones(2, 2) @ torch.ones(2, 2, dtype=torch.bfloat16), errors.is_about_dtypes),
+        (lambda: torch.nn.Conv1d(1, 1, 1)(torch.ones(1, 1, 1, dtype=torch.bfloat16)), errors.is_about_dtypes),
+        (lambda: torch.ones(2).view(3), None),
+    ],
+)
+def test_torchs_errors_are_told_apart_by_their_words(call, kind):
+    with pytest.raises(RuntimeError) as raised:
+        call()
+    kinds = errors.is_about_sizes, errors.is_about_dtypes, errors.is_transport_error
+    assert [each for each in kinds if each(raised.value)] == ([kind] if kind else [])
+
+
+def test_a_collective_that_a_rank_stays_out_of_is_a_transport_error():
+    def rank(rank):
+        group = dist.new_group()
+        if rank == 0:
+            options = dist.AllreduceOptions()
+            options.timeout = datetime.timedelta(seconds=0.1)
+            with pytest.raises(RuntimeError) as raised:
+                group.allreduce([torch.ones(1)], options).wait()
+            assert errors.is_transport_error(raised.value)
+        dist.barrier()
+
+    spawn(rank, 2)
 
 
 @pytest.mark.slow

@@ -95,10 +95,15 @@ def test_a_low_precision_layer_takes_what_a_kept_module_gives():
     spawn(rank, 1)
 
 
-def test_torchs_error_about_dtypes_names_a_kept_parameter():
+def convolve(x, bias):
+    return nn.functional.conv1d(x[:, None], x.new_ones(len(bias), 1, 1), bias)
+
+
+@pytest.mark.parametrize("use", [torch.matmul, convolve])
+def test_torchs_error_about_dtypes_names_a_kept_parameter(use):
     class Product(Scale):
         def forward(self, x):
-            return x @ self.weight
+            return use(x, self.weight)
 
     def rank():
         _, model, _ = prepared(nn.Sequential(stack(1), Product()), precision="bf16", keep_fp32=["1.weight"])

@@ -1,4 +1,7 @@
-"""Checks that this torch has the private names that the other modules here use. A test keeps the list complete."""
+"""Checks that this torch has the private names that the other modules here use. A test keeps the list complete.
+
+Marks that torch sets on an object only as it runs cannot be looked up here. The same tests make one of each.
+"""
 
 import operator
 import pkgutil
@@ -41,7 +44,7 @@ NAMES = {
     """,
     "torch.ops.aten": """
         _has_compatible_shallow_copy_type _cudnn_rnn_flatten_weight _foreach_mul_ _foreach_norm
-        _amp_foreach_non_finite_check_and_unscale_
+        _amp_foreach_non_finite_check_and_unscale_ _cudnn_rnn _to_copy _unsafe_view
     """,
     "torch.nn": "modules.batchnorm._NormBase parallel.DistributedDataParallel._active_ddp_module",
     "torch.optim.optimizer": "_foreach_supported_types Optimizer.profile_hook_step",
@@ -66,7 +69,10 @@ NAMES = {
         _apply _compiled_call_impl _forward_hooks _forward_pre_hooks _modules _parameters
         _state_dict_hooks _state_dict_pre_hooks
     """,
-    "an optimizer": "_optimizer_step_pre_hooks",
+    "an optimizer": """
+        _optimizer_step_pre_hooks _optimizer_step_post_hooks _optimizer_state_dict_pre_hooks
+        _optimizer_state_dict_post_hooks _optimizer_load_state_dict_pre_hooks _optimizer_load_state_dict_post_hooks
+    """,
 }
 _SAMPLES: dict[str, Callable[[], object]] = {
     "an operator": lambda: torch.ops.aten.add.Tensor,

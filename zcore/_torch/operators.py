@@ -12,6 +12,12 @@ _C: Any = torch._C
 Operator = torch._ops.OpOverload
 flatten_rnn_weights = torch.ops.aten._cudnn_rnn_flatten_weight
 
+# By `operator_name`.
+COPIES = {"clone", "_to_copy"}
+UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+RUN_RNN, FLATTEN_RNN = "_cudnn_rnn", "_cudnn_rnn_flatten_weight"
+_FOREACH = "_foreach_"
+
 # What torch's own clipping and GradScaler are made of.
 NORM_OF_EACH = torch.ops.aten._foreach_norm.Scalar
 MULTIPLY_EACH = torch.ops.aten._foreach_mul_.Tensor, torch.ops.aten._foreach_mul_.Scalar
@@ -41,6 +47,16 @@ def decompose(op: Operator, args: Any, kwargs: Any) -> Any:
 
 def operator_name(op: Operator) -> str:
     return op._opname
+
+
+def is_foreach(op: Operator) -> bool:
+    """Whether it does the same to each tensor of a list."""
+    return op._opname.startswith(_FOREACH)
+
+
+def single_name(op: Operator) -> str:
+    """Its name, or for a foreach operator that of what it does to each tensor."""
+    return op._opname.removeprefix(_FOREACH)
 
 
 def wait_for_collective(result: Any) -> None:

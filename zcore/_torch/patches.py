@@ -17,6 +17,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils
+from torch.utils.data._utils import signal_handling
 
 from zcore._torch.interrupts import UnraisableHook
 from zcore._torch.modes import letting_modes_rest
@@ -74,6 +75,18 @@ def before_every_step(hook: Callable[..., Any]) -> None:
 def before_threads_end(callback: Callable[[], None]) -> None:
     """Unlike atexit, this also runs in children of multiprocessing, and while threads can still be started."""
     threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def after_a_worker_sets_its_handlers(callback: Callable[[], None]) -> None:
+    """If this process becomes a DataLoader's worker, call back once torch has set its handlers of signals."""
+    module: Any = signal_handling
+    stock = module._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        stock()
+        callback()
+
+    module._set_worker_signal_handlers = set_handlers
 
 
 def end_at_once(status: int) -> None:

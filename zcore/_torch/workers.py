@@ -10,12 +10,10 @@ import multiprocessing
 import os
 import signal
 import threading
-from typing import Any
 
-from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from zcore._torch.patches import end_at_once
+from zcore._torch.patches import after_a_worker_sets_its_handlers, end_at_once
 
 
 def shield_running_workers() -> None:
@@ -29,17 +27,14 @@ def shield_running_workers() -> None:
 
 def shield_new_worker() -> None:
     """Call it in a child that has just been forked. It has no effect unless that becomes a worker."""
-    module: Any = signal_handling
-    stock = module._set_worker_signal_handlers
-
-    def set_handlers() -> None:
-        stock()
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_end_when_the_parent_says, name="zcore", daemon=True).start()
-
     if hasattr(signal, "sigwaitinfo"):
-        module._set_worker_signal_handlers = set_handlers
+        after_a_worker_sets_its_handlers(_ignore_requests_to_stop)
+
+
+def _ignore_requests_to_stop() -> None:
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=_end_when_the_parent_says, name="zcore", daemon=True).start()
 
 
 def _end_when_the_parent_says() -> None:

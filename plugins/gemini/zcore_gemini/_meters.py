@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
+from zcore_gemini import _torch_private as private
+
 
 class Meter(Protocol):
     """Counts the bytes in use in one tier, and their peak."""
@@ -110,6 +112,6 @@ class LiveBytes:
 
 @functools.cache
 def _returns_an_operand(op: Any) -> bool:
-    schema = getattr(op, "_schema", None)
+    schema = private.schema_of(op)
     aliases = schema is not None and any(result.alias_info is not None for result in schema.returns)
     return aliases and op is not torch.ops.aten.lift_fresh.default

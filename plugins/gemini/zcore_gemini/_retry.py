@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from zcore_gemini import _torch_private as private
+
 Undo = Callable[[], None]
 
 
@@ -25,7 +27,7 @@ def checkpoint(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: 
 
 @functools.cache
 def _kind(op: Any) -> str:
-    schema = getattr(op, "_schema", None)
+    schema = private.schema_of(op)
     if schema is None or "c10d" in op.namespace or (op.namespace != "aten" and schema.is_mutable):
         return "unknown"
     if torch.Tag.nondeterministic_seeded in op.tags:

@@ -1,4 +1,8 @@
-"""Every private name of torch that this package uses."""
+"""Every private name of torch that this package uses, but for those of operators.
+
+The kernel checks most of them at launch. The rest are bound at import, so that a torch which lacks one gives the error
+of a plugin that cannot be loaded.
+"""
 
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,6 +29,8 @@ BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 no_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 no_autocast: Any = torch._C._DisableAutocast
+_forward_mode_is_on = torch._C._is_fwd_grad_enabled
+_run_backward = torch.autograd.graph._engine_run_backward
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -103,7 +109,7 @@ def may_write_to(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
 
 def is_in_a_custom_function() -> bool:
     """Its forward runs with forward-mode AD off, as otherwise only inference mode does."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_forward_mode_is_on() or torch.is_inference_mode_enabled())
 
 
 def schema_of(op: Any) -> Any:
@@ -176,5 +182,4 @@ def saved_by(node: Any) -> Iterator[torch.Tensor]:
 
 def backward_under_modes(loss: torch.Tensor) -> None:
     """`loss.backward()` turns function modes off, so checkpointing would recompute with other kernels."""
-    run = torch.autograd.graph._engine_run_backward
-    run((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    _run_backward((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)

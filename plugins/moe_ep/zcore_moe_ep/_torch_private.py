@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+# Bound at import, so that a torch which lacks it gives the error of a plugin that cannot be loaded.
+_forward_mode_is_on = torch._C._is_fwd_grad_enabled
+
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
@@ -12,7 +15,7 @@ def in_backward() -> bool:
 
 def inside_a_function() -> bool:
     """Whether this is the forward of an autograd Function, as the first run of a reentrant checkpoint is."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_forward_mode_is_on() or torch.is_inference_mode_enabled())
 
 
 def with_parameters(module: torch.nn.Module, parameters: Mapping[str, torch.Tensor]) -> Any:

@@ -13,6 +13,7 @@ from zcore._runtime.control.rpc import Rpc, Unreachable
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator, TrainingThread
 from zcore._runtime.control.wire import Buffers, Message
 from zcore._runtime.messages import CLOSED, as_raised, is_interrupt
+from zcore._torch.errors import is_transport_error
 from zcore._torch.modes import unobserved
 
 _LONG_PAUSE = 30.0  # seconds for which native code may keep a living rank's threads from running
@@ -65,7 +66,7 @@ class Health:
                 raise ZcoreError(f"The engine has stopped. {self.failure}") from error
             if self.failure or self.closed or (transient and self.survives(error)):
                 raise
-            lost = isinstance(error, Unreachable) or _is_transport_error(error)
+            lost = isinstance(error, Unreachable) or is_transport_error(error)
             reason = self._diagnose() if lost else f"rank {self._rank} raised {as_raised(error)} during {subject}"
             self._broken_by = thread
             message = self.stop(reason, subject if lost else None)
@@ -143,7 +144,3 @@ class Health:
         if request["reason"]:
             self._coordinator.fail(request["reason"])
         return {"reason": self._coordinator.failure}, ()
-
-
-def _is_transport_error(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())

@@ -1,7 +1,6 @@
 """Lets a low-precision model run although some of its layers have been kept in fp32."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 from zcore._kernel.transform import Transform
 from zcore._runtime.model.precision import CONVOLUTIONS, LOW_DTYPES, cast_inputs
 from zcore._runtime.model.wrappers import WrappedMethod
+from zcore._torch.errors import is_about_dtypes
 from zcore._torch.modules import NormWithStatistics
 from zcore._torch.tensors import tree_leaves
 
@@ -36,7 +36,7 @@ def match_input_dtypes(model: nn.Module, transforms: Sequence[Transform] = ()) -
 
 def explain_mixed_dtypes(error: RuntimeError, model: nn.Module) -> None:
     """Add a note to an error of torch's that the kept parameters may have caused."""
-    if re.search("dtype|scalar type|same type", str(error)) and (kept := _kept_in_fp32(model)):
+    if is_about_dtypes(error) and (kept := _kept_in_fp32(model)):
         error.add_note(
             f"zcore has kept {kept[0]} and {len(kept) - 1} more parameters in fp32, because the model mixes dtypes or "
             'keep_fp32 names them. Cast them before prepare, or use precision="bf16-mixed".'

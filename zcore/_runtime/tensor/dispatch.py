@@ -23,15 +23,22 @@ from zcore._runtime.tensor.backing import Arguments, Keywords
 from zcore._runtime.tensor.on_shards import ON_SHARDS
 from zcore._runtime.tensor.paged import PagedTensor, paged, real, weight_of, whole_store
 from zcore._torch.autocast import call_as_if_undispatched
+from zcore._torch.errors import is_about_sizes
 from zcore._torch.layout import Layout
 from zcore._torch.modes import unobserved
 from zcore._torch.operators import (
+    COPIES,
+    FLATTEN_RNN,
+    RUN_RNN,
+    UNDECLARED_VIEWS,
     Operator,
     arguments_of,
     decompose,
     is_composite,
+    is_foreach,
     operator_name,
     returns_nothing,
+    single_name,
     wait_for_collective,
 )
 from zcore._torch.tensors import as_subclass, is_copy_on_write, make_copy_on_write, no_torch_dispatch
@@ -44,7 +51,6 @@ _NEED_NO_VALUES = {
     "is_pinned",
     "is_set_to",
 }
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _CHANGE_GEOMETRY = {"resize_", "resize_as_", "set_"}
 _UPDATE_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # their schemas omit the write
 _handlers: dict[Operator, _Handler] = {}
@@ -73,7 +79,7 @@ def is_blank_for(tensor: torch.Tensor, weight: object) -> bool:
 
 def _explain_bytes_of_a_weight(error: RuntimeError, op: Operator, operands: Arguments) -> None:
     """An optimizer's state takes the dtype that its weights have during the step, which is that of their masters."""
-    for tensor in tensors_in(operands) if "must match the size" in str(error) else ():
+    for tensor in tensors_in(operands) if is_about_sizes(error) else ():
         store = getattr(tensor, "_zcore_source", None)
         if isinstance(store, WeightStore) and store.master is not None and not tensor.is_floating_point():
             raise ZcoreError(
@@ -99,20 +105,20 @@ def _choose_handler(op: Operator) -> _Handler:
         return _change_geometry
     if is_composite(op):
         return decompose  # these arrive whole only in inference mode, and may return views
-    if op.is_view or name in _UNDECLARED_VIEWS:
+    if op.is_view or name in UNDECLARED_VIEWS:
         return _view
-    if name in ("clone", "_to_copy"):
+    if name in COPIES:
         return _copy
     if name in _UPDATE_STATISTICS:
         return _batch_norm
-    if name == "_cudnn_rnn":
+    if name == RUN_RNN:
         return _recurrent
-    if name == "_cudnn_rnn_flatten_weight":
+    if name == FLATTEN_RNN:
         return _flatten_recurrent
     handler = functools.partial(_write, written) if written else _read if op.namespace == "aten" else _read_in_a_library
-    if name.removeprefix("_foreach_") in ("lerp", "mul", "sub", "add") and not written:
+    if single_name(op) in ("lerp", "mul", "sub", "add") and not written:
         handler = _maybe_averaging
-    return functools.partial(_one_at_a_time, handler) if name.startswith("_foreach_") else handler
+    return functools.partial(_one_at_a_time, handler) if is_foreach(op) else handler
 
 
 def _read(op: Operator, args: Arguments, kwargs: Keywords) -> Any:

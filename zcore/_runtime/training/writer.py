@@ -32,7 +32,7 @@ from zcore._runtime.tensor.paged import PagedTensor, over, real, whole_store
 from zcore._runtime.training.gradients import Gradients
 from zcore._runtime.training.pager import Pager
 from zcore._torch.modes import unobserved
-from zcore._torch.operators import Operator, operator_name, returns_nothing
+from zcore._torch.operators import Operator, returns_nothing, single_name
 
 _OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
 _ELEMENTWISE = {"copy_", "fill_", "zero_", "clamp_", "clamp_min_", "clamp_max_", "nan_to_num_", "lerp_", "neg_"}
@@ -63,7 +63,7 @@ class Writer:
         self, targets: list[torch.Tensor], op: Operator, run: Callable[..., Any], args: Arguments, kwargs: Keywords
     ) -> Any:
         """Run an operator that writes to `targets`, of which some are paged."""
-        name = operator_name(op).removeprefix("_foreach_")
+        name = single_name(op)
         sources = list(dict.fromkeys(t._zcore_source for t in targets if isinstance(t, PagedTensor)))
         operands = tensors_in([*args, *kwargs.values()])
         alone = self.is_alone(sources)
