@@ -28,7 +28,7 @@ class Host:
         self._arenas, self._rank = arenas, rank
         self._peers = [peer for peer in range(len(arenas)) if peer != rank]
         self._mailbox = Mailbox(self._peers, arenas[0].inode)
-        self.written = True  # since the last gather
+        self.written = True  # whether a rank may still be writing its shards, so that the next gather must wait
         self._weights_start, self._blocks_end = len(arenas[0].pages), 0
         self._wholes: dict[int, int] = {}  # the offset of a weight, by the address of this rank's shard
         self._ends: dict[int, int] = {}  # and where it ends

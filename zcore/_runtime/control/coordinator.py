@@ -1,4 +1,4 @@
-"""Rank 0 decides each meeting, so that all ranks get one answer."""
+"""Rank 0 decides each meeting, so that all ranks get one answer. Read the note on meetings first, in meetings.py."""
 
 import collections
 import contextlib

@@ -1,4 +1,11 @@
-"""Takes whole gradients to shards of their mean over the ranks, by reduce-scatters or by the served path."""
+"""Takes whole gradients to shards of their mean over the ranks, by reduce-scatters or by the served path.
+
+Note: reducing
+Autograd gives each gradient to `hold`. When a unit's are due, the schedule calls `start_reduce`, whose wait adds this
+rank's shard of the sum to the weight's gradient store. One that the schedule has no place for goes by `deliver`,
+straight to its owners, who add it in `take_deliveries`. Once the ranks have met, `collect` finishes what is left of
+both, and gives each weight its `grad`. Nothing is divided on the way: the shard's `factor` makes the sum a mean.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
