@@ -151,7 +151,7 @@ def test_a_plugin_stands_on_the_kernel_alone(plugin, environment, wheels, reposi
 def test_the_example_plugin_is_selected_by_name_and_passes_the_kit(environment, wheels, repository):
     environment.install("--find-links", wheels, "zcore-example-int8", "zcore-zoo")
     shutil.copy(repository / "examples/plugin/tests/test_int8.py", environment.folder)
-    report = environment.run("-m", "pytest", "-v", "test_int8.py").stdout
+    report = environment.run("-m", "pytest", "-v", "test_int8.py", env={"PYTEST_ADDOPTS": ""}).stdout
     assert "test_int8[sharding-int8-gather_restores_current_values-3ranks] PASSED" in report
     assert re.search(r"sharding-int8-llama-stage\S* PASSED", report) and "sharding-int8-mixtral] SKIPPED" in report
     assert list((environment.folder).glob("lib/*/site-packages/zcore_zoo/simdevice/*.cpp"))
