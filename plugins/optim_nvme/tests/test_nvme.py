@@ -5,6 +5,7 @@ import fcntl
 import functools
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import stat
@@ -22,7 +23,7 @@ from support import Capacities, prepared, spawn_on_sim, stack, train
 from zcore import ZcoreError
 from zcore_optim_nvme._disk.file import ScratchFile
 from zcore_optim_nvme._disk.queue import BLOCK, Queue
-from zcore_optim_nvme._disk.tier import DiskTier
+from zcore_optim_nvme._disk.tier import DiskSlot, DiskTier
 from zcore_zoo import Case, compare, conformance, live_bytes, model_zoo, spawn
 
 WIDTH = 1024  # so that a rank's shards of the weight and the bias are whole pages
@@ -153,8 +154,11 @@ def test_auto_spills_weights_and_gradients_to_stay_within_the_host(device):
 
 
 class WeightsOnDisk(zcore.PlacementStrategy):
+    def __init__(self, prefetch=True):
+        self.prefetch = prefetch
+
     def place(self, units, budget):
-        return [zcore.UnitPlacement(weights="disk")] * len(units)
+        return [zcore.UnitPlacement(weights="disk", prefetch=self.prefetch)] * len(units)
 
 
 def test_weights_are_read_two_units_ahead_and_once_for_each_gather():
@@ -168,6 +172,32 @@ def test_weights_are_read_two_units_ahead_and_once_for_each_gather():
         assert read == [3, 4, 5, 6, 6, 6]
         train(plain := stack(6, WIDTH), adam(plain), steps=2, width=WIDTH, ranks=[0])
         assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_with_no_room_to_prefetch_the_disk_is_asked_for_a_whole_unit_and_no_more(monkeypatch):
+    plain, placement = stack(3, WIDTH), WeightsOnDisk(prefetch=False)
+    engine, model, _ = prepared(stack(3, WIDTH), adam, offload="nvme", placement=placement, unit_size=0)
+    with engine:
+        model(torch.ones(1, WIDTH))  # which waits for the writes
+        start, read, asked_for = engine.offload.bytes_read, DiskSlot.read, []
+
+        def noting(slot):
+            asked_for.append((engine.offload.bytes_read - start) / LAYER)
+            return read(slot)
+
+        monkeypatch.setattr(DiskSlot, "read", noting)
+        assert_close(model(torch.ones(1, WIDTH)), plain(torch.ones(1, WIDTH)))
+        assert asked_for == [1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
+def test_a_large_read_asks_for_huge_pages(tmp_path):
+    values = torch.arange(BLOCK, dtype=torch.float32)
+    found = DiskTier(tmp_path).put(values).read()
+    assert torch.equal(found, values)
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    [flags] = [flags for start, stop, flags in regions if int(start, 16) <= found.data_ptr() < int(stop, 16)]
+    assert "hg" in flags.split()
 
 
 def test_a_write_replaces_what_was_read_ahead(tmp_path):

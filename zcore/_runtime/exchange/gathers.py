@@ -51,9 +51,8 @@ class Gathers:
 
     def read_ahead(self, unit: Unit) -> None:
         """Its gather is the next to start."""
-        if unit.placement.prefetch and unit.tiers["weights"] not in ("device", "host"):
-            for store in unit.stores:
-                store.shard.read_ahead()
+        if unit.placement.prefetch:
+            _start_reading(unit, unit.stores)
 
     def _await_update(self, unit: Unit) -> None:
         """No meeting has come since the other ranks' shards changed, so the strategy is told of that."""
@@ -64,6 +63,7 @@ class Gathers:
 
     def _start(self, unit: Unit, stores: Sequence[Store]) -> tuple[list[ShardedTensor], Wait]:
         up, group, empty = self._staging.up, stores[0].mesh.group, unit.allocator(self._pool)
+        _start_reading(unit, stores)
         pinned = {store: slot for store in stores if isinstance(slot := store.shard.slot, PinnedSlot)}
         shards = {store: self._on_the_device(unit, store) for store in stores if store not in pinned}
         if up is None or not pinned:
@@ -119,6 +119,13 @@ class Gathers:
         with self._observers.during("transfer", unit.name):
             self._observers.copied(shard.device, self._device, shard.nbytes, store.name)
             return shard.to(self._device)
+
+
+def _start_reading(unit: Unit, stores: Sequence[Store]) -> None:
+    """A disk is asked for all of them at once, so that it does not idle between one and the next."""
+    if unit.tiers["weights"] not in ("device", "host"):
+        for store in stores:
+            store.shard.read_ahead()
 
 
 def _in_transit(store: Store, shard: torch.Tensor) -> ShardedTensor:

@@ -11,7 +11,8 @@ from concurrent.futures import Future
 import torch
 
 from zcore import LIMITS, ZcoreError
-from zcore_optim_nvme._disk.file import ALIGNMENT, ScratchFile, aligned
+from zcore_optim_nvme._disk.file import ScratchFile, aligned
+from zcore_optim_nvme._disk.memory import aligned_memory
 
 BLOCK = 4 << 20
 SMALL = 1 << 16
@@ -54,8 +55,7 @@ class Queue:
     def take_buffer(self, size: int = BLOCK) -> torch.Tensor:
         """A small transfer gets memory of its own, so that it does not keep a large one waiting."""
         if size <= SMALL:
-            memory = torch.empty(aligned(size) + ALIGNMENT, dtype=torch.uint8, device="cpu")
-            return memory[-memory.data_ptr() % ALIGNMENT :][: aligned(size)]
+            return aligned_memory(size)
         with self._changed:
             self._changed.wait_for(lambda: self._idle or not self._writing)
             if self._idle:

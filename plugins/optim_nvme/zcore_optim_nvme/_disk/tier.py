@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from zcore import Slot, Tier
-from zcore_optim_nvme._disk.file import ALIGNMENT, ScratchFile, aligned
+from zcore_optim_nvme._disk.file import ALIGNMENT, ScratchFile
+from zcore_optim_nvme._disk.memory import aligned_memory
 from zcore_optim_nvme._disk.queue import BLOCK, Queue
 
 
@@ -72,7 +73,7 @@ class DiskSlot(Slot):
             if self.blank:
                 yield torch.zeros(stop - start, dtype=self.dtype, device="cpu")
             else:
-                memory = _aligned_memory(size := (stop - start) * self.dtype.itemsize)
+                memory = aligned_memory(size := (stop - start) * self.dtype.itemsize)
                 self.start_read(memory, start, stop).result()
                 yield memory[:size].view(self.dtype)
 
@@ -103,7 +104,7 @@ class DiskSlot(Slot):
         self._tier.file.check()
 
     def _start_reading(self) -> _Reading:
-        memory = _aligned_memory(self.size)
+        memory = aligned_memory(self.size)
         blocks = [self.start_read(memory[start * self.dtype.itemsize :], start, stop) for start, stop in self._blocks()]
         return _Reading(memory[: self.size].view(self.dtype), blocks)
 
@@ -113,11 +114,6 @@ class DiskSlot(Slot):
     def _blocks(self) -> Iterator[tuple[int, int]]:
         length = BLOCK // self.dtype.itemsize
         return ((start, min(start + length, self.numel)) for start in range(0, self.numel, length))
-
-
-def _aligned_memory(size: int) -> torch.Tensor:
-    memory = torch.empty(aligned(size) + ALIGNMENT, dtype=torch.uint8, device="cpu")
-    return memory[-memory.data_ptr() % ALIGNMENT :]
 
 
 def _release(file: ScratchFile, offset: int, size: int, writes: list[Future[None]]) -> None:
