@@ -75,6 +75,13 @@ def test_the_default_sharding(install, monkeypatch, names, ranks, outcome):
     assert all(re.match(outcome, result) for result in spawn(rank, ranks))
 
 
+@pytest.mark.parametrize("options", [{}, {"level": 1}])
+def test_a_missing_option_is_named(install, options):
+    install("third-party", GOOD.replace('"zcore_shard_tensor:TensorShardStrategy"', "lambda size, level=0: None"))
+    with pytest.raises(ZcoreError, match=r"missing a required argument: 'size'\. Its options: size, level"):
+        Registry().create("sharding", "mine", options)
+
+
 def test_an_observer_is_found_by_name_and_named_when_it_raises(install):
     source = """
 import zcore

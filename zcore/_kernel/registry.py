@@ -93,21 +93,15 @@ class Registry:
             raise ZcoreError(f'{kind} "{name}" cannot be used: {plugin.distribution} {_broken(error)}') from error
 
     def create(self, kind: str, name: str, options: Mapping[str, Any]) -> Any:
-        factory = self.load(kind, name)
-        signature = inspect.signature(factory)
-        options = dict(_as_declared(signature, key, value) for key, value in options.items())
-        try:
-            signature.bind(**options)
-        except TypeError as error:
-            known = list(signature.parameters)
-            hints = "".join(suggestion(option, known) for option in options if option not in known)
-            raise ZcoreError(f'{kind} "{name}": {error}.{hints} Its options: {", ".join(known) or "none"}.') from None
+        factory, label = self.load(kind, name), f'{kind} "{name}"'
+        options = _checked(label, factory, options) if options else {}  # a signature is slow to read in a forked rank
         try:
             return factory(**options)
         except ZcoreError:
             raise
         except Exception as error:
-            raise ZcoreError(f'{kind} "{name}" could not be made from the options {options}: {error!r}') from error
+            _checked(label, factory, options)  # one may be missing
+            raise ZcoreError(f"{label} could not be made from the options {options}: {error!r}") from error
 
     def default_sharding(self, ranks: int) -> str | None:
         """The name to use if the user gives none. None means that no plugin is needed."""
@@ -133,6 +127,18 @@ class Registry:
         # What a plugin that does not load would have provided is unknown, so it may be the one that was meant.
         faults = "".join(f" The plugin {plugin.distribution} {plugin.error}" for plugin in self.plugins if plugin.error)
         return f'{kind} "{name}" is not installed (installed: {", ".join(names) or "none"}).{advice}{faults}'
+
+
+def _checked(label: str, factory: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(factory)
+    options = dict(_as_declared(signature, key, value) for key, value in options.items())
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        known = list(signature.parameters)
+        hints = "".join(suggestion(option, known) for option in options if option not in known)
+        raise ZcoreError(f"{label}: {error}.{hints} Its options: {', '.join(known) or 'none'}.") from None
+    return options
 
 
 def _as_declared(signature: inspect.Signature, key: str, value: Any) -> tuple[str, Any]:
