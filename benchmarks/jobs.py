@@ -17,7 +17,7 @@ import attrs
 import from_source
 import torch
 import torch.distributed as dist
-from process import disk_traffic, peak_resident, proportional_share
+from process import disk_traffic, joint_resident, peak_resident
 
 _LLAMA_KEYS = ["num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"]
 _LLAMA_KEYS += ["intermediate_size", "num_key_value_heads"]
@@ -61,7 +61,7 @@ class Ranks(contextlib.ExitStack):
         self._trainer, self._job, self._deadline = trainer, job, deadline
         self._processes: list[subprocess.Popen[str]] = []
         self.share = 0
-        """The peak of their summed PSS, until they were warm."""
+        """The peak of their joint memory, until they were warm."""
         self.figures: dict[str, float] = {}
         """Of the last turn."""
 
@@ -85,7 +85,7 @@ class Ranks(contextlib.ExitStack):
                 reason = "It took too long." if late else self._log.read_text()[-3000:]
                 raise ChildProcessError(f"{self._trainer} failed:\n{reason}")
             if sampling:
-                self.share = max(self.share, sum(proportional_share(process.pid) for process in self._processes))
+                self.share = max(self.share, joint_resident(process.pid for process in self._processes))
         self.figures = json.loads(self._answers.readline())
         return self.figures["seconds"]
 

@@ -1,5 +1,7 @@
 """What Linux has counted of a process."""
 
+import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -7,8 +9,12 @@ def _fields(name: str, process: int | str = "self") -> dict[str, str]:
     return dict(line.split(":", 1) for line in Path("/proc", str(process), name).read_text().splitlines())
 
 
+def _size(field: str) -> int:
+    return int(field.split()[0]) * 1024
+
+
 def peak_resident() -> int:
-    return int(_fields("status")["VmHWM"].split()[0]) * 1024
+    return _size(_fields("status")["VmHWM"])
 
 
 def disk_traffic() -> tuple[int, int]:
@@ -17,9 +23,15 @@ def disk_traffic() -> tuple[int, int]:
     return int(fields["read_bytes"]), int(fields["write_bytes"])
 
 
-def proportional_share(process: int) -> int:
-    """Its PSS, in which a page that several processes share counts in part."""
-    try:
-        return int(_fields("smaps_rollup", process)["Pss"].split()[0]) * 1024
-    except (OSError, KeyError):  # it has ended
-        return 0
+def joint_resident(processes: Iterable[int]) -> int:
+    """What they take together. Memory that they share counts once, and so do the libraries that each has loaded.
+
+    Their summed PSS would not do, since it gives a part of those libraries to any other process that has them too.
+    """
+    own = libraries = 0
+    for process in processes:
+        with contextlib.suppress(OSError, KeyError):  # it has ended
+            shares = _fields("smaps_rollup", process)
+            own += _size(shares["Pss_Anon"]) + _size(shares["Pss_Shmem"])
+            libraries = max(libraries, _size(_fields("status", process)["RssFile"]))
+    return own + libraries

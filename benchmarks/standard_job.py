@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="default: each job's own")
     parser.add_argument("--plot", type=Path, help="draw the standard job")
     options = parser.parse_args()
-    print(f"torch {torch.__version__}. A rank's GB is the largest peak RSS, and that of all is their summed PSS.")
+    print(f"torch {torch.__version__}. A rank's GB is the largest peak RSS, and that of all counts shared pages once.")
     for title in options.jobs:
         print(f"\n{title}", flush=True)
         trainers = " ".join(options.trainers or [JOBS[title].trainers])
