@@ -52,6 +52,11 @@ class EngineMode(DispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Each marks its handler as `uncompiled`. torch's own wrapper for that costs as much as the handler does."""
+        return False
+
 
 def engine_modes() -> list[Any]:
     return [mode for mode in _python_dispatch._get_current_dispatch_mode_stack() if isinstance(mode, EngineMode)]

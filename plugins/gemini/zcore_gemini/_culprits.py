@@ -13,20 +13,26 @@ from zcore import format_size
 
 _NAMED = 3  # kinds of tensor in one message
 _LIBRARIES = tuple(os.path.dirname(each) + os.sep for each in (torch.__file__, zcore.__file__, __file__))
+_UNNAMED = (*_LIBRARIES, "<")  # how the files start whose lines say nothing to a user
 
 
 class _Origin(NamedTuple):
     """What tensors have in common that one line makes in every layer."""
 
     size: int
-    what: str
+    dtype: torch.dtype
+    shape: torch.Size
     line: str
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{format_size(self.size)}, {dtype} {list(self.shape)}, from {self.line}"
 
 
 def calling_line() -> str:
     """The innermost line that is neither torch's nor zcore's. Autograd's own threads have none."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith((*_LIBRARIES, "<")):
+    while frame is not None and frame.f_code.co_filename.startswith(_UNNAMED):
         frame = frame.f_back
     return "backward" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -45,13 +51,9 @@ class Culprits:
         elif type(result) is torch.Tensor and result.layout == torch.strided and result.nbytes >= self._smallest:
             storage = result.untyped_storage()
             if result.device.type == self._type and not getattr(op, "is_view", True) and storage not in self._origins:
-                what = f"{str(result.dtype).removeprefix('torch.')} {list(result.shape)}"
-                self._origins[storage] = _Origin(storage.nbytes(), what, calling_line())
+                self._origins[storage] = _Origin(storage.nbytes(), result.dtype, result.shape, calling_line())
 
     def describe(self) -> str:
         counts = Counter(self._origins.values())
         largest = sorted(counts, key=lambda origin: -origin.size * counts[origin])[:_NAMED]
-        return "; ".join(
-            f"{f'{counts[each]} of ' * (counts[each] > 1)}{format_size(each.size)}, {each.what}, from {each.line}"
-            for each in largest
-        )
+        return "; ".join(f"{counts[each]} of {each}" if counts[each] > 1 else str(each) for each in largest)

@@ -34,6 +34,8 @@ _run_backward = torch.autograd.graph._engine_run_backward
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -91,11 +93,16 @@ def restride(tensor: torch.Tensor, like: torch.Tensor) -> None:
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if (schema := schema_of(op)) is None or not schema.is_mutable:
+    if not (written := _written_arguments(op)):
         return []
-    formal = schema.arguments
-    given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
-    return tensors_in([given.get(a.name) for a in formal if a.alias_info is not None and a.alias_info.is_write])
+    return operands([args[place] if place < len(args) else kwargs.get(name) for place, name in written], {})
+
+
+@functools.cache
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The place and the name of each."""
+    formal = () if (schema := schema_of(op)) is None else schema.arguments
+    return [(place, each.name) for place, each in enumerate(formal) if each.alias_info and each.alias_info.is_write]
 
 
 def may_write_to(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -81,6 +81,7 @@ class _Operators(EngineMode):
         super().__init__()
         self._strategy, self._is_on = weakref.ref(strategy), False
 
+    @uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         strategy = self._strategy()
         if strategy is None or not self._is_on:

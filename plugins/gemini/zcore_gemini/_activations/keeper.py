@@ -138,7 +138,10 @@ class Keeper:
         gauge = self._watcher.gauge
         if not gauge.lacks(size):
             return True
-        return after_evicting and not gauge.lacks(size - self._evictable() - self._watcher.evictor.movable())
+        if not after_evicting:
+            return False
+        rest = size - self._evictable()
+        return not gauge.lacks(rest) or not gauge.lacks(rest - self._watcher.evictor.movable())  # which is slow
 
     def next_to_go(self) -> Offer | None:
         cheapest = self._cheapest.first(_is_unused)

@@ -44,6 +44,7 @@ class AutoActivations(zcore.ActivationStrategy):
         self._watcher, self._memory, self._stash, self._costs = own, memory, stash, Costs(memory.device)
         self._keeper = own.evictor.activations = Keeper(own, stash, self._costs, memory.device, self._count)
         self._deferrer = Deferrer(self._keeper, stash, memory.device, self._count)
+        self._watches_alone = watcher is own or watcher is None
         return own if watcher is own else Beside(own, watcher)
 
     def prepared(self, model: torch.nn.Module) -> None:
@@ -94,7 +95,7 @@ class AutoActivations(zcore.ActivationStrategy):
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if is_only_a_view(op):
-            return op(*args, **kwargs)
+            return self._view(op, args, kwargs)
         deferrer, tape = self._deferrer, self._tape
         if deferrer.may_defer(op) and not self._memory.busy:
             deferred = deferrer.defer(op, args, kwargs, self._keeper.block, in_a_block=self._block is not None)
@@ -123,6 +124,13 @@ class AutoActivations(zcore.ActivationStrategy):
 
     def report(self) -> Mapping[str, Mapping[str, int]]:
         return self._last_counts
+
+    def _view(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Half of all operators are views. This package's watcher ignores them, so it is spared the call."""
+        if self._watches_alone and type(args[0]) is torch.Tensor and len(private.operands(args, kwargs)) == 1:
+            with private.no_dispatch():
+                return op(*args, **kwargs)
+        return op(*args, **kwargs)
 
     def _is_pending(self) -> bool:
         """Whether anything is yet to be computed from an earlier pass, so that every write has to be seen."""
