@@ -39,6 +39,7 @@ class Row(NamedTuple):
     device_memory: int = 10**9
     micro_batches: int = 1
     divides_experts: bool = False
+    sequence: int = SEQUENCE
 
 
 LONGEST = [
@@ -47,20 +48,20 @@ LONGEST = [
 ]
 
 
-def configure(shape: str, positions: int = SEQUENCE) -> tuple[Any, Any]:
+def configure(shape: str, positions: int) -> tuple[Any, Any]:
     name, sizes = SHAPES[shape]
     cls = getattr(transformers, name)
     return cls, cls.config_class(**_COMMON, **_SIZES, **sizes, max_position_embeddings=positions)
 
 
 @functools.cache
-def _plan(shape: str, *flags: str, positions: int = SEQUENCE) -> dict[str, Any]:
+def _plan(shape: str, *flags: str, positions: int) -> dict[str, Any]:
     command, parser = zcore.installed("commands")["plan"](), argparse.ArgumentParser()
     parser.set_defaults(json=True)
     command.add_arguments(parser)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
         configure(shape, positions)[1].save_pretrained(folder)
-        sizes = [f"--ranks={RANKS}", f"--batch={BATCH}", f"--sequence={SEQUENCE}"]
+        sizes = [f"--ranks={RANKS}", f"--batch={BATCH}"]
         command.run(parser.parse_args([folder, "--device=sim", f"--output={folder}/zcore.toml", *sizes, *flags]))
     return json.loads(printed.getvalue())
 
@@ -69,16 +70,15 @@ def planned(row: Row) -> tuple[int, int]:
     """The device's peak, and the bytes between it and the host."""
     flags = [f"--precision={row.precision}", f"--device-memory={row.device_memory}"]
     flags += [f"--micro-batches={row.micro_batches}", *["--checkpointing"] * row.checkpointing, "--quick"]
-    flags += [f"--expert-size={RANKS}"] * row.divides_experts
-    (option,) = (
-        o for o in _plan(row.shape, *flags)["options"] if (o["stage"], o["placement"]) == (row.stage, row.placement)
-    )
+    flags += [f"--sequence={row.sequence}", *[f"--expert-size={RANKS}"] * row.divides_experts]
+    options = _plan(row.shape, *flags, positions=row.sequence)["options"]
+    (option,) = (each for each in options if (each["stage"], each["placement"]) == (row.stage, row.placement))
     return option["peak"]["device"], option["moved"]["host"]
 
 
-def measured(row: Row, sequence: int = SEQUENCE, positions: int = SEQUENCE) -> tuple[int, int]:
+def measured(row: Row, positions: int | None = None) -> tuple[int, int]:
     """The same, of the third step, on the rank that has most."""
-    cls, config = configure(row.shape, positions)
+    cls, config = configure(row.shape, positions or row.sequence)
 
     def rank() -> tuple[int, int]:
         device = simdevice.install()
@@ -89,7 +89,7 @@ def measured(row: Row, sequence: int = SEQUENCE, positions: int = SEQUENCE) -> t
         settings = {name: getattr(row, name) for name in ("stage", "precision", "placement", "device_memory")}
         with zcore.launch(**settings, topology="expert" if row.divides_experts else "data") as engine:
             engine.prepare(model, optimizer)
-            tokens = torch.randint(config.vocab_size, (BATCH, sequence)).to(device)
+            tokens = torch.randint(config.vocab_size, (BATCH, row.sequence)).to(device)
             for _ in range(3):
                 simdevice.reset_peak()
                 before = simdevice.moved()
@@ -104,13 +104,13 @@ def measured(row: Row, sequence: int = SEQUENCE, positions: int = SEQUENCE) -> t
 
 
 def planned_longest(row: Row) -> int:
-    flags = f"--precision={row.precision}", f"--device-memory={row.device_memory}"
+    flags = f"--precision={row.precision}", f"--device-memory={row.device_memory}", f"--sequence={row.sequence}"
     return _plan(row.shape, *flags, positions=POSITIONS)["longest_sequence"]
 
 
 def trains(row: Row, sequence: int) -> bool:
     try:
-        measured(row, sequence, POSITIONS)
+        measured(row._replace(sequence=sequence), POSITIONS)
     except zcore.ZcoreError as error:
         if "nothing left to evict" not in str(error):  # one rank's error may quote another's
             raise
@@ -136,6 +136,8 @@ def rows() -> list[Row]:
             Row(shape, "fp32", True, 3, "auto", 10_000_000),
             Row(shape, "bf16", False, 3, "auto"),
             Row(shape, "fp32", False, 3, "auto", 6_000_000),
+            Row(shape, "bf16", False, 3, "auto", 24_000_000, sequence=256),
+            Row(shape, "fp32", False, 3, "auto", 80_000_000, sequence=512),
             Row(shape, "bf16-mixed", False, 3),
             Row(shape, "bf16-mixed", True, 2, "host"),
         ]
@@ -156,6 +158,7 @@ def main() -> None:
         (peak, moved), (real_peak, real_moved) = planned(row), measured(row)
         worst = max(worst, abs(peak / real_peak - 1))
         placement = row.placement + f" in {zcore.format_size(row.device_memory)}" * (row.placement == "auto")
+        placement += f", {row.sequence} tokens" * (row.sequence != SEQUENCE)
         placement += ", experts divided" * row.divides_experts
         placement += f", {row.micro_batches} micro-batches" * (row.micro_batches > 1)
         print(

@@ -19,6 +19,7 @@ from zcore_gemini._sizes import is_only_a_view
 from zcore_gemini._watcher import MemoryWatcher
 
 _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+_EARLY = 16  # at most one part in this many of the device is cleared for the block after the one that starts
 _SLACK = 256  # one part in this many of the device: what may be in use beyond what was when a pass like this fitted
 
 
@@ -149,7 +150,8 @@ class AutoActivations(zcore.ActivationStrategy):
     def _make_room_ahead(self) -> None:
         """An allocator that runs out waits for the whole device. Copies that start a block early overlap instead."""
         if self._memory.enforced and (self._is_short or self._was_short):
-            self._watcher.make_room(2 * self._growth, only_activations=True)
+            early = min(self._growth, self._watcher.gauge.capacity // _EARLY)
+            self._watcher.make_room(self._growth + early, only_activations=True)
 
 
 def blocks_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
