@@ -8,6 +8,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from zcore_zoo import simdevice, spawn
 
 BUDGET, BATCH, LENGTH = 70_000_000, 64, 128
 TIMED_SHAPE, SHARES = (16, 256), (0.1, 0.5, 0.75, 1.15)  # of the unchanged model's peak
-_WARM_UP = 2  # steps
+_WARM_UP = 4  # steps. A placement settles in two, and the heap of the simulated device in two more.
 _LONG = 3600  # seconds
 
 
@@ -89,49 +90,67 @@ def on_the_cpu(options: argparse.Namespace) -> None:
             print(f"| {name} | {budget} | {peaks} | {difference(ours, plain)} | {times} |", flush=True)
 
 
+class Seconds(NamedTuple):
+    """The CPU time of a step, in all of its threads."""
+
+    total: float
+    user: float
+    """Without the system's, which is mostly page faults. A GPU's allocator keeps its memory, and would have none."""
+
+
 def serve(way: str, budget: int, orders: Connection) -> None:
-    """Takes a step for each set of cores that it is sent, and answers with the CPU time of all its threads."""
+    """Takes a step for each core that it is sent, on that core, and answers with its `Seconds`."""
     torch.set_num_threads(1)
     simdevice.install()
     steps = training("timed", TIMED_SHAPE, way, "sim", device_memory=budget)
-    while cores := orders.recv():
+    while (core := orders.recv()) is not None:
         for thread in os.listdir("/proc/self/task"):
             with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), cores)
-        start = time.process_time()
+                os.sched_setaffinity(int(thread), {core})
+        start, user = time.process_time(), os.times().user
         next(steps)
-        orders.send(time.process_time() - start)
+        orders.send(Seconds(time.process_time() - start, os.times().user - user))
 
 
-def timed_together(jobs: list[tuple[str, int]], rounds: int) -> list[dict[tuple[str, int], float]]:
-    """In a round all jobs take a step at once on one core, so that whatever slows the machine slows them alike."""
-    pipes, cores = {}, os.sched_getaffinity(0)
-    for job in jobs:
-        pipes[job], theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("fork").Process(target=serve, args=(*job, theirs), daemon=True).start()
-        theirs.close()
-    seconds = []
-    for allowed in [cores] * _WARM_UP + [{min(cores)}] * rounds:
-        for pipe in pipes.values():
-            pipe.send(allowed)
-        seconds.append({job: pipe.recv() for job, pipe in pipes.items()})
-    for pipe in pipes.values():
-        pipe.send(None)
-    return seconds[_WARM_UP:]
+@contextlib.contextmanager
+def serving(way: str, budget: int) -> Iterator[Connection]:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=serve, args=(way, budget, theirs), daemon=True)
+    process.start()
+    theirs.close()
+    yield ours
+    ours.send(None)
+    process.join()
+
+
+def step_together(pipes: Sequence[Connection], cores: Sequence[int]) -> list[Seconds]:
+    for pipe, core in zip(pipes, cores, strict=True):
+        pipe.send(core)
+    return [pipe.recv() for pipe in pipes]
+
+
+def speed_over_checkpointing(way: str, budget: int, rounds: int) -> list[Seconds]:
+    """In a round both take a step at once on one core, so that whatever slows the machine slows them alike."""
+    first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+    with serving("checkpointing", 0) as peer, serving(way, budget) as job:
+        for _ in range(_WARM_UP):  # on a core each, since zcore then times its operators to choose what it recomputes
+            step_together([peer, job], [first, last])
+        pairs = [step_together([peer, job], [first, first]) for _ in range(rounds)]
+    return [Seconds(theirs.total / ours.total, theirs.user / ours.user) for theirs, ours in pairs]
 
 
 def speed(options: argparse.Namespace) -> None:
     peaks = {way: run("timed", TIMED_SHAPE, way, "sim").peak for way in ("unchanged", "checkpointing", "save_on_cpu")}
     budgets = sorted([peaks["checkpointing"], *(int(share * peaks["unchanged"]) for share in SHARES)])
-    jobs = [*peaks.items(), *(("zcore", budget) for budget in budgets)]
-    rounds = timed_together(jobs, options.rounds)
-    by_hand = "checkpointing", peaks["checkpointing"]
-    ratios = {job: [each[by_hand] / each[job] for each in rounds] for job in jobs}
-    print(f"| Way | Device memory | Speed over checkpointing's | Range |\n{'|---' * 4}|")
-    for (way, size), each in ratios.items():
-        print(f"| {way} | {format_size(size)} | {statistics.median(each):.2f} | {min(each):.2f}-{max(each):.2f} |")
+    print(f"| Way | Device memory | Speed over checkpointing's | Range | In user time alone |\n{'|---' * 5}|")
+    speeds = {}
+    for way, size in [*peaks.items(), *(("zcore", budget) for budget in budgets)]:
+        total, user = zip(*speed_over_checkpointing(way, size, options.rounds), strict=True)
+        speeds[way, size] = statistics.median(total)
+        figures = f"{speeds[way, size]:.2f} | {min(total):.2f}-{max(total):.2f} | {statistics.median(user):.2f}"
+        print(f"| {way} | {format_size(size)} | {figures} |", flush=True)
     if options.plot:
-        draw({job: statistics.median(each) for job, each in ratios.items()}, options.plot)
+        draw(speeds, options.plot)
 
 
 def draw(speeds: dict[tuple[str, int], float], path: Path) -> None:
@@ -156,7 +175,7 @@ PARTS = {"device": on_the_device, "tokens": most_tokens, "cpu": on_the_cpu, "spe
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3, help="of the timing")
+    parser.add_argument("--rounds", type=int, default=5, help="of the timing")
     parser.add_argument("--plot", type=Path, help="an image file to draw the speeds in")
     parser.add_argument("--dir", help="a folder on a real disk (default: the temporary one)")
     options = parser.parse_args()
