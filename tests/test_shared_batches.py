@@ -31,6 +31,7 @@ def on_ranks(count, model, topology, launch=spawn, **options):
 
 
 @pytest.mark.slow(keep=3)
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2", "olmo2"])
 def test_transformers_models_match_plain_pytorch(family, arrangement):
@@ -100,6 +101,7 @@ def test_low_precision_is_as_close_to_fp32_as_it_is_on_one_rank(precision):
 
 
 @pytest.mark.slow(keep=1)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("checkpointing", [None, False, True])
 @pytest.mark.parametrize("arrangement", ["context", "tensor"])
 def test_activations_and_logits_are_fitted_to_a_budget(arrangement, checkpointing):

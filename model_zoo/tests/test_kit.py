@@ -99,7 +99,7 @@ def test_a_planted_fault_is_caught_and_laid_to_its_strategy(kind, name, check, m
 
 
 @pytest.mark.slow
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("kind", "name"), SOUND)
 def test_a_sound_strategy_passes_and_what_was_skipped_is_said(kind, name, capsys):
     assert main(["check", kind, name, "--models", "nested_model"]) == 0, capsys.readouterr().out

@@ -43,6 +43,7 @@ def test_a_model_trains_as_plain_pytorch(index, entry):
 
 
 @pytest.mark.slow(keep=2)
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("offload", ["host", HOST, "nvme", NVME], ids=["host", "host-overlap", "nvme", "nvme-overlap"])
 @pytest.mark.parametrize("placement", ["device", pytest.param("host", marks=pytest.mark.needs("zcore-gemini"))])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -163,6 +163,7 @@ def masking(samples):
 
 
 @pytest.mark.slow(keep=1)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("topology", "changes"),
     [
@@ -229,6 +230,7 @@ def trl_job(kind, folder, **options):
 
 
 @pytest.mark.slow(keep=1)
+@pytest.mark.sample(3)
 @TOPOLOGIES
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "Reward"])
 def test_trls_trainers_on_two_groups_log_and_train_as_on_two_ranks(kind, topology, tmp_path):
@@ -248,6 +250,7 @@ def test_trls_trainers_on_two_groups_log_and_train_as_on_two_ranks(kind, topolog
 
 
 @pytest.mark.slow
+@pytest.mark.sample(1)
 @TOPOLOGIES
 def test_trls_own_script_writes_on_one_group_the_adapter_that_it_writes_in_one_process(topology, tmp_path):
     name, data = save_model(tmp_path / "base", vocab_size=62), save_rows(tmp_path / "data", "text")

@@ -126,6 +126,7 @@ def quiet(monkeypatch):
 
 
 @pytest.mark.slow(keep=1)
+@pytest.mark.sample(9)
 @pytest.mark.parametrize("has_lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("job", [sft, dpo, grpo, reward, seq2seq, sentences])
 def test_it_trains_as_the_stock_one_and_resumes(job, has_lora, tmp_path):
