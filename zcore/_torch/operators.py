@@ -1,7 +1,7 @@
 """What an operator says of itself."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,11 @@ def is_composite(op: Operator) -> bool:
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
     composite, *direct = (_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
     return composite and not any(direct)
+
+
+def can_decompose(op: Operator, args: Sequence[Any]) -> bool:
+    """A nested tensor has kernels of its own, and no sizes for the general one to read."""
+    return is_composite(op) and not any(isinstance(each, torch.Tensor) and each.is_nested for each in args)
 
 
 def decompose(op: Operator, args: Any, kwargs: Any) -> Any:

@@ -51,7 +51,8 @@ class Culprits:
         elif type(result) is torch.Tensor and result.layout == torch.strided and result.nbytes >= self._smallest:
             storage = result.untyped_storage()
             if result.device.type == self._type and not getattr(op, "is_view", True) and storage not in self._origins:
-                self._origins[storage] = _Origin(storage.nbytes(), result.dtype, result.shape, calling_line())
+                shape = torch.Size([result.numel()]) if result.is_nested else result.shape
+                self._origins[storage] = _Origin(storage.nbytes(), result.dtype, shape, calling_line())
 
     def describe(self) -> str:
         counts = Counter(self._origins.values())

@@ -33,6 +33,7 @@ from zcore._torch.operators import (
     UNDECLARED_VIEWS,
     Operator,
     arguments_of,
+    can_decompose,
     decompose,
     is_composite,
     is_foreach,
@@ -104,7 +105,7 @@ def _choose_handler(op: Operator) -> _Handler:
     if name in _CHANGE_GEOMETRY or torch.Tag.inplace_view in op.tags:
         return _change_geometry
     if is_composite(op):
-        return decompose  # these arrive whole only in inference mode, and may return views
+        return _composite
     if op.is_view or name in UNDECLARED_VIEWS:
         return _view
     if name in COPIES:
@@ -124,6 +125,11 @@ def _choose_handler(op: Operator) -> _Handler:
 def _read(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     args, kwargs = substitute(real, args, kwargs)
     return op(*args, **kwargs)
+
+
+def _composite(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """These arrive whole in inference mode, where they may return views, and if nested tensors have a kernel."""
+    return decompose(op, args, kwargs) if can_decompose(op, args) else _read(op, args, kwargs)
 
 
 def _read_in_a_library(op: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -56,7 +56,8 @@ class Deferred(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with private.no_subclass_functions():
-            if op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS:
+            is_view = op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS
+            if is_view and len(private.operands(args, kwargs)) == 1:  # a nested view hangs on other tensors too
                 return _views(op, args, kwargs)
             if torch.Tag.inplace_view in op.tags:
                 private.restride(args[0], op(args[0].layout_only(), *args[1:], **kwargs))
@@ -64,7 +65,7 @@ class Deferred(torch.Tensor):
             written = private.may_write_to(op, args, kwargs)
 
             def real(tensor: Deferred) -> torch.Tensor:
-                return tensor.made() if any(tensor is each for each in written) else tensor.read()
+                return tensor.made() if is_view or any(tensor is each for each in written) else tensor.read()
 
             real_args, real_kwargs = private.tree_map_only(Deferred, real, (args, kwargs))
             result = op(*real_args, **real_kwargs)
