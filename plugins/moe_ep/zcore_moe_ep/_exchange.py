@@ -70,6 +70,7 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, team: Team, sent: list[int], received: list[int], subject: str) -> Any:
         ctx.reverse = team, received, sent, f"the gradient of {subject}"
+        ctx.writes_only_results = True  # so the rest of its block may be recomputed
         rows, result = rows.contiguous(), rows.new_empty(sum(received), rows.shape[1])
         leaving = sum(sent) - sent[team.ranks.index(team.world.rank)]
         team.world.events.moved("exchange", leaving * rows.shape[1] * rows.itemsize, subject)

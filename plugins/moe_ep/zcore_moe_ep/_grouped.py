@@ -56,6 +56,7 @@ class _Grouped(torch.autograd.Function):
     def forward(ctx: Any, rows: torch.Tensor, weights: torch.Tensor, runs: Runs) -> torch.Tensor:
         ctx.save_for_backward(rows, weights)
         ctx.runs = runs
+        ctx.writes_only_results = True  # so the rest of its block may be recomputed
         if (offsets := _offsets(rows, weights.shape[1:], runs)) is not None:
             return F.grouped_mm(rows.contiguous(), weights.mT, offs=offsets)
         result = runs.new(rows, len(rows), weights.shape[1])

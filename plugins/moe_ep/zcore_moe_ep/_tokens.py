@@ -34,6 +34,7 @@ class _Repeat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: torch.Tensor, order: torch.Tensor, choices: int) -> torch.Tensor:
         ctx.places = order, len(tokens), choices
+        ctx.writes_only_results = True  # so the rest of its block may be recomputed
         return tokens.index_select(0, order // choices)
 
     @staticmethod
@@ -47,6 +48,7 @@ class Permute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, order: torch.Tensor, undo: bool) -> torch.Tensor:
         ctx.reverse = order, not undo
+        ctx.writes_only_results = True
         return rows.new_empty(rows.shape).index_copy_(0, order, rows) if undo else rows.index_select(0, order)
 
     @staticmethod

@@ -92,6 +92,7 @@ class Eviction(private.TorchDispatchMode):
         self._saved = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Saved]]()
         self._inputs: list[_Saved] | None = None  # of the running block
         self._in_the_block: list[weakref.ref[_Saved]] = []
+        self._from_functions = weakref.WeakSet[torch.UntypedStorage]()  # no tape has how a custom one made them
         self._deferrer = _EagerDeferrer(self, self, torch.device("cpu"), self._count)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
@@ -116,7 +117,10 @@ class Eviction(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         deferrer, in_a_block = self._deferrer, self._inputs is not None
         deferred = deferrer.defer(op, args, kwargs or {}, "", in_a_block) if deferrer.may_defer(op) else None
-        return op(*args, **kwargs or {}) if deferred is None else deferred
+        result = op(*args, **kwargs or {}) if deferred is None else deferred
+        if in_a_block and not op.is_view:
+            self._follow_functions(private.operands(args, kwargs or {}), private.tensors_in(result))
+        return result
 
     def has_room(self, size: int, after_evicting: bool = False) -> bool:
         return after_evicting and self._used() + size <= self.capacity
@@ -129,6 +133,17 @@ class Eviction(private.TorchDispatchMode):
 
     def _count(self, block: str, way: str, size: int) -> None:
         self.tiled += size
+
+    def _follow_functions(self, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        """A custom Function's results are kept as the block's inputs are, once another operator has read them."""
+        if private.is_in_a_custom_function():
+            self._from_functions |= {each.meta.untyped_storage() for each in results if isinstance(each, Shape)}
+        elif self._inputs is not None and torch.is_grad_enabled():
+            packed = map(self._pack, filter(self._is_from_a_function, operands))
+            self._inputs += [each.saved for each in packed if isinstance(each, _Packed)]
+
+    def _is_from_a_function(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, Shape) and tensor.meta.untyped_storage() in self._from_functions
 
     def _enter(self, block: torch.nn.Module, args: Any) -> None:
         if private.backward_number() < 0:
@@ -148,7 +163,8 @@ class Eviction(private.TorchDispatchMode):
         if (saved := if_alive(self._saved.get(meta.untyped_storage()))) is None:
             saved = _Saved(meta, self.away)
             self._saved[meta.untyped_storage()] = weakref.ref(saved)
-            self._in_the_block.append(weakref.ref(saved))
+            if not self._is_from_a_function(tensor):
+                self._in_the_block.append(weakref.ref(saved))
         return _Packed(saved, meta.dtype, (meta.storage_offset(), meta.shape, meta.stride()))
 
     def _unpack(self, packed: Any) -> torch.Tensor:
