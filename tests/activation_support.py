@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -34,16 +35,28 @@ def batch(seed, rows=ROWS, device="cpu"):
     return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
-def train(model, optimizer, device="cpu", ranks=(0,), rows=lambda step, rank: ROWS, around=contextlib.nullcontext):
+def train(
+    model,
+    optimizer,
+    device="cpu",
+    ranks=(0,),
+    rows=lambda step, rank: ROWS,
+    around=contextlib.nullcontext,
+    backward=torch.Tensor.backward,
+):
     torch.manual_seed(1)
     for step in range(2):
         for rank in ranks:
             with around():
                 loss = model(batch(10 * step + rank, rows(step, rank), device)).float().square().mean()
-            (loss / len(ranks)).backward()
+            backward(loss / len(ranks))
         optimizer.step()
         optimizer.zero_grad()
     return {key: value.cpu().clone() for key, value in model.state_dict().items()}, torch.rand(3, device=device).cpu()
+
+
+def peak():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def ways(engine):

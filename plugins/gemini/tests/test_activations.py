@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import zcore
-from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, batch, compare, net, train, ways
+from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, batch, compare, net, peak, train, ways
 from support import Evicting, prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 from zcore_zoo import simdevice, spawn
 
@@ -81,12 +81,12 @@ def test_ranks_whose_batches_differ_evict_differently_and_train_as_plain_pytorch
 
 
 @pytest.mark.slow(keep=1)
-@pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["bf16", "bf16-mixed", "fp16"])
 def test_each_precision_gives_what_it_gives_with_room_to_spare(precision):
     def trained(budget):
         engine, model, optimizer = prepared(net(), placement="auto", precision=precision, device_memory=budget)
         with engine:
-            return train(model, optimizer, "sim"), bool(ways(engine))
+            return train(model, optimizer, "sim", backward=engine.backward), bool(ways(engine))
 
     def rank():
         (expected, touched), (actual, evicted) = trained(None), trained(BUDGET * 2 // 3)
@@ -181,10 +181,6 @@ def test_lora_under_a_budget_gives_the_plain_result():
         assert done == {"recomputed", "tiled"}
 
     spawn(rank, 1)
-
-
-def peak():
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def resident_after_a_first_job(device):

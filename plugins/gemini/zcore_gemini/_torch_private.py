@@ -166,6 +166,11 @@ def is_custom(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
 
 
+def is_compiled(node: Any) -> bool:
+    """Whether a node is that of a graph of torch.compile's."""
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
 def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
