@@ -163,7 +163,8 @@ def draw(speeds: dict[tuple[str, int], float], path: Path) -> None:
     others = [(way, size, speed) for (way, size), speed in speeds.items() if way != "zcore"]
     for (way, size, speed), marker in zip(others, "s^D", strict=True):
         axes.plot(size / 1e6, speed, marker, color="#606060", label=f"plain PyTorch, {way}")
-    axes.set(xlabel="device memory, MB", ylabel="speed over checkpointing's", xlim=0, ylim=0)
+    axes.set(xlabel="device memory, MB", ylabel="speed over checkpointing's", xlim=0)
+    axes.set_ylim(0, 1.1 * max(speeds.values()))
     axes.set_title("A Llama of 12 layers on the simulated device")
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=100)

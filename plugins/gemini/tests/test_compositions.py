@@ -52,10 +52,10 @@ def test_inductors_blocks_stay_inside_host_memory_or_are_refused_before_they_wou
 @pytest.mark.slow
 def test_a_model_that_is_compiled_whole_is_fitted_too():
     def rank():
-        reference, model = net().to("sim"), net()
+        reference, model = net(layers=12).to("sim"), net(layers=12)
         expected = train(reference, sgd(reference), "sim")
         model.compile(backend="aot_eager")
-        _, model, optimizer = prepared(model, placement="auto", device_memory=BUDGET)
+        _, model, optimizer = prepared(model, placement="auto", device_memory=BUDGET * 3 // 5)
         assert_close(train(model, optimizer, "sim"), expected)
 
     spawn_on_sim(rank, 1)
