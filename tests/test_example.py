@@ -61,6 +61,7 @@ def fine_tuning(folder, settings, steps, length):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(0)
 def test_distilgpt2_on_two_ranks_follows_one_plain_process(text, steps, tmp_path):
     (expected,) = spawn(lambda: list(plain_losses(text, steps, batch=2, length=32)), 1, timeout=600)
     done = run(torchrun(EXAMPLE, *fine_tuning(tmp_path, ROOT / "examples" / "zcore.toml", steps, length=32)))

@@ -147,6 +147,7 @@ def test_the_trainer_saves_a_quantized_model_that_is_large_for_its_budget(kind, 
 
 
 @pytest.mark.slow
+@pytest.mark.sample(0)
 def test_trls_own_qlora_script_matches_under_zcore_run(base, tmp_path):
     command = f"""
         -m trl.scripts.sft --model_name_or_path {base} --dataset_name {save_rows(tmp_path / "data", "text")}

@@ -77,6 +77,7 @@ def test_trls_own_script_matches_holds_half_and_resumes_after_a_kill(script, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.sample(0)
 def test_the_pages_diffusion_script_matches_holds_half_and_resumes_after_a_kill(tmp_path):
     (tmp_path / "train.py").write_text(python_blocks("docs/accelerate.md")[0])
     stock_run("train.py", "stock", cwd=tmp_path)

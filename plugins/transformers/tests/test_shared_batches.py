@@ -250,7 +250,7 @@ def test_trls_trainers_on_two_groups_log_and_train_as_on_two_ranks(kind, topolog
 
 
 @pytest.mark.slow
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @TOPOLOGIES
 def test_trls_own_script_writes_on_one_group_the_adapter_that_it_writes_in_one_process(topology, tmp_path):
     name, data = save_model(tmp_path / "base", vocab_size=62), save_rows(tmp_path / "data", "text")
@@ -369,6 +369,7 @@ def test_the_fine_tuning_example_on_two_groups_follows_one_plain_process(topolog
 
 
 @pytest.mark.slow
+@pytest.mark.sample(0)
 @pytest.mark.needs("zcore-moe-ep", "zcore-shard-bucket")
 def test_the_experts_example_prints_on_one_group_what_it_prints_in_one_process():
     command = [str(ROOT / "examples/moe.py"), "--steps", "3"]
