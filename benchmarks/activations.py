@@ -129,14 +129,17 @@ def step_together(pipes: Sequence[Connection], cores: Sequence[int]) -> list[Sec
     return [pipe.recv() for pipe in pipes]
 
 
-def speed_over_checkpointing(way: str, budget: int, rounds: int) -> list[Seconds]:
-    """In a round both take a step at once on one core, so that whatever slows the machine slows them alike."""
+def speed_over_checkpointing(way: str, budget: int, rounds: int) -> list[tuple[float, float]]:
+    """For each round, in all and in user time.
+
+    Both take a step at once on one core, so that whatever slows the machine slows them alike.
+    """
     first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
     with serving("checkpointing", 0) as peer, serving(way, budget) as job:
         for _ in range(_WARM_UP):  # on a core each, since zcore then times its operators to choose what it recomputes
             step_together([peer, job], [first, last])
         pairs = [step_together([peer, job], [first, first]) for _ in range(rounds)]
-    return [Seconds(theirs.total / ours.total, theirs.user / ours.user) for theirs, ours in pairs]
+    return [(theirs.total / ours.total, theirs.user / ours.user) for theirs, ours in pairs]
 
 
 def speed(options: argparse.Namespace) -> None:

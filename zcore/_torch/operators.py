@@ -1,5 +1,6 @@
 """What an operator says of itself."""
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ def returns_nothing(op: Operator) -> bool:
     return not op._schema.returns
 
 
+@functools.cache
 def is_composite(op: Operator) -> bool:
     """Whether an operator is only ever a sequence of others."""
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")

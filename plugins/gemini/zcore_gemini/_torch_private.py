@@ -93,13 +93,13 @@ def restride(tensor: torch.Tensor, like: torch.Tensor) -> None:
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if not (written := _written_arguments(op)):
+    if not (written := written_arguments(op)):
         return []
     return operands([args[place] if place < len(args) else kwargs.get(name) for place, name in written], {})
 
 
 @functools.cache
-def _written_arguments(op: Any) -> list[tuple[int, str]]:
+def written_arguments(op: Any) -> list[tuple[int, str]]:
     """The place and the name of each."""
     formal = () if (schema := schema_of(op)) is None else schema.arguments
     return [(place, each.name) for place, each in enumerate(formal) if each.alias_info and each.alias_info.is_write]

@@ -147,7 +147,7 @@ def _kind(op: Any) -> _Kind:
     if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view} & set(op.tags):
         return _Kind.NOT_AT_ALL
     schema = private.schema_of(op)
-    written = [index for index, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
+    written = [place for place, _ in private.written_arguments(op)]
     if not written:
         return _Kind.PURE
     if written != [0] or len(schema.returns) != 1 or name.startswith(("resize", "set_", "_foreach")):
