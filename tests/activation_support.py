@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 from pathlib import Path
 
 import torch
@@ -57,6 +58,13 @@ def train(
 
 def peak():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def peak_from_now():
+    """Forget the peak so far, and give back what the heap keeps. Returns what is resident then."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak()
 
 
 def ways(engine):

@@ -25,6 +25,7 @@ NAMES = {
         _len_torch_dispatch_stack _set_throw_on_mutable_data_ptr _storage_Use_Count _swap_tensor_impl
         _will_engine_execute_node DispatchKey.CompositeImplicitAutograd Future.wait
         _dynamo.eval_frame.set_code_exec_strategy
+        _dynamo.guards._empty_strided_cpu _dynamo.guards._empty_strided_cuda _dynamo.guards._empty_strided_xpu
         _autograd._get_sequence_nr _autograd._profiler_enabled _autograd._top_saved_tensors_default_hooks
         _autograd._push_saved_tensors_default_hooks _autograd._pop_saved_tensors_default_hooks
         _autograd._saved_tensors_hooks_is_enabled _autograd._saved_tensors_hooks_disable

@@ -19,6 +19,7 @@ from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils
 from torch.utils.data._utils import signal_handling
 
+from zcore._torch.inductor import SHORTCUTS, dispatching, generated_namespaces
 from zcore._torch.interrupts import UnraisableHook
 from zcore._torch.modes import letting_modes_rest
 from zcore._torch.operators import decompose
@@ -58,6 +59,17 @@ def let_saved_tensor_hooks_yield() -> None:
 def let_modes_rest_in_backward() -> None:
     """See modes.py."""
     around_backward(letting_modes_rest)
+
+
+@functools.cache
+def show_compiled_allocations() -> None:
+    """See inductor.py."""
+    guards: Any = torch._C._dynamo.guards
+    for device_type, name in SHORTCUTS.items():
+        shortcut = getattr(guards, name)
+        allocate = dispatching(shortcut, device_type)
+        for namespace in (vars(guards), *generated_namespaces()):
+            namespace |= {key: allocate for key, value in namespace.items() if value is shortcut}
 
 
 def keep_interrupts() -> None:

@@ -1,7 +1,6 @@
 """Fitted activations with code that the dispatcher does not show plainly: compiled, nested and custom."""
 
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +8,20 @@ from torch import nn
 from torch.testing import assert_close
 
 import zcore
-from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, Block, compare, net, peak, train, ways
+from activation_support import (
+    BUDGET,
+    HIDDEN,
+    ROWS,
+    UNTOUCHED,
+    WIDTH,
+    Block,
+    compare,
+    net,
+    peak,
+    peak_from_now,
+    train,
+    ways,
+)
 from support import prepared, sgd, spawn_on_sim
 from zcore_gemini._plan.job import PROCESS, Job
 from zcore_gemini._plan.options import options
@@ -27,7 +39,7 @@ def compiled(model, backend):
 @pytest.mark.slow
 @pytest.mark.needs("zcore-optim-nvme")
 def test_inductors_blocks_stay_inside_host_memory_or_are_refused_before_they_would_not(tmp_path):
-    """Its kernels allocate without any operator."""
+    """Left to itself, its code allocates without any operator."""
 
     def trained(layers, **settings):
         engine, model, optimizer = prepared(compiled(net(layers=layers), "inductor"), placement="auto", **settings)
@@ -36,8 +48,11 @@ def test_inductors_blocks_stay_inside_host_memory_or_are_refused_before_they_wou
 
     def rank():
         trained(2)  # which compiles
-        Path("/proc/self/clear_refs").write_text("5")
-        budget = peak() + 64 * UNTOUCHED
+        resident = peak_from_now()
+        tight, budget = resident + 64 * 12 * HIDDEN, resident + 64 * UNTOUCHED
+        with pytest.raises(zcore.ZcoreError, match=r"too small: 0 needs.* next tensor is from .*activation_support.py"):
+            trained(2, host_memory=tight)
+        assert peak() <= tight
         actual, done = trained(24, host_memory=budget, offload={"name": "nvme", "dir": str(tmp_path)})
         assert done["moved to disk"]
         with pytest.raises(zcore.ZcoreError, match=r"host_memory=.* is too small"):

@@ -4,6 +4,7 @@ import inspect
 import os
 import weakref
 from collections import Counter
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -32,9 +33,14 @@ class _Origin(NamedTuple):
 def calling_line() -> str:
     """The innermost line that is neither torch's nor zcore's. Autograd's own threads have none."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_UNNAMED):
+    while frame is not None and _is_unnamed(frame):
         frame = frame.f_back
     return "backward" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _is_unnamed(frame: FrameType) -> bool:
+    """The code that torch generates lies outside its folder, but in its package."""
+    return frame.f_code.co_filename.startswith(_UNNAMED) or frame.f_globals.get("__name__", "").startswith("torch.")
 
 
 class Culprits:

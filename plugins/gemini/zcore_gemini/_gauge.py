@@ -1,5 +1,7 @@
 """How much room the device has at this moment."""
 
+import mmap
+
 import torch
 
 import zcore
@@ -38,6 +40,16 @@ class Gauge:
             return 1
         self._unseen = 0
         return 0
+
+    def look_again(self) -> None:
+        """Have `lacks` ask the system at its next call, however little it has been told of since the last."""
+        self._unseen = self.capacity
+
+    def make_resident(self, tensor: torch.Tensor) -> None:
+        """The system counts a page only once it is written. One kernel may then fill many new tensors at once."""
+        if self.overhead and tensor.nbytes >= self.capacity // _UNSEEN:
+            pages = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())[:: mmap.PAGESIZE]
+            pages.bitwise_or_(0)  # which keeps the NaNs that deterministic algorithms fill it with
 
     def would_exceed(self, size: int) -> bool:
         """Whether that many more bytes are beyond the budget itself, as opposed to the caution of `lacks`."""

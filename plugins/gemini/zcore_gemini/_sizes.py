@@ -1,16 +1,23 @@
 """How much memory an operator's results will take, known before it runs."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from zcore_gemini import _torch_private as private
 
+aten = torch.ops.aten
 _REMEMBERED = 1 << 14  # calls with different shapes
 _TORCHS = {"aten", "prim", "prims", "c10d", "_c10d_functional", "profiler"}
 _DECODED = {torch.uint8: 8, torch.int8: 4}  # bytes for each element
+# Operators whose size depends on values, which on the CPU can be counted first.
+_COUNTED: dict[Any, Callable[..., int]] = {
+    aten.nonzero.default: lambda mask: _count(mask) * mask.dim() * torch.int64.itemsize,
+    aten.masked_select.default: lambda x, mask: _count(torch.broadcast_tensors(x, mask)[1]) * x.itemsize,
+    aten.repeat_interleave.Tensor: lambda repeats: max(int(repeats.sum()), 0) * repeats.itemsize,
+}
 
 
 class _Shape(NamedTuple):
@@ -30,13 +37,25 @@ def _declares_a_view(op: Any) -> bool:
     return getattr(op, "is_view", False) and op is not torch.ops.aten.lift_fresh.default
 
 
+@functools.cache
+def is_left_unwritten(op: Any) -> bool:
+    """Whether an operator only allocates its result."""
+    return "empty" in private.name_of(op)
+
+
 def size_of_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
-    """It is 0 where that depends on the values, or torch cannot say."""
-    if not _allocates(op) or (kwargs.get("device") or torch.device("cpu")).type != "cpu":
+    """On the CPU. It is 0 where torch cannot say, and where only the operator's own work would tell."""
+    if not _allocates(op):
         return 0
-    if _ignores_floats(op):  # a learning rate would make each step's calls new ones
-        args = [1.0 if type(each) is float else each for each in args]
     try:
+        if torch.device(kwargs.get("device") or "cpu").type != "cpu":
+            return 0
+        if op in _COUNTED:
+            return _COUNTED[op](*args)
+        if op is aten.index.Tensor:
+            args = [args[0], [index for each in args[1] for index in _as_integers(each)]]
+        elif _ignores_floats(op):  # a learning rate would make each step's calls new ones
+            args = [1.0 if type(each) is float else each for each in args]
         return _on_the_meta_device(op, _shapes(args), tuple((key, _shapes(value)) for key, value in kwargs.items()))
     except (RuntimeError, TypeError):  # a nested tensor has no shape, and an argument may have no hash
         return 0
@@ -52,8 +71,10 @@ def size_of_decoded(op: Any, args: Sequence[Any]) -> int:
 
 @functools.cache
 def _allocates(op: Any) -> bool:
+    """And whether it can be asked how much. Another library's operator can, if it has been made fit to compile."""
     name = private.name_of(op)
-    if not name or name in private.UNDECLARED_VIEWS:
+    is_custom = getattr(op, "namespace", "aten") not in _TORCHS and private.has_a_meta_kernel(op)
+    if not (name or is_custom) or name in private.UNDECLARED_VIEWS:
         return False
     return any("Tensor" in str(each.type) and each.alias_info is None for each in private.schema_of(op).returns)
 
@@ -61,6 +82,17 @@ def _allocates(op: Any) -> bool:
 @functools.cache
 def _ignores_floats(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags
+
+
+def _as_integers(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """A mask stands for one list of positions in each of its dimensions."""
+    if index is None or index.dtype != torch.bool:
+        return [index]
+    return [torch.empty(_count(index), dtype=torch.int64, device="meta")] * index.dim()
+
+
+def _count(mask: torch.Tensor) -> int:
+    return int(mask.count_nonzero())
 
 
 def _shapes(value: Any) -> Hashable:

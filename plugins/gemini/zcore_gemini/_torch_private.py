@@ -124,6 +124,14 @@ def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
+def has_a_meta_kernel(op: Any) -> bool:
+    """Not one that takes an object, which the kernel might change."""
+    schema = schema_of(op)
+    if schema is None or any(isinstance(each.type, torch.ClassType) for each in schema.arguments):
+        return False
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.Meta)
+
+
 @functools.cache
 def name_of(op: Any) -> str:
     """An ATen operator's name without its overload. It is empty for any other operator."""
@@ -164,11 +172,6 @@ def nodes_behind(tensors: Sequence[torch.Tensor], first: int, ends: Collection[A
 def is_custom(node: Any) -> bool:
     """Whether a node is that of a custom Function, in Python or in C++."""
     return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
-
-
-def is_compiled(node: Any) -> bool:
-    """Whether a node is that of a graph of torch.compile's."""
-    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def next_node_number() -> int:

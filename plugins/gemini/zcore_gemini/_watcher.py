@@ -14,7 +14,7 @@ from zcore_gemini._meters import LiveBytes
 from zcore_gemini._refusal import BudgetError, refusal, size_asked_for
 from zcore_gemini._retry import checkpoint
 from zcore_gemini._route import Route, Stop
-from zcore_gemini._sizes import is_only_a_view, size_of_decoded, size_of_results
+from zcore_gemini._sizes import is_left_unwritten, is_only_a_view, size_of_decoded, size_of_results
 from zcore_gemini._stats import MemStatsCollector
 
 _LONGEST = 1 << 16  # periods that are remembered, where no step ever comes
@@ -98,7 +98,7 @@ class MemoryWatcher(zcore.Watcher):
         self._refuse_excess()
         stop = period.unit, period.backward
         self._now, self._module = self.route.find(stop, self._now), period.module
-        self.unit = period.unit
+        is_another_unit, self.unit = period.unit != self.unit, period.unit
         if len(self._stops) < _LONGEST:
             self._stops.append(stop)
         # An evaluation that comes first must leave room for the training pass.
@@ -108,6 +108,8 @@ class MemoryWatcher(zcore.Watcher):
         elif self.measuring:
             self.stats._stop()
         if self.intercepts and not self._memory.enforced:
+            if is_another_unit:
+                self.gauge.look_again()  # native code may have allocated
             self._admit(0)
 
     def before_step(self) -> bool:
@@ -143,11 +145,14 @@ class MemoryWatcher(zcore.Watcher):
             return call()
         expected = 0
         if self._device.type == "cpu":
-            if expected := size_of_results(op, args, kwargs):
+            expected = size_of_results(op, args, kwargs)
+            if decoded := size_of_decoded(op, args):
+                self.make_room(max(decoded, expected))  # it is a guess, so nothing is refused for it
+            if expected:
                 self._admit(expected, may_refuse=True)
-            elif decoded := size_of_decoded(op, args):
-                self.make_room(decoded)  # it is a guess, so nothing is refused for it
             result = call()
+            if expected and is_left_unwritten(op) and not self._memory.busy:
+                self.gauge.make_resident(result)
         else:
             undo = self._persist(lambda: checkpoint(op, args, kwargs, self._device), lambda: None)
             result = call() if undo is None else self._persist(call, undo)

@@ -9,7 +9,7 @@ from zcore._kernel.placement import Watcher
 from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.dynamo import uncompiled
 from zcore._torch.modes import EngineMode
-from zcore._torch.patches import let_modes_rest_in_backward
+from zcore._torch.patches import let_modes_rest_in_backward, show_compiled_allocations
 from zcore._torch.tensors import has_own_dispatch
 
 
@@ -22,6 +22,7 @@ class Interceptor(EngineMode):
         self._is_resting = False
         if watcher is not None:
             let_modes_rest_in_backward()
+            show_compiled_allocations()
 
     @uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -73,10 +73,6 @@ class Keeper:
         """The name of the one that is running."""
         self.saved_bytes = 0
         """A running total."""
-        self.unrecorded = weakref.WeakSet[Held]()
-        """What has been saved, though no tape saw it made."""
-        self.headroom = 0
-        """The bytes that reading ahead must leave free."""
 
     def __bool__(self) -> bool:
         """Whether any backward is still to come."""
@@ -101,8 +97,6 @@ class Keeper:
         held, view = self._hold(tensor), View.of(tensor)
         if result is not None:
             held.result, result.saved = result, weakref.ref(held)
-        elif tensor.nbytes == held.size:  # so it is no slice of something older, such as a dataset
-            self.unrecorded.add(held)
         return lambda: view.over(self._unpack(held))
 
     def as_input(self, tensor: torch.Tensor) -> Result:
@@ -237,7 +231,7 @@ class Keeper:
         gauge = self._watcher.gauge
         while (held := self._newest_away.first()) is not None:
             ahead = held.size + sum(each.size for each in self._returned if each.arrival is not None)
-            if ahead > gauge.capacity // _AHEAD or gauge.lacks(ahead + gauge.capacity // _AHEAD + self.headroom):
+            if ahead > gauge.capacity // _AHEAD or gauge.lacks(ahead + gauge.capacity // _AHEAD):
                 return
             assert held.stashed is not None
             held.arrival = held.stashed.start_reading()

@@ -11,7 +11,6 @@ import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.beside import Beside
 from zcore_gemini._activations.calm import Calm, Demand, Lengths
-from zcore_gemini._activations.compiled import CompiledBlocks
 from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.keeper import Keeper
 from zcore_gemini._activations.tape import Tape
@@ -45,7 +44,6 @@ class AutoActivations(zcore.ActivationStrategy):
         own = watcher if isinstance(watcher, MemoryWatcher) else MemoryWatcher(memory, evicts=False, guards=False)
         self._watcher, self._memory, self._stash, self._costs = own, memory, stash, Costs(memory.device)
         self._keeper = own.evictor.activations = Keeper(own, stash, self._costs, memory.device, self._count)
-        self._compiled = CompiledBlocks(own, self._keeper)
         self._deferrer = Deferrer(self._keeper, stash, memory.device, self._count)
         self._watches_alone = watcher is own or watcher is None
         return own if watcher is own else Beside(own, watcher)
@@ -67,7 +65,6 @@ class AutoActivations(zcore.ActivationStrategy):
         if follows:
             self._calm.watch(demand)
             self._keeper.begin_pass()
-            self._compiled.begin_pass()
         self._watcher.begin_pass(is_known_to_fit=not follows)
         return follows
 
@@ -80,7 +77,6 @@ class AutoActivations(zcore.ActivationStrategy):
             self._block, self._saved_before = module, self._keeper.saved_bytes
             if torch.is_grad_enabled():
                 self._tape = Tape(self._keeper, self._stash, self._costs, self._memory.device)
-                self._compiled.enter()
                 self._make_room_ahead()
 
     def leave(self, module: torch.nn.Module, output: Any) -> None:
@@ -89,9 +85,7 @@ class AutoActivations(zcore.ActivationStrategy):
             tape, self._block, self._tape = self._tape, None, None
             self._growth = self._keeper.saved_bytes - self._saved_before
             if tape is not None:
-                nodes = tape.nodes_behind(output)
-                tape.end(output, nodes)
-                self._compiled.leave(nodes, output, self._growth)
+                tape.end(output)
         if self._block is None and self._running:
             self._keeper.block = self._running[-1]
 

@@ -94,13 +94,11 @@ class Tape:
                     self._results[storage] = Result(storage.nbytes(), step, index)
         return returned
 
-    def nodes_behind(self, output: Any) -> list[Any]:
-        """Those of the graph that this call has made."""
-        return list(private.nodes_behind(private.tensors_in(output), self._first_node))
-
-    def end(self, output: Any, nodes: Sequence[Any]) -> None:
+    def end(self, output: Any) -> None:
         """Offer what the block saved for recomputation, unless code has run whose writes no tape can see."""
-        is_complete = bool(private.tensors_in(output)) and not any(map(_may_write_unseen, nodes))
+        outputs = private.tensors_in(output)
+        nodes = private.nodes_behind(outputs, self._first_node)
+        is_complete = bool(outputs) and not any(map(_may_write_unseen, nodes))
         for result in self._saved:
             if (held := result.held()) is not None and is_complete:
                 self._keeper.may_recompute(held, _seconds_for(result))
