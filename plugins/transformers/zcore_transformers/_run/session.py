@@ -70,9 +70,9 @@ class Session:
         self.roll_call.leave()
         if not self._has_prepared and _is_first():
             print(
-                f"zcore run: {script} ended without preparing a model, so nothing was sharded. zcore run is for "
-                "scripts that train through Accelerate or a Trainer of transformers'. A loop of your own calls "
-                "zcore.launch and engine.prepare, and Lightning takes zcore_lightning.ZcoreStrategy.",
+                f"zcore run: {script} ended without preparing a model through Accelerate or a Trainer of "
+                "transformers', so zcore run and its --settings had no effect. A loop of your own calls zcore.launch "
+                "and engine.prepare, and Lightning takes zcore_lightning.ZcoreStrategy. Start either with torchrun.",
                 file=sys.stderr,
             )
 
