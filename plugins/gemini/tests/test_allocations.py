@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional
 from torch.testing import assert_close
 
 import zcore
-from activation_support import net, peak, peak_from_now, train
+from activation_support import ROWS, batch, net, peak, peak_from_now, train
 from support import prepared
 from zcore_zoo import spawn
 
@@ -49,19 +51,37 @@ def test_results_whose_size_no_shape_tells_are_refused_before_they_are_made():
     spawn(rank, 1)
 
 
-def with_room_for(size):
-    """An engine, and its budget. What a first step imports is no part of a test."""
-    engine, model, optimizer = prepared(net(layers=1), placement="auto")
+def test_sizing_neither_runs_an_operator_twice_nor_counts_meta_tensors():
+    def rank():
+        @torch.library.custom_op("zcore_tests::noise", mutates_args=())
+        def noise(count: int) -> torch.Tensor:
+            return torch.rand(count)
+
+        noise.register_fake(lambda count: torch.empty(count))
+        torch.manual_seed(0)
+        expected = noise(4)
+        engine, _, _ = prepared(net(layers=1), placement="auto", host_memory="2GB")
+        with engine:
+            torch.manual_seed(0)
+            assert_close(noise(4), expected)
+            assert (torch.empty_like(torch.empty(1000 * MB, device="meta")) + 1).is_meta
+
+    spawn(rank, 1)
+
+
+def with_room_for(size, layers=1, **settings):
+    """An engine, its model and its budget. What a first step imports is no part of a test."""
+    engine, model, optimizer = prepared(net(layers=1), placement="auto", **settings)
     with engine, torch.enable_grad():
         train(model, optimizer)
     budget = peak_from_now() + size
-    return prepared(net(layers=1), placement="auto", host_memory=budget)[0], budget
+    return *prepared(net(layers=layers), placement="auto", host_memory=budget, **settings)[:2], budget
 
 
 @pytest.mark.slow
 def test_tensors_that_are_all_made_before_any_is_written_count_in_full():
     def rank():
-        engine, budget = with_room_for(100 * MB)
+        engine, _, budget = with_room_for(100 * MB)
         with engine, pytest.raises(zcore.ZcoreError, match=r"host_memory=.* is too small"):
             for each in [torch.empty(40 * MB, dtype=torch.uint8) for _ in range(4)]:
                 each.zero_()
@@ -77,11 +97,84 @@ def test_code_that_inductor_compiled_before_the_launch_is_refused_in_time_withou
         small = torch.arange(9.0)
         with torch.no_grad():
             expected = outer(small)
-            engine, budget = with_room_for(100 * MB)
+            engine, _, budget = with_room_for(100 * MB)
             with engine:
                 assert_close(outer(small), expected)
                 with pytest.raises(zcore.ZcoreError, match="the next tensor 400MB"):
                     outer(torch.ones(10_000))
         assert peak() <= budget
+
+    spawn(rank, 1)
+
+
+# Each is given 41 MB. It has room for that and its result, but not for what its kernel makes besides.
+KERNELS = {
+    "convolution": lambda x: functional.conv2d(x, torch.ones(32, 32, 3, 3), padding=1),
+    "transposed": lambda x: functional.conv_transpose2d(x, torch.ones(32, 32, 1, 1)),
+    "promotion": lambda x: x * torch.ones((), dtype=torch.bool).expand(x.shape).contiguous(),
+    "softmax": lambda x: x.transpose(1, 3).softmax(-1),
+    "sum": lambda x: x.view(torch.uint8).sum(),
+    "loss": lambda x: functional.binary_cross_entropy_with_logits(x, x),
+    "mask": lambda x: x[x > 0],
+}
+
+
+@pytest.mark.slow
+def test_what_kernels_allocate_inside_is_counted_before_they_run():
+    def rank():
+        engine, _, budget = with_room_for(120 * MB)
+        with engine:
+            x = torch.ones(32, 32, 100, 100)
+            for name, kernel in KERNELS.items():
+                with pytest.raises(zcore.ZcoreError, match=r"host_memory=.* is too small"):
+                    kernel(x)
+                assert peak() <= budget, name
+                kernel(x[:2])
+
+    spawn(rank, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("zcore-optim-nvme")
+def test_activations_make_way_for_a_compiler_that_starts_in_the_middle_of_a_pass(tmp_path):
+    def hungry(graph, inputs):
+        assert len(b"x" * (50 * MB))
+        return graph
+
+    def rank():
+        torch.compile(torch.cos, backend="eager")(torch.ones(1))  # which imports
+        engine, model, budget = with_room_for(150 * MB, layers=16, offload={"name": "nvme", "dir": str(tmp_path)})
+        with engine:
+            hidden = model(batch(0, 32 * ROWS))
+            torch.compile(lambda x: x.sum(), backend=hungry)(hidden).backward()
+        assert peak() <= budget
+
+    spawn(rank, 1)
+
+
+class Remembering(nn.Module):
+    """It keeps a loss of its own for the caller, as a router does."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        self.loss = x.square().mean()
+        return self.layer(x).tanh()
+
+
+def test_the_graph_that_modules_keep_of_a_refused_pass_does_not_bar_a_smaller_batch():
+    def rank():
+        reference = net(Remembering)
+        reference(batch(0, 8 * ROWS)).sum().backward()
+        _, model, _ = prepared(net(Remembering), placement="auto", device_memory=4 * MB)
+        with pytest.raises(zcore.ZcoreError, match="too small"):
+            model(batch(0, 24 * ROWS))
+        stale = model[2].loss
+        model(batch(0, 8 * ROWS)).sum().backward()
+        assert_close([p.grad.clone() for p in model.parameters()], [p.grad for p in reference.parameters()])
+        with pytest.raises(zcore.ZcoreError, match="from a pass that ran out of memory"):
+            stale.backward()
 
     spawn(rank, 1)

@@ -48,7 +48,10 @@ def size_of_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if not _allocates(op):
         return 0
     try:
-        if torch.device(kwargs.get("device") or "cpu").type != "cpu":
+        tensors = private.operands(args, kwargs)
+        if not (tensors or private.name_of(op)):  # nothing would lead a custom operator to its meta kernel
+            return 0
+        if not _is_for_the_cpu(tensors, kwargs.get("device")):
             return 0
         if op in _COUNTED:
             return _COUNTED[op](*args)
@@ -82,6 +85,10 @@ def _allocates(op: Any) -> bool:
 @functools.cache
 def _ignores_floats(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags
+
+
+def _is_for_the_cpu(operands: Sequence[torch.Tensor], device: torch.device | str | None) -> bool:
+    return all(each.is_cpu for each in operands) if device is None else torch.device(device).type == "cpu"
 
 
 def _as_integers(index: torch.Tensor | None) -> list[torch.Tensor | None]:

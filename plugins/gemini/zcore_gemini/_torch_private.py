@@ -5,10 +5,11 @@ of a plugin that cannot be loaded.
 """
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.callback import callback_handler
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -30,6 +31,7 @@ no_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 no_autocast: Any = torch._C._DisableAutocast
 _forward_mode_is_on = torch._C._is_fwd_grad_enabled
+_select_conv_backend: Any = torch._C._select_conv_backend
 _run_backward = torch.autograd.graph._engine_run_backward
 
 
@@ -124,6 +126,11 @@ def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
+def convolves_by_unfolding(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:
+    """`options` are the arguments of `convolution` that follow its bias."""
+    return _select_conv_backend(x, weight, None, *options).name.startswith("Slow")
+
+
 def has_a_meta_kernel(op: Any) -> bool:
     """Not one that takes an object, which the kernel might change."""
     schema = schema_of(op)
@@ -172,6 +179,12 @@ def nodes_behind(tensors: Sequence[torch.Tensor], first: int, ends: Collection[A
 def is_custom(node: Any) -> bool:
     """Whether a node is that of a custom Function, in Python or in C++."""
     return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """Have it called as torch.compile starts on a forward or a backward graph, unless it is already."""
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
 
 
 def next_node_number() -> int:

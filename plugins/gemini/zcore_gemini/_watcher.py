@@ -14,6 +14,7 @@ from zcore_gemini._meters import LiveBytes
 from zcore_gemini._refusal import BudgetError, refusal, size_asked_for
 from zcore_gemini._retry import checkpoint
 from zcore_gemini._route import Route, Stop
+from zcore_gemini._scratch import size_of_scratch
 from zcore_gemini._sizes import is_left_unwritten, is_only_a_view, size_of_decoded, size_of_results
 from zcore_gemini._stats import MemStatsCollector
 
@@ -42,6 +43,8 @@ class MemoryWatcher(zcore.Watcher):
         self._step_is_over = False
         self.unit = 0
         """That of the present period."""
+        self.refusals = 0
+        """How often it has raised the error for a budget."""
         self._culprits = Culprits(self._device, self.gauge.capacity // _NOTABLE)
         self._units = 0
         self._unplaced = 0  # what the placement has set aside on the device
@@ -145,11 +148,7 @@ class MemoryWatcher(zcore.Watcher):
             return call()
         expected = 0
         if self._device.type == "cpu":
-            expected = size_of_results(op, args, kwargs)
-            if decoded := size_of_decoded(op, args):
-                self.make_room(max(decoded, expected))  # it is a guess, so nothing is refused for it
-            if expected:
-                self._admit(expected, may_refuse=True)
+            expected = self._make_room_for(op, args, kwargs)
             result = call()
             if expected and is_left_unwritten(op) and not self._memory.busy:
                 self.gauge.make_resident(result)
@@ -179,6 +178,16 @@ class MemoryWatcher(zcore.Watcher):
             if self._memory.enforced:
                 return True  # the allocator's figures lag until the copies have ended
         return not lacking
+
+    def _make_room_for(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+        """Or refuse the operator, on the CPU. Returns the bytes of its results."""
+        results = size_of_results(op, args, kwargs)
+        scratch = size_of_scratch(op, args, kwargs, results) if self.gauge.overhead else 0
+        if decoded := size_of_decoded(op, args):
+            self.make_room(max(decoded, results))  # it is a guess, so nothing is refused for it
+        if results or scratch:
+            self._admit(results + scratch, may_refuse=True)
+        return results
 
     def _persist(self, action: Callable[[], Any], undo: Callable[[], None]) -> Any:
         while True:
@@ -223,4 +232,5 @@ class MemoryWatcher(zcore.Watcher):
 
     def _too_small(self, used: int, asked: int = 0) -> BudgetError:
         self._failed = True
+        self.refusals += 1
         return refusal(self._memory, self.evictor, self._culprits, self._module, self.gauge.overhead, used, asked)

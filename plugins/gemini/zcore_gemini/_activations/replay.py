@@ -46,7 +46,7 @@ class Replay:
 
     def _is_at_hand(self, result: Result) -> bool:
         held = result.held()
-        if held is None or (held.memory is None and held.stashed is None):
+        if held is None or (held.memory is None and held.stashed is None and not held.is_given_up):
             return False
         self._alive.append(held)
         return True

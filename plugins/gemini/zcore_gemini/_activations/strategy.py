@@ -11,6 +11,7 @@ import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.beside import Beside
 from zcore_gemini._activations.calm import Calm, Demand, Lengths
+from zcore_gemini._activations.compiler import CompilerRoom
 from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.keeper import Keeper
 from zcore_gemini._activations.tape import Tape
@@ -30,6 +31,7 @@ class AutoActivations(zcore.ActivationStrategy):
         self._names = weakref.WeakKeyDictionary[torch.nn.Module, str]()
         self._blocks = weakref.WeakSet[torch.nn.Module]()
         self._calm, self._lengths = Calm(), Lengths()
+        self._compiler_room = CompilerRoom()
         self._running: list[str] = []
         self._block: torch.nn.Module | None = None
         self._tape: Tape | None = None
@@ -65,6 +67,8 @@ class AutoActivations(zcore.ActivationStrategy):
         if follows:
             self._calm.watch(demand)
             self._keeper.begin_pass()
+            if gauge.overhead:  # the budget is the process's
+                self._compiler_room.keep(self._keeper)
         self._watcher.begin_pass(is_known_to_fit=not follows)
         return follows
 
@@ -125,6 +129,9 @@ class AutoActivations(zcore.ActivationStrategy):
 
     def report(self) -> Mapping[str, Mapping[str, int]]:
         return self._last_counts
+
+    def close(self) -> None:
+        self._compiler_room.close()
 
     def _view(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Half of all operators are views. This package's watcher ignores them, so it is spared the call."""

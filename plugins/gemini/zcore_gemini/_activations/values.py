@@ -73,6 +73,8 @@ class Held:
     as_input: "weakref.ref[Result] | None" = None
     cost: float | None = None
     """Seconds to recompute a byte. None if it must not be recomputed."""
+    is_given_up: bool = False
+    """Whether its bytes are gone for good."""
 
 
 @attrs.define(eq=False)
