@@ -64,6 +64,7 @@ bench: .venv/peers
 	$(BIN)/python benchmarks/meetings.py
 	$(BIN)/python benchmarks/report_cost.py
 	$(BIN)/python benchmarks/activations.py --parts speed --plot docs/activations.png
+	$(BIN)/python benchmarks/host_budget.py
 	$(BIN)/python benchmarks/front_ends.py
 	$(BIN)/python benchmarks/small_state.py --parts error text fine-tuning memory
 

@@ -26,6 +26,11 @@ def leave_if_entered(mode: Any) -> None:
         _python_dispatch._pop_mode()
 
 
+def makes_fake_tensors() -> bool:
+    """Whether this thread's operators compute nothing for now, as under `torch.export`."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
 class EngineMode(DispatchMode):
     """A dispatch mode that sees the engine's own work too, and does not stop torch.compile."""
 

@@ -1,5 +1,8 @@
 """On the CPU nothing refuses an allocation, so each has to be foreseen, whatever makes it."""
 
+import copy
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +10,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import zcore
-from activation_support import ROWS, batch, net, peak, peak_from_now, train
+from activation_support import BUDGET, ROWS, batch, net, peak, peak_from_now, train
 from support import prepared
 from zcore_zoo import spawn
 
@@ -107,11 +110,13 @@ def test_code_that_inductor_compiled_before_the_launch_is_refused_in_time_withou
     spawn(rank, 1)
 
 
-# Each is given 41 MB. It has room for that and its result, but not for what its kernel makes besides.
+# Each is given 41 MB, and has too little room for what its kernel makes besides its result.
 KERNELS = {
     "convolution": lambda x: functional.conv2d(x, torch.ones(32, 32, 3, 3), padding=1),
     "transposed": lambda x: functional.conv_transpose2d(x, torch.ones(32, 32, 1, 1)),
     "promotion": lambda x: x * torch.ones((), dtype=torch.bool).expand(x.shape).contiguous(),
+    "few channels": lambda x: functional.conv2d(x.view(-1, 4, 100, 100)[:128], torch.ones(4, 4, 3, 3)),
+    "a division of integers": lambda x: x.view(-1).view(torch.uint8)[: x.numel()] / 255,
     "softmax": lambda x: x.transpose(1, 3).softmax(-1),
     "sum": lambda x: x.view(torch.uint8).sum(),
     "loss": lambda x: functional.binary_cross_entropy_with_logits(x, x),
@@ -130,6 +135,9 @@ def test_what_kernels_allocate_inside_is_counted_before_they_run():
                     kernel(x)
                 assert peak() <= budget, name
                 kernel(x[:2])
+            x[x > 0] = 0  # these make nothing inside, and so they fit
+            functional.mse_loss(x, x, reduction="none")
+            assert peak() <= budget
 
     spawn(rank, 1)
 
@@ -164,17 +172,48 @@ class Remembering(nn.Module):
         return self.layer(x).tanh()
 
 
-def test_the_graph_that_modules_keep_of_a_refused_pass_does_not_bar_a_smaller_batch():
+@pytest.mark.parametrize("calls", [1, 2])
+def test_the_graph_that_modules_keep_of_a_refused_batch_does_not_bar_a_smaller_one(calls):
     def rank():
-        reference = net(Remembering)
-        reference(batch(0, 8 * ROWS)).sum().backward()
-        _, model, _ = prepared(net(Remembering), placement="auto", device_memory=4 * MB)
+        def forward(model, rows):
+            return functools.reduce(lambda x, stage: stage(x), model, batch(0, rows))
+
+        def build():
+            return nn.ModuleList(net(Remembering, 8 // calls) for _ in range(calls))
+
+        reference = build()
+        forward(reference, 8 * ROWS).sum().backward()
+        _, model, _ = prepared(build(), placement="auto", device_memory=4 * MB)
         with pytest.raises(zcore.ZcoreError, match="too small"):
-            model(batch(0, 24 * ROWS))
-        stale = model[2].loss
-        model(batch(0, 8 * ROWS)).sum().backward()
+            forward(model, 20 * ROWS)
+        stale = model[0][2].loss
+        forward(model, 8 * ROWS).sum().backward()
         assert_close([p.grad.clone() for p in model.parameters()], [p.grad for p in reference.parameters()])
-        with pytest.raises(zcore.ZcoreError, match="from a pass that ran out of memory"):
+        with pytest.raises(zcore.ZcoreError, match="from before a batch ran out of memory"):
             stale.backward()
+
+    spawn(rank, 1)
+
+
+def test_a_graph_from_before_a_refusal_is_kept_while_anything_else_can_be_evicted():
+    def rank():
+        reference = net()
+        (reference(batch(0)) * reference(batch(1))).sum().backward()
+        _, model, _ = prepared(net(), placement="auto", device_memory=BUDGET)
+        first = model(batch(0))
+        with pytest.raises(zcore.ZcoreError, match="too small"):
+            torch.ones(BUDGET)
+        (first * model(batch(1))).sum().backward()
+        assert_close([p.grad.clone() for p in model.parameters()], [p.grad for p in reference.parameters()])
+
+    spawn(rank, 1)
+
+
+def test_a_copy_of_the_model_is_exported_while_operators_are_watched():
+    def rank():
+        _, model, _ = prepared(net(layers=1), placement="auto", host_memory="2GB")
+        model(batch(0)).sum().backward()
+        exported = torch.export.export(copy.deepcopy(model), (batch(1),)).module()
+        assert_close(exported(batch(1)), net(layers=1)(batch(1)))
 
     spawn(rank, 1)

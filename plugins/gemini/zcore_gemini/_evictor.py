@@ -37,6 +37,8 @@ class Activations(Protocol):
 
     def next_to_go(self) -> Offer | None: ...
 
+    def give_up_leftovers(self) -> bool: ...
+
 
 class Evictor:
     """Activations that are cheap to recompute go first.
@@ -66,6 +68,10 @@ class Evictor:
             return self._free(size, next_use, only_activations)
         finally:
             self.is_at_work = False
+
+    def give_up(self) -> bool:
+        """The last resort before a refusal, since it loses what it frees. Returns whether there was anything."""
+        return not self.is_at_work and self.activations is not None and self.activations.give_up_leftovers()
 
     def has_a_refuge(self) -> bool:
         return self._refuge(1) is not None

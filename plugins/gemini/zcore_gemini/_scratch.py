@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from zcore_gemini import _convolutions
 from zcore_gemini import _torch_private as private
 
 _Rule = Callable[[Sequence[Any], Mapping[str, Any], int], int]
 """Is given an operator's arguments, and the bytes of its results."""
 
-_REDUCED_AFTERWARDS = ["logsumexp", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"]
+_LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"]
 _TAKE_A_MASK = {"where", "masked_fill", "masked_fill_"}
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def size_of_scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
@@ -37,8 +37,9 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 @functools.cache
 def _rule_for(op: Any) -> _Rule | None:
     name = private.name_of(op)
-    promotes = name and torch.Tag.pointwise in op.tags and name not in _TAKE_A_MASK
-    return _RULES.get(name, _promoted if promotes else None)
+    if name and name not in _RULES and name not in _TAKE_A_MASK and torch.Tag.pointwise in op.tags:
+        return functools.partial(_promoted, name)
+    return _RULES.get(name)
 
 
 def _times_the_input(copies: float) -> _Rule:
@@ -49,10 +50,29 @@ def _made_contiguous(args: Sequence[Any], kwargs: Mapping[str, Any], results: in
     return sum(each.nbytes for each in private.operands(args, kwargs) if not each.is_contiguous())
 
 
-def _promoted(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
-    """An element-wise kernel first casts its operands to one dtype."""
+def _widened_unless_dense(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    x = args[0]
+    is_dense = x.is_contiguous() or (x.dim() > 3 and x.movedim(1, -1).is_contiguous())
+    return 0 if is_dense or x.itemsize >= torch.float32.itemsize else x.numel() * torch.float32.itemsize
+
+
+def _reduced_afterwards(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    return args[0].nbytes * (results < args[0].nbytes)
+
+
+def _promoted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    """An element-wise kernel first casts its operands to one dtype. Integers may become floats for it."""
     tensors = [each for each in private.operands(args, kwargs) if each.dim()]
-    dtype = functools.reduce(torch.promote_types, {each.dtype for each in tensors} or {torch.bool})
+    if not tensors:
+        return 0
+    dtype = functools.reduce(torch.promote_types, {each.dtype for each in tensors})
+    if dtype.is_complex and name in ("abs", "angle"):
+        return tensors[0].nbytes  # the result is complex at first
+    if not (dtype.is_floating_point or dtype.is_complex) and results:
+        elements = torch.Size(torch.broadcast_shapes(*(each.shape for each in tensors))).numel()
+        has_a_float = name == "div" or any(isinstance(each, float) for each in args)
+        if (itemsize := results // elements) > dtype.itemsize or has_a_float:
+            return sum(each.numel() for each in tensors) * max(itemsize, torch.float32.itemsize)
     return sum(each.numel() * dtype.itemsize for each in tensors if each.dtype != dtype)
 
 
@@ -68,11 +88,15 @@ def _averaged(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> i
 
 
 def _drawn_as_integers(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
-    return args[0].numel() * torch.int32.itemsize
+    has_one_probability = len(private.operands(args, kwargs)) == 1
+    return args[0].numel() * torch.int32.itemsize * has_one_probability
 
 
 def _positions_of_masks(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
-    masks = [index for index in args[1] if index is not None and index.dtype == torch.bool]
+    indices = [index for index in args[1] if index is not None]
+    if len(indices) == 1 and len(args) > 2 and args[2].numel() == 1 and not any(args[3:]):
+        return 0  # torch fills through the mask itself
+    masks = [index for index in indices if index.dtype == torch.bool]
     return sum(int(mask.count_nonzero()) * mask.dim() * torch.int64.itemsize for mask in masks)
 
 
@@ -81,54 +105,33 @@ def _attention_backward(args: Sequence[Any], kwargs: Mapping[str, Any], results:
     return args[0].nbytes * (not args[0].transpose(1, 2).is_contiguous())
 
 
-def _recurrent(inputs: int, outputs: int) -> _Rule:
-    """That many copies of each. The third argument is the weight that multiplies a hidden state."""
+def _recurrent(inputs: int, outputs: int, weights: int) -> _Rule:
+    """That many copies of each. Its weights are those for the input and for the hidden state."""
 
     def rule(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
-        x, hidden_size = args[0], args[2].shape[-1]
-        return inputs * x.nbytes + outputs * x.nbytes // x.shape[-1] * hidden_size
+        x, for_input, for_hidden, *_ = args
+        output = x.nbytes // x.shape[-1] * for_hidden.shape[-1]
+        return inputs * x.nbytes + outputs * output + weights * (for_input.nbytes + for_hidden.nbytes)
 
     return rule
 
 
-def _convolution(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
-    x, weight, _, *options = args
-    return _convolving(x, weight, options[:6], results, is_backward=False)
-
-
-def _convolution_backward(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
-    gradient, x, weight, _, *options = args
-    return _convolving(x, weight, options[:6], gradient.nbytes, is_backward=True)
-
-
-def _convolving(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any], output: int, is_backward: bool) -> int:
-    """oneDNN copies to a layout of its own and back, unless channels come last. torch's own kernel unfolds patches."""
-    is_transposed = options[3]
-    if private.convolves_by_unfolding(x, weight, options):
-        return (x.nbytes if is_transposed else output) // len(weight) * weight.shape[1:].numel()
-    order = _CHANNELS_LAST.get(x.dim())
-    if order is not None and any(_is_only_in(order, each) for each in (x, weight)):
-        return 0 if x.is_contiguous(memory_format=order) else x.nbytes
-    larger = max(x.nbytes, output)
-    return larger + (x.nbytes if is_backward else larger * is_transposed)
-
-
-def _is_only_in(order: torch.memory_format, tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=order) and not tensor.is_contiguous()
-
-
 _RULES: dict[str, _Rule] = {
-    "convolution": _convolution,
-    "convolution_backward": _convolution_backward,
-    "mkldnn_rnn_layer": _recurrent(inputs=0, outputs=10),
-    "mkldnn_rnn_layer_backward": _recurrent(inputs=3, outputs=9),
+    "convolution": _convolutions.forward,
+    "convolution_backward": _convolutions.backward,
+    "mkldnn_rnn_layer": _recurrent(inputs=2, outputs=10, weights=1),
+    "mkldnn_rnn_layer_backward": _recurrent(inputs=3, outputs=9, weights=2),
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
     "_safe_softmax": _times_the_input(0.25),
     "binary_cross_entropy_with_logits": _times_the_input(2),
+    "logsumexp": _times_the_input(1),
+    "_ctc_loss_backward": lambda args, kwargs, results: args[1].nbytes + args[6].nbytes,  # it has no meta kernel
+    **dict.fromkeys(["_fft_r2c", "_fft_c2r"], lambda args, kwargs, results: results),
+    **dict.fromkeys(["native_batch_norm", "native_batch_norm_backward"], _widened_unless_dense),
     "bernoulli_": _drawn_as_integers,
     "sum": _summed,
     "mean": _averaged,
-    **dict.fromkeys(_REDUCED_AFTERWARDS, _times_the_input(1)),
+    **dict.fromkeys(_LOSSES, _reduced_afterwards),
     **dict.fromkeys(["index", "index_put", "index_put_"], _positions_of_masks),
     **dict.fromkeys(["native_layer_norm", "native_layer_norm_backward"], _made_contiguous),
     **dict.fromkeys(["_softmax", "_softmax_backward_data"], _made_contiguous),

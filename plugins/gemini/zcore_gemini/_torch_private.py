@@ -126,9 +126,9 @@ def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
-def convolves_by_unfolding(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:
+def convolution_backend(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> str:
     """`options` are the arguments of `convolution` that follow its bias."""
-    return _select_conv_backend(x, weight, None, *options).name.startswith("Slow")
+    return _select_conv_backend(x, weight, None, *options).name
 
 
 def has_a_meta_kernel(op: Any) -> bool:

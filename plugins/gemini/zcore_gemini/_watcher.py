@@ -20,6 +20,7 @@ from zcore_gemini._stats import MemStatsCollector
 
 _LONGEST = 1 << 16  # periods that are remembered, where no step ever comes
 _MEASURED = 16  # uses of each unit that are measured in one step
+_DOUBT = 2  # room is made for this many times the estimate of a kernel's scratch, if there is that much
 _NOTABLE = 256  # a tensor that takes one part in this many of the device may be named in an error
 
 
@@ -179,12 +180,17 @@ class MemoryWatcher(zcore.Watcher):
                 return True  # the allocator's figures lag until the copies have ended
         return not lacking
 
+    def allow_for(self, size: int, only_activations: bool = False) -> None:
+        """Make what room there is for a guess, which is no ground to refuse anything."""
+        if not self.make_room(size, only_activations):
+            self._memory.has_room(size)  # which gives what has been evicted back to the system
+
     def _make_room_for(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
         """Or refuse the operator, on the CPU. Returns the bytes of its results."""
         results = size_of_results(op, args, kwargs)
         scratch = size_of_scratch(op, args, kwargs, results) if self.gauge.overhead else 0
-        if decoded := size_of_decoded(op, args):
-            self.make_room(max(decoded, results))  # it is a guess, so nothing is refused for it
+        if guess := max(size_of_decoded(op, args), scratch and results + _DOUBT * scratch):
+            self.allow_for(guess)
         if results or scratch:
             self._admit(results + scratch, may_refuse=True)
         return results
@@ -195,7 +201,7 @@ class MemoryWatcher(zcore.Watcher):
                 return action()
             except torch.OutOfMemoryError as error:
                 self._ran_out, asked = True, size_asked_for(error)
-                if not self.evictor.free(max(self.gauge.lacks(asked), 1), self._next_use):
+                if not (self.evictor.free(max(self.gauge.lacks(asked), 1), self._next_use) or self.evictor.give_up()):
                     raise self._too_small(self.gauge.used(), asked) from error
             undo()
 
@@ -205,9 +211,12 @@ class MemoryWatcher(zcore.Watcher):
             return
         if not self._stops and 0 < size < self.gauge.capacity // _NOTABLE:
             return  # between steps, a full process must still be able to log and to save. The next pass looks again.
-        if may_refuse and not self._memory.busy:
+        if self.evictor.give_up():
+            self._admit(size, may_refuse)
+        elif may_refuse and not self._memory.busy:
             raise self._too_small(max(self.gauge.used(), self.gauge.capacity + 1 - size), size)
-        self._excess = max(self._excess, self.gauge.used() + size - self.gauge.capacity, 1)
+        else:
+            self._excess = max(self._excess, self.gauge.used() + size - self.gauge.capacity, 1)
 
     def _refuse_excess(self) -> None:
         """This waits for a moment at which no transfer is half done."""

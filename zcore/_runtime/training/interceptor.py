@@ -8,7 +8,7 @@ from typing import Any
 from zcore._kernel.placement import Watcher
 from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.dynamo import uncompiled
-from zcore._torch.modes import EngineMode
+from zcore._torch.modes import EngineMode, makes_fake_tensors
 from zcore._torch.patches import let_modes_rest_in_backward, show_compiled_allocations
 from zcore._torch.tensors import has_own_dispatch
 
@@ -26,6 +26,8 @@ class Interceptor(EngineMode):
 
     @uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if makes_fake_tensors():
+            return op(*args, **kwargs or {})
         if any(map(has_own_dispatch, types)):
             return NotImplemented  # it comes back here with plain tensors, as when a weight has been paged in
         watcher = self._watcher()

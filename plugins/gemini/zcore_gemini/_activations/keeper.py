@@ -20,7 +20,7 @@ _SMALLEST = 1 << 10  # bytes of a storage that is worth evicting
 _NEGLIGIBLE = 1 << 16  # nor is one below one part in this many of the device
 _AHEAD = 8  # one part in this many of the device may be on its way back
 _GIVEN_UP = (
-    "This graph is from a pass that ran out of memory, and a later pass has taken the room of what it saved. "
+    "This graph is from before a batch ran out of memory, and a later pass has taken the room of what it saved. "
     "Run its forward pass again."
 )
 
@@ -73,8 +73,8 @@ class Keeper:
         self._oldest = _Queue(self._is_untouched)
         self._newest_away = _Queue(lambda held: held.memory is None and held.arrival is None)
         self._can_move = True
-        self._refused = weakref.WeakSet[Held]()  # those of passes that were refused
-        self._refusals = self._first_of_the_pass = 0  # the watcher's count as the last pass began, and a Held's number
+        self._leftovers = weakref.WeakSet[Held]()  # from before the last refusal
+        self._refusals = 0  # the watcher's count, as the last pass began
         self.block = ""
         """The name of the one that is running."""
         self.saved_bytes = 0
@@ -93,8 +93,7 @@ class Keeper:
 
     def begin_pass(self) -> None:
         if self._refusals != self._watcher.refusals:
-            self._refused |= {held for held in self._all if held.number >= self._first_of_the_pass}
-        self._refusals, self._first_of_the_pass = self._watcher.refusals, next(self._numbers)
+            self._refusals, self._leftovers = self._watcher.refusals, self._all.copy()
         self._can_move = True
         for queue in (self._cheapest, self._oldest, self._newest_away):
             queue.tidy()
@@ -154,7 +153,7 @@ class Keeper:
 
     def step_aside(self, size: int) -> None:
         """Evict activations until that many more bytes fit."""
-        self._watcher.make_room(size, only_activations=True)
+        self._watcher.allow_for(size, only_activations=True)
 
     def next_to_go(self) -> Offer | None:
         cheapest = self._cheapest.first(_is_unused)
@@ -170,9 +169,15 @@ class Keeper:
                     return Offer(held.unit, False, functools.partial(self._move, held))
                 if held.stashed is not None or held.cost is not None:
                     return Offer(held.unit, False, functools.partial(self._drop, held))
-        # A module may keep the graph of a refused pass alive, as through an auxiliary loss. That must not bar the next.
-        leftovers = list(filter(_is_unused, self._refused))
-        return Offer(leftovers[0].unit, False, functools.partial(self._give_up, leftovers)) if leftovers else None
+        return None
+
+    def give_up_leftovers(self) -> bool:
+        """A module may keep the graph of a refused pass alive, as through a loss of its own. That must bar no other."""
+        leftovers = list(filter(_is_unused, self._leftovers))
+        for held in leftovers:
+            held.memory, held.is_given_up = None, True
+            self._returned.discard(held)
+        return bool(leftovers)
 
     def _evictable(self) -> int:
         """The bytes that could leave the device, if nothing else were using them."""
@@ -190,7 +195,7 @@ class Keeper:
                 self._oldest.push(held.number, held)
                 self.saved_bytes += held.size
         else:
-            self._refused.discard(held)
+            self._leftovers.discard(held)
         return held
 
     def _is_untouched(self, held: Held) -> bool:
@@ -209,12 +214,6 @@ class Keeper:
         held.memory = held.arrival = None
         self._returned.discard(held)
         return held.size
-
-    def _give_up(self, leftovers: list[Held]) -> int:
-        for held in leftovers:
-            held.memory, held.is_given_up = None, True
-            self._returned.discard(held)
-        return sum(held.size for held in leftovers)
 
     def _move(self, held: Held) -> int:
         assert held.memory is not None

@@ -1,0 +1,93 @@
+"""The scratch memory of a convolution on the CPU, which may be several times its tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from zcore_gemini import _torch_private as private
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_BLOCK = 16  # channels that oneDNN keeps together
+_FEW = 3  # it reads an image of no more channels as it lies
+
+
+class _Call(NamedTuple):
+    """A convolution, forward or backward."""
+
+    x: torch.Tensor
+    weight: torch.Tensor
+    options: Sequence[Any]
+    """The arguments of `convolution` that follow its bias."""
+    output: int
+    """Bytes."""
+    is_backward: bool = False
+    reaches_its_input: bool = False
+    """Whether it computes that one's gradient."""
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.options[3]
+
+    @property
+    def groups(self) -> int:
+        return self.options[5]
+
+
+def forward(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    x, weight, _, *options = args
+    return _scratch(_Call(x, weight, options, results))
+
+
+def backward(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    gradient, x, weight, _, *options, wanted = args
+    return _scratch(_Call(x, weight, options, gradient.nbytes, is_backward=True, reaches_its_input=wanted[0]))
+
+
+def _scratch(call: _Call) -> int:
+    backend = private.convolution_backend(call.x, call.weight, call.options)
+    if backend.startswith("Slow"):
+        return _unfolded(call, backend)
+    weights = call.weight.nbytes * (2 if call.is_backward else 1)
+    return weights + (_as_they_lie(call) if _has_channels_last(call) else _reordered(call))
+
+
+def _unfolded(call: _Call, backend: str) -> int:
+    """torch's own kernels unfold the patches into a matrix. Some take one sample at a time."""
+    x, weight = call.x, call.weight
+    matrix = (x.nbytes if call.is_transposed else call.output) // len(weight) * weight.shape[1:].numel()
+    if "Dilated" in backend or (call.is_transposed and (call.is_backward or x.dim() == 5)):
+        matrix //= len(x)
+    if backend == "Slow3d":
+        matrix *= call.groups  # the others take one group at a time
+    return matrix + (x.nbytes + call.output) * (call.groups > 1 or not x.is_contiguous())
+
+
+def _reordered(call: _Call) -> int:
+    """oneDNN copies each tensor to a layout of its own, or back from one."""
+    x, weight = call.x, call.weight
+    is_an_image = x.shape[1] <= _FEW and call.groups == 1 and weight.shape[2:].numel() > 1
+    is_plain = is_an_image and not (call.is_transposed or call.reaches_its_input)
+    given = x.nbytes if is_plain else _in_blocks(x.nbytes, x.shape[1])
+    output = _in_blocks(call.output, weight.shape[1] * call.groups if call.is_transposed else len(weight))
+    return given * (1 + (call.is_backward and not call.is_transposed)) + output * (1 + call.is_transposed)
+
+
+def _as_they_lie(call: _Call) -> int:
+    """With channels last it reads the tensors where they are, but for some strides and narrow dtypes."""
+    x = call.x
+    is_direct = not (call.is_transposed or (call.is_backward and (x.itemsize < 4 or max(call.options[0]) > 1)))
+    return (0 if is_direct else x.nbytes + call.output) + x.nbytes * (not _lies_channels_last(x))
+
+
+def _in_blocks(size: int, channels: int) -> int:
+    return size // channels * (channels + -channels % _BLOCK)
+
+
+def _has_channels_last(call: _Call) -> bool:
+    """A tensor of one channel is contiguous in both orders. torch then goes by its strides."""
+    return any(_lies_channels_last(each) and each.stride(1) == 1 < each.stride(-2) for each in (call.x, call.weight))
+
+
+def _lies_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.dim() in _CHANNELS_LAST and tensor.is_contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
