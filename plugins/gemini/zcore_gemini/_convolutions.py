@@ -49,7 +49,8 @@ def _scratch(call: _Call) -> int:
     if backend.startswith("Slow"):
         return _unfolded(call, backend)
     weights = call.weight.nbytes * (2 if call.is_backward else 1)
-    return weights + (_as_they_lie(call) if _has_channels_last(call) else _reordered(call))
+    copies = _as_they_lie(call) if _has_channels_last(call) else _reordered(call)
+    return weights + copies * (2 if call.x.itemsize < torch.float32.itemsize else 1)  # it sums in fp32
 
 
 def _unfolded(call: _Call, backend: str) -> int:
@@ -74,8 +75,11 @@ def _reordered(call: _Call) -> int:
 
 
 def _as_they_lie(call: _Call) -> int:
-    """With channels last it reads the tensors where they are, but for some strides and narrow dtypes."""
+    """With channels last it reads the tensors where they are, but for some strides, groups and narrow dtypes."""
     x = call.x
+    is_usual = x.dim() == 4 and max(call.options[2]) == 1  # two dimensions, and no dilation
+    if call.is_backward and x.itemsize < 4 and call.groups > 1 and not is_usual:  # each group is padded by itself
+        return _in_blocks(x.nbytes + call.output, x.shape[1] // call.groups)
     is_direct = not (call.is_transposed or (call.is_backward and (x.itemsize < 4 or max(call.options[0]) > 1)))
     return (0 if is_direct else x.nbytes + call.output) + x.nbytes * (not _lies_channels_last(x))
 
