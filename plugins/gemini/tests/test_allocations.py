@@ -1,5 +1,6 @@
 """On the CPU nothing refuses an allocation, so each has to be foreseen, whatever makes it."""
 
+import contextlib
 import copy
 import functools
 
@@ -31,6 +32,22 @@ def trues(count):
     return torch.tensor([True, False]).expand(count, 2)
 
 
+def grouped(rows):
+    ends = torch.tensor([rows // 2, rows], dtype=torch.int32)
+    return functional.grouped_mm(ONES[:rows], torch.ones(2, 4, 4), offs=ends)
+
+
+def aligned(frames):
+    scores = torch.full((2,), -0.7).expand(frames * 4 // 5, 1, 2)  # two labels, with three blanks around them
+    return functional.ctc_loss(scores, torch.tensor([[1, 1]]), torch.tensor([4]), torch.tensor([2]))
+
+
+def gradient_of_margins(rows):
+    x, target = ONES[:rows], torch.zeros((), dtype=torch.int64).expand(rows)
+    return torch.ops.aten.multi_margin_loss_backward(torch.ones(()), x, target, 1, 1)
+
+
+ONES = torch.ones(MB // 4, 4)
 # Each makes that many times 16 bytes.
 RESULTS = {
     "a mask as an index": lambda count: torch.ones(4).expand(count, 2, 4)[trues(count)],
@@ -38,6 +55,9 @@ RESULTS = {
     "nonzero": lambda count: trues(count).nonzero(),
     "repeat_interleave": lambda count: torch.repeat_interleave(torch.tensor([count, count])),
     "a custom operator": lambda count: repeated(torch.ones(4), count),
+    "a grouped product in fp32": grouped,
+    "CTC's alignments": aligned,
+    "a gradient with no meta kernel": gradient_of_margins,
 }
 
 
@@ -121,7 +141,17 @@ KERNELS = {
     "sum": lambda x: x.view(torch.uint8).sum(),
     "loss": lambda x: functional.binary_cross_entropy_with_logits(x, x),
     "mask": lambda x: x[x > 0],
+    "topk": lambda x: x.view(-1).topk(1),
+    "median": lambda x: x.view(1, -1).median(1),
+    "unique": lambda x: x.unique(),
+    "pooling": lambda x: functional.avg_pool2d(x.transpose(2, 3), 1),
+    "a repeated factor": lambda x: x.view(1, -1).expand(4, -1) @ x.view(-1, 1),
+    "a narrow scatter": lambda x: x.view(-1, 64).view(torch.bfloat16).scatter_add(0, *one_row(128)),
 }
+
+
+def one_row(width):
+    return torch.zeros((1, 1), dtype=torch.int64).expand(1, width), torch.ones((1, width), dtype=torch.bfloat16)
 
 
 @pytest.mark.slow
@@ -138,6 +168,22 @@ def test_what_kernels_allocate_inside_is_counted_before_they_run():
             x[x > 0] = 0  # these make nothing inside, and so they fit
             functional.mse_loss(x, x, reduction="none")
             assert peak() <= budget
+
+    spawn(rank, 1)
+
+
+@pytest.mark.slow
+def test_a_narrow_product_stays_in_the_budget_however_this_processor_sums_it():
+    def rank():
+        engine, _, budget = with_room_for(120 * MB)
+        with engine:
+            for dtype in (torch.bfloat16, torch.float16):
+                left, right = torch.ones((6000, 2), dtype=dtype), torch.ones((2, 6000), dtype=dtype)
+                assert (left[:1000] @ right).max() == 2
+                for factor in (left, right.T):
+                    with contextlib.suppress(torch.OutOfMemoryError):
+                        factor @ right  # 72 MB, and twice that besides where it is made in fp32 first
+                    assert peak() <= budget
 
     spawn(rank, 1)
 

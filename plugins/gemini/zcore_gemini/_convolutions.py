@@ -50,18 +50,27 @@ def _scratch(call: _Call) -> int:
         return _unfolded(call, backend)
     weights = call.weight.nbytes * (2 if call.is_backward else 1)
     copies = _as_they_lie(call) if _has_channels_last(call) else _reordered(call)
+    if call.is_backward and call.groups > 1:  # for some of those it too unfolds the patches
+        copies = max(copies, _patches(call) * min(len(call.x) * call.groups, torch.get_num_threads()))
     return weights + copies * (2 if call.x.itemsize < torch.float32.itemsize else 1)  # it sums in fp32
 
 
 def _unfolded(call: _Call, backend: str) -> int:
     """torch's own kernels unfold the patches into a matrix. Some take one sample at a time."""
-    x, weight = call.x, call.weight
-    matrix = (x.nbytes if call.is_transposed else call.output) // len(weight) * weight.shape[1:].numel()
-    if "Dilated" in backend or (call.is_transposed and (call.is_backward or x.dim() == 5)):
-        matrix //= len(x)
+    x = call.x
+    takes_one = "Dilated" in backend or (call.is_transposed and (call.is_backward or x.dim() == 5))
+    matrix = _patches(call) * (1 if takes_one else len(x))
     if backend == "Slow3d":
         matrix *= call.groups  # the others take one group at a time
+    if x.itemsize < 4 and (call.is_backward or call.is_transposed):  # it sums a product, and the bias's, in fp32
+        matrix += 2 * _patches(call) * min(len(x), torch.get_num_threads()) + 2 * call.output
     return matrix + (x.nbytes + call.output) * (call.groups > 1 or not x.is_contiguous())
+
+
+def _patches(call: _Call) -> int:
+    """The bytes of one group of one sample, unfolded."""
+    x, weight = call.x, call.weight
+    return (x.nbytes if call.is_transposed else call.output) // (len(x) * len(weight)) * weight.shape[1:].numel()
 
 
 def _reordered(call: _Call) -> int:

@@ -4,19 +4,24 @@ These are estimates, from the growth of a process's resident memory during each 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from zcore_gemini import _convolutions
+from zcore_gemini import _convolutions, _products
 from zcore_gemini import _torch_private as private
 
 _Rule = Callable[[Sequence[Any], Mapping[str, Any], int], int]
 """Is given an operator's arguments, and the bytes of its results."""
 
 _LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"]
-_TAKE_A_MASK = {"where", "masked_fill", "masked_fill_"}
+_TAKE_A_MASK = {"masked_fill", "masked_fill_"}
+_SCATTERS = ["scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"]
+_ON_IMAGES = ("_pool", "_pad1d", "_pad2d", "_pad3d", "upsample_")  # parts of their names
+_NARROW = torch.bfloat16, torch.float16
+_RANKED = 16  # bytes of a value beside its position, while they are put in order
 
 
 def size_of_scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
@@ -37,9 +42,11 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 @functools.cache
 def _rule_for(op: Any) -> _Rule | None:
     name = private.name_of(op)
-    if name and name not in _RULES and name not in _TAKE_A_MASK and torch.Tag.pointwise in op.tags:
+    if name in _RULES:
+        return _RULES[name]
+    if name and name not in _TAKE_A_MASK and torch.Tag.pointwise in op.tags:
         return functools.partial(_promoted, name)
-    return _RULES.get(name)
+    return _laid_out_as_images if any(part in name for part in _ON_IMAGES) else None
 
 
 def _times_the_input(copies: float) -> _Rule:
@@ -51,9 +58,44 @@ def _made_contiguous(args: Sequence[Any], kwargs: Mapping[str, Any], results: in
 
 
 def _widened_unless_dense(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
-    x = args[0]
-    is_dense = x.is_contiguous() or (x.dim() > 3 and x.movedim(1, -1).is_contiguous())
-    return 0 if is_dense or x.itemsize >= torch.float32.itemsize else x.numel() * torch.float32.itemsize
+    return 0 if _lies_as_an_image(args[0]) else _widened(args, kwargs, results)
+
+
+def _widened(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    return args[0].numel() * torch.float32.itemsize * (args[0].dtype in _NARROW)
+
+
+def _laid_out_as_images(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    return sum(each.nbytes for each in private.operands(args, kwargs) if not _lies_as_an_image(each))
+
+
+def _lies_as_an_image(x: torch.Tensor) -> bool:
+    """With no gaps, and with its channels either first or last."""
+    return x.is_contiguous() or (x.dim() > 3 and x.movedim(1, -1).is_contiguous())
+
+
+def _flattened(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    """Unless it is given a dimension."""
+    return _made_contiguous(args, kwargs, results) * (len(args) == 1 or args[1] is None)
+
+
+def _ranked_whole(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    """That covers the results too, whose size only the work itself tells."""
+    return sum(each.numel() * (_RANKED + 2 * each.itemsize) for each in private.operands(args, kwargs))
+
+
+def _ranked_by_rows(place: int) -> _Rule:
+    """Each thread takes one row, along the dimension that is the argument in that place."""
+
+    def rule(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+        row = args[0].size(args[place] if place < len(args) else kwargs.get("dim", -1))
+        return min(args[0].numel(), row * torch.get_num_threads()) * _RANKED
+
+    return rule
+
+
+def _copied_with_positions(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    return args[0].nbytes + args[0].numel() * torch.int64.itemsize
 
 
 def _reduced_afterwards(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
@@ -76,15 +118,28 @@ def _promoted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], results
     return sum(each.numel() * dtype.itemsize for each in tensors if each.dtype != dtype)
 
 
-def _summed(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+def _cast_to_accumulate(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
     x = args[0]
     dtype = kwargs.get("dtype") or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
     return x.numel() * dtype.itemsize * (dtype != x.dtype)
 
 
+def _summed(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    if cast := _cast_to_accumulate(args, kwargs, results):
+        return cast
+    return 0 if _is_one_run(args[0], args[1] if len(args) > 1 else None) else _widened(args, kwargs, results)
+
+
+def _is_one_run(x: torch.Tensor, dims: Sequence[int] | None) -> bool:
+    """Whether a single stride steps through those dimensions. None stands for all."""
+    spans = sorted((x.stride(dim), x.size(dim)) for dim in dims or range(x.dim()) if x.size(dim) > 1)
+    return all(stride * size == following for (stride, size), (following, _) in itertools.pairwise(spans))
+
+
 def _averaged(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
     """It sums in at least fp32."""
-    return _summed(args, {"dtype": torch.promote_types(kwargs.get("dtype") or args[0].dtype, torch.float32)}, results)
+    dtype = torch.promote_types(kwargs.get("dtype") or args[0].dtype, torch.float32)
+    return _cast_to_accumulate(args, {"dtype": dtype}, results)
 
 
 def _drawn_as_integers(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
@@ -117,6 +172,8 @@ def _recurrent(inputs: int, outputs: int, weights: int) -> _Rule:
 
 
 _RULES: dict[str, _Rule] = {
+    **dict.fromkeys(["mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"], _products.product),
+    "_grouped_mm": _products.grouped_product,
     "convolution": _convolutions.forward,
     "convolution_backward": _convolutions.backward,
     "mkldnn_rnn_layer": _recurrent(inputs=2, outputs=10, weights=1),
@@ -125,12 +182,25 @@ _RULES: dict[str, _Rule] = {
     "_safe_softmax": _times_the_input(0.25),
     "binary_cross_entropy_with_logits": _times_the_input(2),
     "logsumexp": _times_the_input(1),
-    "_ctc_loss_backward": lambda args, kwargs, results: args[1].nbytes + args[6].nbytes,  # it has no meta kernel
+    "_ctc_loss_backward": lambda args, kwargs, results: args[6].nbytes,
     **dict.fromkeys(["_fft_r2c", "_fft_c2r"], lambda args, kwargs, results: results),
     **dict.fromkeys(["native_batch_norm", "native_batch_norm_backward"], _widened_unless_dense),
     "bernoulli_": _drawn_as_integers,
     "sum": _summed,
     "mean": _averaged,
+    **dict.fromkeys(["cumsum", "cumprod"], _cast_to_accumulate),
+    "where": lambda args, kwargs, results: _promoted("where", args[1:], kwargs, 0),
+    "roll": lambda args, kwargs, results: results * (len(args[1]) > 1),  # one dimension at a time
+    "multinomial": _times_the_input(1),
+    "masked_scatter_backward": _times_the_input(2),
+    **dict.fromkeys(_SCATTERS, _widened),
+    "gather": lambda args, kwargs, results: 2 * results * (args[0].dtype in _NARROW),
+    "sort": _ranked_by_rows(1),
+    "topk": _ranked_by_rows(2),
+    **dict.fromkeys(["kthvalue", "median", "nanmedian"], _copied_with_positions),
+    **dict.fromkeys(["_unique2", "unique_dim", "unique_consecutive", "isin"], _ranked_whole),
+    **dict.fromkeys(["argmax", "argmin"], _flattened),
+    "embedding_dense_backward": _made_contiguous,
     **dict.fromkeys(_LOSSES, _reduced_afterwards),
     **dict.fromkeys(["index", "index_put", "index_put_"], _positions_of_masks),
     **dict.fromkeys(["native_layer_norm", "native_layer_norm_backward"], _made_contiguous),

@@ -12,11 +12,26 @@ aten = torch.ops.aten
 _REMEMBERED = 1 << 14  # calls with different shapes
 _TORCHS = {"aten", "prim", "prims", "c10d", "_c10d_functional", "profiler"}
 _DECODED = {torch.uint8: 8, torch.int8: 4}  # bytes for each element
-# Operators whose size depends on values, which on the CPU can be counted first.
+
+
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, ends: Any = None, *rest: object) -> int:
+    """Its meta kernel takes only bf16. The results are stacked, unless the groups divide their rows or columns."""
+    stacked = 1 if left.dim() != right.dim() else len(left if left.dim() == 3 else ends)
+    return stacked * left.shape[-2] * right.shape[-1] * left.itemsize
+
+
+def _alignments(scores: torch.Tensor, targets: object, frames: object, lengths: torch.Tensor, *rest: object) -> int:
+    """CTC keeps a score for each frame and each label, and for the blanks around the labels."""
+    return scores.shape[:2].numel() * (2 * int(lengths.max()) + 1) * scores.itemsize
+
+
+# Operators whose size the meta device cannot tell. Most depend on values, which on the CPU can be counted first.
 _COUNTED: dict[Any, Callable[..., int]] = {
     aten.nonzero.default: lambda mask: _count(mask) * mask.dim() * torch.int64.itemsize,
     aten.masked_select.default: lambda x, mask: _count(torch.broadcast_tensors(x, mask)[1]) * x.itemsize,
     aten.repeat_interleave.Tensor: lambda repeats: max(int(repeats.sum()), 0) * repeats.itemsize,
+    aten._grouped_mm.default: _grouped_product,
+    aten._ctc_loss.Tensor: _alignments,
 }
 
 
@@ -60,7 +75,7 @@ def size_of_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         elif _ignores_floats(op):  # a learning rate would make each step's calls new ones
             args = [1.0 if type(each) is float else each for each in args]
         return _on_the_meta_device(op, _shapes(args), tuple((key, _shapes(value)) for key, value in kwargs.items()))
-    except (RuntimeError, TypeError):  # a nested tensor has no shape, and an argument may have no hash
+    except (RuntimeError, TypeError, IndexError):  # a nested tensor has no shape, and an argument may have no hash
         return 0
 
 
@@ -128,5 +143,10 @@ def _on_the_meta_device(op: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str,
     try:
         results = op(*_stand_in(args), **options)
     except Exception:  # the operator itself will say what is wrong, if anything is
-        return 0
+        return _size_of_gradient(*args[1:2]) if private.name_of(op).endswith("_backward") else 0
     return sum(each.untyped_storage().nbytes() for each in private.tensors_in(results))
+
+
+def _size_of_gradient(x: object = None) -> int:
+    """A backward kernel takes the gradient of its output and then its input, whose size its result has."""
+    return x.size.numel() * x.dtype.itemsize if isinstance(x, _Shape) else 0

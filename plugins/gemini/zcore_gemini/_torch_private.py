@@ -131,6 +131,20 @@ def convolution_backend(x: torch.Tensor, weight: torch.Tensor, options: Sequence
     return _select_conv_backend(x, weight, None, *options).name
 
 
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether torch gives it the matrix products of a narrow dtype, on this processor."""
+    return bool(torch.backends.mkldnn.enabled) and dtype in _narrow_dtypes_of_onednn()
+
+
+@functools.cache
+def _narrow_dtypes_of_onednn() -> set[torch.dtype]:
+    if not torch.backends.mkldnn.is_available():
+        return set()
+    ops = torch.ops.mkldnn
+    asks = {torch.bfloat16: ops._is_mkldnn_bf16_supported, torch.float16: ops._is_mkldnn_fp16_supported}
+    return {dtype for dtype, is_supported in asks.items() if is_supported()}
+
+
 def has_a_meta_kernel(op: Any) -> bool:
     """Not one that takes an object, which the kernel might change."""
     schema = schema_of(op)
