@@ -3,6 +3,7 @@
 import collections
 import functools
 import importlib.metadata
+import os
 import random
 import runpy
 import sys
@@ -13,6 +14,8 @@ import torch
 
 import zcore
 from zcore._kernel.registry import Registry
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the tests fork their ranks, and the simulated device must be the only one
 
 if not zcore.installed("sharding"):
     _source = Path(__file__).parent / "plugins/shard_tensor/zcore_shard_tensor/_strategy.py"
@@ -39,6 +42,15 @@ def plugins_found_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Registry, "__init__", remembering)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def autograd_without_threads():
+    """Autograd starts a thread for each device at its first pass, and a forked rank can then run none.
+
+    On a CUDA build of torch, fake tensors make up a device if there is none. So the first pass has to come before them.
+    """
+    torch.ones((), requires_grad=True).backward()
 
 
 @pytest.fixture(autouse=True)

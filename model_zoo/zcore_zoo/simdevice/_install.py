@@ -91,6 +91,7 @@ def _device_module(uuids: Sequence[str]) -> types.ModuleType:
     module.__dict__.update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _lazy_init=lambda: None,  # without it, torch 2.11 takes the device for unused and skips `synchronize`
         _is_in_bad_fork=lambda: False,
         device_count=lambda: len(uuids),
         current_device=accelerator.current_device_index,
