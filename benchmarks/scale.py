@@ -67,7 +67,7 @@ def one_of_many(ranks: int) -> tuple[int, int, int, int, float]:
     mock.patch.object(Peers, "_ask", as_if_all_asked_alike).start()
     one_host = Cluster([Location("one host", None, None)] * ranks, 0)
     mock.patch("zcore._runtime.control.peers.discover", return_value=one_host).start()
-    for name in ("all_gather_single_coalesced", "reduce_scatter_single_coalesced", "allreduce"):
+    for name in ["allreduce", *(each for each in vars(dist.ProcessGroup) if each.endswith("_coalesced"))]:
         stock = getattr(dist.ProcessGroup, name)
         mock.patch.object(dist.ProcessGroup, name, functools.partialmethod(counted, stock)).start()
     engine, before = zcore.launch(device="cpu", offload="host"), live_bytes()

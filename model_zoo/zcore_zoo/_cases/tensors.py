@@ -162,8 +162,19 @@ class WrittenInEveryWay(AfterStep):
         second.lerp_(first, 0.5).fill_diagonal_(0.1)
         third.addmm_(first, first[:7], alpha=0.25)
         torch._foreach_mul_(list(model.head.parameters()), 0.5)
-        torch.manual_seed(self.now)
-        model.head.reset_parameters()
+        if _draws_as_fp32_does(first.dtype, self.device):  # a master is drawn in fp32
+            torch.manual_seed(self.now)
+            model.head.reset_parameters()
+
+
+def _draws_as_fp32_does(dtype: torch.dtype, device: torch.device | str) -> bool:
+    """On the CPU, torch 2.11 takes other random numbers for a narrow dtype."""
+
+    def draw(dtype: torch.dtype) -> Tensor:
+        torch.manual_seed(0)
+        return torch.empty(8, dtype=dtype, device=device).uniform_()
+
+    return torch.equal(draw(dtype), draw(torch.float32).to(dtype))
 
 
 class DataAssigned(AfterStep):
