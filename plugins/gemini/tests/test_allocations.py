@@ -173,7 +173,7 @@ def test_what_kernels_allocate_inside_is_counted_before_they_run():
 
 
 @pytest.mark.slow
-def test_a_narrow_product_stays_in_the_budget_however_this_processor_sums_it():
+def test_narrow_kernels_stay_in_the_budget_however_this_processor_runs_them():
     def rank():
         engine, _, budget = with_room_for(120 * MB)
         with engine:
@@ -184,6 +184,12 @@ def test_a_narrow_product_stays_in_the_budget_however_this_processor_sums_it():
                     with contextlib.suppress(torch.OutOfMemoryError):
                         factor @ right  # 72 MB, and twice that besides where it is made in fp32 first
                     assert peak() <= budget
+            image = torch.ones((1, 450, 450, 24), dtype=torch.bfloat16).permute(0, 3, 1, 2)
+            weight = torch.ones((48, 1, 1, 1), dtype=torch.bfloat16, requires_grad=True)
+            output = functional.conv2d(image, weight, stride=2, groups=24)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                output.backward(output)  # 16 times its 15 MB where each group is padded
+            assert peak() <= budget
 
     spawn(rank, 1)
 
