@@ -27,6 +27,18 @@ class Block(nn.Module):
         return x + self.down(self.middle(self.up(self.norm(x))).tanh() * 2)
 
 
+class Gated(nn.Module):
+    """Its widest tensors are 32 times its input."""
+
+    def __init__(self, activation=nn.functional.silu):
+        super().__init__()
+        self.gate, self.up = nn.Linear(WIDTH, 32 * WIDTH), nn.Linear(WIDTH, 32 * WIDTH)
+        self.activation, self.down = activation, nn.Linear(32 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.activation(self.gate(x)) * self.up(x))
+
+
 def net(block=Block, layers=LAYERS):
     torch.manual_seed(0)
     return nn.Sequential(*(block() for _ in range(layers)))

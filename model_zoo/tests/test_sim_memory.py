@@ -33,6 +33,17 @@ def test_bytes_are_counted_and_capped_exactly() -> None:
 
 
 @on_sim()
+def test_an_activations_backward_allocates_only_its_result() -> None:
+    for activation in (nn.SiLU(), nn.Mish(), nn.GELU()):
+        x = torch.ones(1000, device=SIM, requires_grad=True)
+        y = activation(x)
+        before = simdevice.used()
+        simdevice.reset_peak()
+        y.backward(y.detach())
+        assert simdevice.peak() - before == x.nbytes, activation
+
+
+@on_sim()
 def test_it_is_the_accelerator() -> None:
     assert torch.accelerator.is_available()
     assert torch.accelerator.current_accelerator() == torch.device(SIM)

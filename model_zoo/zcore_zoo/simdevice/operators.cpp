@@ -169,9 +169,11 @@ void run_operator(const c10::OperatorHandle& op, Stack* stack) {
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_operator>()); }
 
-// For a device that it does not know, torch has no kernel for these, or one that rounds differently from the CPU's.
+// For a device that it does not know, torch has no kernel for these, or one that rounds differently from the CPU's,
+// or one that makes temporaries where a GPU's makes none.
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
-  for (auto name : {"convolution", "_convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+  for (auto name : {"convolution", "_convolution", "convolution_backward", "native_layer_norm", "native_group_norm",
+                    "silu_backward", "mish_backward"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_operator>());
 }
 

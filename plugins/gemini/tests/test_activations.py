@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import zcore
-from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, batch, compare, net, peak, train, ways
+from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, Gated, batch, compare, net, peak, train, ways
 from support import Evicting, prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 from zcore_zoo import simdevice, spawn
 
@@ -97,20 +97,19 @@ def test_each_precision_gives_what_it_gives_with_room_to_spare(precision):
 
 
 def test_an_mlp_that_does_not_fit_by_itself_runs_in_tiles():
-    class Gated(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.gate, self.up = nn.Linear(WIDTH, 32 * WIDTH), nn.Linear(WIDTH, 32 * WIDTH)
-            self.down = nn.Linear(32 * WIDTH, WIDTH)
-
-        def forward(self, x):
-            return x + self.down(F.silu(self.gate(x)) * self.up(x))
-
     def rank():
         done = compare(lambda: net(Gated, 2), device_memory=48 * HIDDEN)
         assert done["tiled"] == 2 * 2 * 32 * HIDDEN
 
     spawn(rank, 1)
+
+
+@pytest.mark.parametrize("copies", [7, 8, 9, 10, 11])
+def test_more_memory_is_never_too_little_for_an_mlp_whose_activation_is_a_formula(copies):
+    def gelu(x):
+        return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3)))
+
+    spawn(lambda: compare(lambda: net(lambda: Gated(gelu), 2), device_memory=copies * 32 * HIDDEN), 1)
 
 
 def test_it_works_beside_another_plugins_watcher():

@@ -28,8 +28,8 @@ _MASKS = (torch.bool, torch.uint8)
 
 _HEAD_COPIES = 8
 """A loss may need this many tensors of the logits' size. Until it is seen, they are deferred if those would not fit."""
-_BLOCK_COPIES = 5
-"""Backward through an MLP needs this many of its widest tensor at once."""
+_BLOCK_COPIES = 8
+"""An MLP may need this many of its widest tensor at once, as when its activation is a formula of several operators."""
 _LOSS_COPIES = 3
 """What a reduction and its backward add to the tensors that lead to it."""
 _TILE_SHARE = 8

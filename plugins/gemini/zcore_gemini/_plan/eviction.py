@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -23,20 +23,20 @@ _Way = Literal["moved", "recomputed"]
 class _Saved:
     """One storage that autograd has saved. It is away whenever nothing else keeps it."""
 
-    def __init__(self, meta: torch.Tensor, away: Counter[_Way]) -> None:
+    def __init__(self, meta: torch.Tensor, away: Counter[_Way], inputs: Iterable["_Saved"]) -> None:
         self.size, self._away = meta.untyped_storage().nbytes(), away
         self.way: _Way = "moved"
-        self.inputs: list[_Saved] = []
-        """Those of its block, which are kept for as long as it may be recomputed."""
+        self.inputs = list(inputs)
+        """What it follows from, which is kept for as long as it may be recomputed."""
         self._watch(meta.untyped_storage())
 
     def __del__(self) -> None:
         self._away[self.way] -= self.size * (self._storage() is None)
 
-    def can_be_recomputed(self, inputs: list["_Saved"]) -> None:
+    def can_be_recomputed(self, inputs_of_its_block: list["_Saved"]) -> None:
         size = self.size * (self._storage() is None)
         self._away.update({"moved": -size, "recomputed": size})
-        self.way, self.inputs = "recomputed", inputs
+        self.way, self.inputs = "recomputed", self.inputs + inputs_of_its_block
 
     def storage(self) -> torch.UntypedStorage:
         if (storage := self._storage()) is None:
@@ -82,10 +82,15 @@ class _EagerDeferrer(Deferrer):
 class Eviction(private.TorchDispatchMode):
     """It is its deferrer's `Space` and `zcore.Stash` too."""
 
-    def __init__(self, capacity: int, used: Callable[[], int], note: Callable[[torch.Tensor], None]) -> None:
-        """`used` gives the device's bytes that cannot leave. `note` is shown each tensor that comes back."""
+    def __init__(
+        self, capacity: int, refuge: int, used: Callable[[], int], note: Callable[[torch.Tensor], None]
+    ) -> None:
+        """`refuge` is the room in further tiers, and `used` gives the device's bytes that cannot leave.
+
+        `note` is shown each tensor that comes back.
+        """
         super().__init__()
-        self.capacity, self._used, self._note = capacity, used, note
+        self.capacity, self._refuge, self._used, self._note = capacity, refuge, used, note
         self.away = Counter[_Way]()
         self.tiled = 0
         self._is_weight: Callable[[torch.Tensor], bool] = lambda _: False
@@ -93,6 +98,7 @@ class Eviction(private.TorchDispatchMode):
         self._inputs: list[_Saved] | None = None  # of the running block
         self._in_the_block: list[weakref.ref[_Saved]] = []
         self._from_functions = weakref.WeakSet[torch.UntypedStorage]()  # no tape has how a custom one made them
+        self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, set[_Saved]]()  # those that each follows from
         self._deferrer = _EagerDeferrer(self, self, torch.device("cpu"), self._count)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
@@ -123,7 +129,8 @@ class Eviction(private.TorchDispatchMode):
         return result
 
     def has_room(self, size: int, after_evicting: bool = False) -> bool:
-        return after_evicting and self._used() + size <= self.capacity
+        stranded = max(self.away["moved"] - self._refuge, 0)
+        return after_evicting and self._used() + stranded + size <= self.capacity
 
     def is_weight(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, Shape)
@@ -135,12 +142,14 @@ class Eviction(private.TorchDispatchMode):
         self.tiled += size
 
     def _follow_functions(self, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        """A custom Function's results are kept as the block's inputs are, once another operator has read them."""
+        """A custom Function's result is kept for as long as anything that follows from it may be recomputed."""
         if private.is_in_a_custom_function():
-            self._from_functions |= {each.meta.untyped_storage() for each in results if isinstance(each, Shape)}
-        elif self._inputs is not None and torch.is_grad_enabled():
+            self._from_functions |= _storages(results)
+        elif torch.is_grad_enabled():
             packed = map(self._pack, filter(self._is_from_a_function, operands))
-            self._inputs += [each.saved for each in packed if isinstance(each, _Packed)]
+            sources = {each.saved for each in packed if isinstance(each, _Packed)}
+            sources = sources.union(*(self._sources.get(storage, ()) for storage in _storages(operands)))
+            self._sources.update(dict.fromkeys(_storages(results), sources))
 
     def _is_from_a_function(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, Shape) and tensor.meta.untyped_storage() in self._from_functions
@@ -155,13 +164,14 @@ class Eviction(private.TorchDispatchMode):
             if (saved := reference()) is not None:
                 saved.can_be_recomputed(self._inputs or [])
         self._inputs, self._in_the_block = None, []
+        self._sources.clear()
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         if not isinstance(tensor, Shape) or self._is_weight(tensor):
             return tensor.detach()
         meta = tensor.meta
         if (saved := if_alive(self._saved.get(meta.untyped_storage()))) is None:
-            saved = _Saved(meta, self.away)
+            saved = _Saved(meta, self.away, self._sources.get(meta.untyped_storage(), ()))
             self._saved[meta.untyped_storage()] = weakref.ref(saved)
             if not self._is_from_a_function(tensor):
                 self._in_the_block.append(weakref.ref(saved))
@@ -174,3 +184,7 @@ class Eviction(private.TorchDispatchMode):
             meta = torch.empty(0, dtype=packed.dtype, device="meta").set_(packed.saved.storage(), *packed.geometry)
         self._note(tensor := Shape.of(meta))
         return tensor
+
+
+def _storages(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
+    return {each.meta.untyped_storage() for each in tensors if isinstance(each, Shape)}

@@ -84,7 +84,8 @@ def record(target: Target, job: Job, evicting: bool = False) -> Recording:
     units = job.units(model, parts)
     recorder, kernels = _Recorder(), KERNELS[job.device]
     if evicting:
-        recorder.evict(job.capacities[job.tier("device")], _immovable(job, units))
+        capacity = job.capacities[job.tier("device")]
+        recorder.evict(capacity, sum(job.capacities.values()) - capacity, _immovable(job, units))
     advice = "Check that it runs in plain PyTorch with this input."
     failure = f"{target.name} could not be run without its weights"
     dtypes = {name: dtype for unit in units for name, dtype in zip(unit.parameters, unit.dtypes, strict=True)}
@@ -135,8 +136,8 @@ class _Recorder(private.TorchDispatchMode):
     def tiled(self) -> int:
         return 0 if self._eviction is None else self._eviction.tiled
 
-    def evict(self, capacity: int, immovable: int) -> None:
-        self._eviction = Eviction(capacity, lambda: immovable + self._live(), self._note)
+    def evict(self, capacity: int, refuge: int, immovable: int) -> None:
+        self._eviction = Eviction(capacity, refuge, lambda: immovable + self._live(), self._note)
 
     def run(self, workload: Workload, precision: str, name: str) -> tuple[list[Event], list[Event]]:
         dtype = torch.float32 if precision == AUTOCAST else DTYPES[precision]
