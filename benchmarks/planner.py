@@ -23,6 +23,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "GPT-2": ("GPT2LMHeadModel", {"use_cache": False}),
     "BERT": ("BertForMaskedLM", {"intermediate_size": 512}),
     "Llama": ("LlamaForCausalLM", {"intermediate_size": 352, "num_key_value_heads": 2, "use_cache": False}),
+    "Gemma 2": ("Gemma2ForCausalLM", {"intermediate_size": 512, "head_dim": 32, "use_cache": False}),
     "Mixtral": ("MixtralForCausalLM", {"intermediate_size": 176, "num_key_value_heads": 2, "use_cache": False}),
 }
 DENSE = ("GPT-2", "BERT", "Llama")
@@ -40,12 +41,16 @@ class Row(NamedTuple):
     micro_batches: int = 1
     divides_experts: bool = False
     sequence: int = SEQUENCE
+    device: str = "sim"
+    """On the CPU the budget counts tensors alone, and activations have no other tier to move to."""
+    batch: int = BATCH
 
 
 LONGEST = [
     Row(shape, precision, False, 3, "auto", 16_000_000)
     for shape, precision in (("GPT-2", "fp32"), ("BERT", "bf16"), ("Llama", "fp32"), ("Llama", "bf16-mixed"))
 ]
+LONGEST += [Row(shape, "fp32", False, 3, "auto", 60_000_000, device="cpu", batch=16) for shape in SHAPES]
 
 
 def configure(shape: str, positions: int) -> tuple[Any, Any]:
@@ -61,16 +66,22 @@ def _plan(shape: str, *flags: str, positions: int) -> dict[str, Any]:
     command.add_arguments(parser)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
         configure(shape, positions)[1].save_pretrained(folder)
-        sizes = [f"--ranks={RANKS}", f"--batch={BATCH}"]
-        command.run(parser.parse_args([folder, "--device=sim", f"--output={folder}/zcore.toml", *sizes, *flags]))
+        command.run(parser.parse_args([folder, f"--output={folder}/zcore.toml", f"--ranks={RANKS}", *flags]))
     return json.loads(printed.getvalue())
+
+
+def _flags(row: Row) -> list[str]:
+    flags = [f"--device={row.device}", f"--precision={row.precision}"]
+    flags += [f"--batch={row.batch}", f"--sequence={row.sequence}"]
+    if row.device == "cpu":
+        return [*flags, f"--host-memory={row.device_memory}", "--process-memory=0"]
+    return [*flags, f"--device-memory={row.device_memory}"]
 
 
 def planned(row: Row) -> tuple[int, int]:
     """The device's peak, and the bytes between it and the host."""
-    flags = [f"--precision={row.precision}", f"--device-memory={row.device_memory}"]
-    flags += [f"--micro-batches={row.micro_batches}", *["--checkpointing"] * row.checkpointing, "--quick"]
-    flags += [f"--sequence={row.sequence}", *[f"--expert-size={RANKS}"] * row.divides_experts]
+    flags = [*_flags(row), f"--micro-batches={row.micro_batches}", "--quick"]
+    flags += ["--checkpointing"] * row.checkpointing + [f"--expert-size={RANKS}"] * row.divides_experts
     options = _plan(row.shape, *flags, positions=row.sequence)["options"]
     (option,) = (each for each in options if (each["stage"], each["placement"]) == (row.stage, row.placement))
     return option["peak"]["device"], option["moved"]["host"]
@@ -81,15 +92,16 @@ def measured(row: Row, positions: int | None = None) -> tuple[int, int]:
     cls, config = configure(row.shape, positions or row.sequence)
 
     def rank() -> tuple[int, int]:
-        device = simdevice.install()
+        simdevice.install()
         model = cls(config)
         if row.checkpointing:
             model.activation_checkpointing_enable()
         optimizer = torch.optim.AdamW(model.parameters())
-        settings = {name: getattr(row, name) for name in ("stage", "precision", "placement", "device_memory")}
+        names = "stage", "precision", "placement", "device", "device_memory"
+        settings = {name: getattr(row, name) for name in names}
         with zcore.launch(**settings, topology="expert" if row.divides_experts else "data") as engine:
             engine.prepare(model, optimizer)
-            tokens = torch.randint(config.vocab_size, (BATCH, row.sequence)).to(device)
+            tokens = torch.randint(config.vocab_size, (row.batch, row.sequence)).to(row.device)
             for _ in range(3):
                 simdevice.reset_peak()
                 before = simdevice.moved()
@@ -104,8 +116,7 @@ def measured(row: Row, positions: int | None = None) -> tuple[int, int]:
 
 
 def planned_longest(row: Row) -> int:
-    flags = f"--precision={row.precision}", f"--device-memory={row.device_memory}", f"--sequence={row.sequence}"
-    return _plan(row.shape, *flags, positions=POSITIONS)["longest_sequence"]
+    return _plan(row.shape, *_flags(row), positions=POSITIONS)["longest_sequence"]
 
 
 def trains(row: Row, sequence: int) -> bool:
@@ -168,13 +179,13 @@ def main() -> None:
             flush=True,
         )
     print(f"\nThe largest error in a peak is {worst:.1%}.")
-    print(f"\n| Shape | Precision | Budget | Longest sequence: planned | measured | Error |\n{'|---' * 6}|")
+    print(f"\n| Shape | Precision | Device | Budget | Longest sequence: planned | measured | Error |\n{'|---' * 7}|")
     for row in LONGEST[:: arguments.every]:
         planned_length = planned_longest(row)
         length = measured_longest(row, planned_length)
         print(
-            f"| {row.shape} | {row.precision} | {zcore.format_size(row.device_memory)} | {planned_length} | {length} "
-            f"| {planned_length / length - 1:+.1%} |",
+            f"| {row.shape} | {row.precision} | {row.device} | {zcore.format_size(row.device_memory)} "
+            f"| {planned_length} | {length} | {planned_length / length - 1:+.1%} |",
             flush=True,
         )
 

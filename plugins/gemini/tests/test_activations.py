@@ -4,12 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
 from torch.testing import assert_close
 
 import zcore
-from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, Gated, batch, compare, net, peak, train, ways
+from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, Gated, batch, compare, net, peak, train, ways
 from support import Evicting, prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 from zcore_zoo import simdevice, spawn
 

@@ -23,7 +23,7 @@ from activation_support import (
     ways,
 )
 from support import prepared, sgd, spawn_on_sim
-from zcore_gemini._plan.job import PROCESS, Job
+from zcore_gemini._plan.job import Job
 from zcore_gemini._plan.options import options
 from zcore_gemini._plan.recording import record
 from zcore_gemini._targets import Target, Workload
@@ -117,9 +117,9 @@ class Routed(nn.Module):
 
 @pytest.mark.needs("zcore-moe-ep", "zcore-shard-bucket")
 def test_blocks_of_experts_are_recomputed_in_about_the_memory_that_is_planned():
-    job = Job(device="cpu", capacities={"host": PROCESS + BUDGET}, ranks=2, expert_size=2, optimizer="momentum")
+    job = Job(device="cpu", capacities={"host": BUDGET}, process_memory=0, ranks=2, expert_size=2, optimizer="momentum")
     recording = record(Target("model", lambda: Workload(net(Routed), torch.ones(ROWS, WIDTH), torch.sum)), job)
-    least = options(recording, job, stages=[3])[-1].peak["host"] - PROCESS
+    least = options(recording, job, stages=[3])[-1].peak["host"]
 
     def rank(rank, share):
         reference = net(Routed)

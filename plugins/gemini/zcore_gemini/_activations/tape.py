@@ -64,7 +64,7 @@ class Tape:
     def can_record(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """A custom Function runs with gradients off, so nothing in it is recorded."""
         kind = _kind(op)
-        if kind is _Kind.NOT_AT_ALL or not torch.is_grad_enabled():
+        if not (is_repeatable(op, args) and torch.is_grad_enabled()):
             return False
         if op.namespace != "aten" and any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))):
             return False  # autocast acts inside it, and would not when it ran again
@@ -133,9 +133,23 @@ class Tape:
         return Operand(reads[-1], View.of(argument))
 
 
+def is_repeatable(op: Any, args: Sequence[Any]) -> bool:
+    """Whether a tape takes such an operator. With a mask as an index, the result's size would hang on values."""
+    if op is torch.ops.aten.index.Tensor and any(each is not None and each.itemsize == 1 for each in args[1]):
+        return False
+    return _kind(op) is not _Kind.NOT_AT_ALL
+
+
+def builds_on_its_target(op: Any, target: torch.Tensor) -> bool:
+    """Such an operator can be run again only if what it writes to can be made again first."""
+    return (kind := _kind(op)) in (_Kind.IN_PLACE, _Kind.FILL) and not _fills(kind, target)
+
+
 @functools.cache
 def _kind(op: Any) -> _Kind:
     name = private.name_of(op)
+    if op is torch.ops.aten.index.Tensor:
+        return _Kind.PURE
     if name in private.BATCH_NORMS:
         return _Kind.BATCH_NORM
     # Native code may be about to fill a new tensor, out of any mode's sight.

@@ -65,6 +65,7 @@ class Deferrer:
         self._matrices, self._numbers = weakref.WeakValueDictionary[int, Matrix](), itertools.count()
         self._tilings = weakref.WeakKeyDictionary[Tiling, weakref.WeakSet[torch.UntypedStorage]]()
         self._is_computing = False
+        self._in_vain: set[torch.Size | None] = set()  # the layers whose deferred products this step needed whole
 
     def may_defer(self, op: Any) -> bool:
         """Every operator is asked, so this is quick."""
@@ -108,6 +109,7 @@ class Deferrer:
                 matrix.formula = None
             elif matrix.is_pending():
                 self.make_if_it_fits(matrix.valid_formula())
+        self._in_vain.clear()
 
     def tiling(self, formula: Formula, rows: int) -> Tiling:
         at_once = _rows_at_once(self._space.capacity, formula.widest, formula.stages)
@@ -132,9 +134,14 @@ class Deferrer:
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None:
         self._tilings[tiling] = weakref.WeakSet(each.untyped_storage() for each in tensors)
         for origin in formula.origins:
+            self._in_vain.discard(origin.layer)
             if not origin.was_tiled:
                 origin.was_tiled = True
                 self._count(origin.block, "tiled", origin.size)
+
+    def computed(self, formula: Formula) -> None:
+        """As with attention's joint projection. Autograd keeps the deferred tensor, which cannot be evicted."""
+        self._in_vain |= {origin.layer for origin in formula.origins if origin.layer and not origin.was_tiled}
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -151,7 +158,8 @@ class Deferrer:
         size = math.prod(leading) * width * left.itemsize
         if width <= left.shape[-1] or not size or kwargs:
             return None
-        if not self._is_too_large(size, in_a_block):
+        layer = right.shape if in_a_block else None
+        if layer in self._in_vain or not self._is_too_large(size, in_a_block):
             return None
         if not all(map(self._is_ordinary, args)) or any(each.dim() != 1 or len(each) != width for each in bias):
             return None
@@ -164,7 +172,7 @@ class Deferrer:
                 return None
             function = _times_the_first
         formula = call(without_autocast(function), [*map(given, bias), given(left, leading), given(right)], width)
-        origin = Origin(block, math.prod(leading), size, private.next_node_number() - 1, torch.is_grad_enabled())
+        origin = Origin(block, math.prod(leading), size, private.next_node_number() - 1, torch.is_grad_enabled(), layer)
         return self._new(attrs.evolve(formula, origins=frozenset([origin])), (*leading, width), left.dtype)
 
     def _is_too_large(self, size: int, in_a_block: bool) -> bool:

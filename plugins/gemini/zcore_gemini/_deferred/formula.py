@@ -100,6 +100,8 @@ class Origin:
     first_node: int
     """The number of its own node in autograd's graph."""
     has_a_graph: bool
+    layer: torch.Size | None
+    """Inside a block, the shape of its weight. That is how the same layer is known in the blocks that follow."""
     is_watched: bool = False
     """Whether the user has asked for a gradient that would not exist in tiles."""
     was_tiled: bool = False

@@ -29,6 +29,9 @@ class Room(Protocol):
 
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None: ...
 
+    def computed(self, formula: Formula) -> None:
+        """Its values were needed after all."""
+
 
 @attrs.define(eq=False)
 class Matrix:
@@ -49,6 +52,7 @@ class Matrix:
         return self.values
 
     def compute(self, formula: Formula, rows: int, made: Mapping[Node, torch.Tensor] | None = None) -> torch.Tensor:
+        self.room.computed(formula)
         with torch.inference_mode(False), torch.no_grad():
             return self.room.tiling(formula, rows).compute([each.tensor for each in formula.given.values()], made)[0]
 

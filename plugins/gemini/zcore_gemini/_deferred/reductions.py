@@ -40,7 +40,8 @@ def _in_tiles(
         return None
     formula = call(_with_this_autocast(function, wide.device.type), [*filter(None, operands), *map(given, whole)])
     room = wide.matrix.room
-    if room.make_if_it_fits(formula) or not _may_bypass(formula, [wide, *rows]):
+    is_an_mlp = any(origin.layer for origin in formula.origins)  # made now, its tensors could never be evicted
+    if (not is_an_mlp and room.make_if_it_fits(formula)) or not _may_bypass(formula, [wide, *rows]):
         return None
     tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
     # A copy of what is small leaves the user free to change it before backward, as a running mean is.

@@ -16,7 +16,7 @@ from zcore import format_size
 from zcore_gemini._arguments import add_model_arguments, count, writable
 from zcore_gemini._plan.adapters import QUANTIZATIONS
 from zcore_gemini._plan.advice import remedies, shortfall
-from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, UNLIMITED, Job
+from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, PROCESS, UNLIMITED, Job
 from zcore_gemini._plan.longest import longest_sequence
 from zcore_gemini._plan.option import Option
 from zcore_gemini._plan.options import best, options
@@ -38,10 +38,12 @@ class Plan:
         for option, meaning in (
             ("--device-memory", "each rank's, such as 80GB (default: no limit)"),
             ("--host-memory", "each rank's, with the process itself (default: no limit)"),
+            ("--process-memory", f"what a rank holds there before it builds a model (default: {format_size(PROCESS)})"),
             ("--disk", 'the room that each rank has for offload="nvme" (default: none)'),
             ("--unit-size", "as the setting unit_size"),
         ):
             parser.add_argument(option, type=functools.partial(zcore.parse_size, option), metavar="SIZE", help=meaning)
+        parser.set_defaults(process_memory=PROCESS)
         parser.add_argument(
             "--device", choices=list(KERNELS), help="default: cuda if there is an accelerator or a --device-memory"
         )

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -11,6 +11,7 @@ import torch
 
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.strategy import blocks_of
+from zcore_gemini._activations.tape import builds_on_its_target, is_repeatable
 from zcore_gemini._activations.values import if_alive
 from zcore_gemini._deferred.deferrer import Deferrer
 from zcore_gemini._deferred.formula import Formula
@@ -97,7 +98,7 @@ class Eviction(private.TorchDispatchMode):
         self._saved = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Saved]]()
         self._inputs: list[_Saved] | None = None  # of the running block
         self._in_the_block: list[weakref.ref[_Saved]] = []
-        self._from_functions = weakref.WeakSet[torch.UntypedStorage]()  # no tape has how a custom one made them
+        self._off_the_tape = weakref.WeakSet[torch.UntypedStorage]()  # these cannot be recomputed
         self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, set[_Saved]]()  # those that each follows from
         self._deferrer = _EagerDeferrer(self, self, torch.device("cpu"), self._count)  # type: ignore[arg-type]
 
@@ -124,8 +125,8 @@ class Eviction(private.TorchDispatchMode):
         deferrer, in_a_block = self._deferrer, self._inputs is not None
         deferred = deferrer.defer(op, args, kwargs or {}, "", in_a_block) if deferrer.may_defer(op) else None
         result = op(*args, **kwargs or {}) if deferred is None else deferred
-        if in_a_block and not op.is_view:
-            self._follow_functions(private.operands(args, kwargs or {}), private.tensors_in(result))
+        if in_a_block and not (op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS):
+            self._follow(op, args, private.operands(args, kwargs or {}), _storages(private.tensors_in(result)))
         return result
 
     def has_room(self, size: int, after_evicting: bool = False) -> bool:
@@ -141,18 +142,24 @@ class Eviction(private.TorchDispatchMode):
     def _count(self, block: str, way: str, size: int) -> None:
         self.tiled += size
 
-    def _follow_functions(self, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        """A custom Function's result is kept for as long as anything that follows from it may be recomputed."""
-        if private.is_in_a_custom_function():
-            self._from_functions |= _storages(results)
-        elif torch.is_grad_enabled():
-            packed = map(self._pack, filter(self._is_from_a_function, operands))
-            sources = {each.saved for each in packed if isinstance(each, _Packed)}
-            sources = sources.union(*(self._sources.get(storage, ()) for storage in _storages(operands)))
-            self._sources.update(dict.fromkeys(_storages(results), sources))
+    def _follow(
+        self, op: Any, args: Sequence[Any], operands: list[torch.Tensor], results: set[torch.UntypedStorage]
+    ) -> None:
+        """What no tape could make again is kept for as long as anything that follows from it may be recomputed."""
+        builds_on_the_unknown = bool(args) and self._is_off_the_tape(args[0]) and builds_on_its_target(op, args[0].meta)
+        if builds_on_the_unknown or not (torch.is_grad_enabled() and is_repeatable(op, args)):
+            self._off_the_tape |= results
+            for storage in results:
+                self._sources.pop(storage, None)
+            return
+        self._off_the_tape -= results
+        packed = map(self._pack, filter(self._is_off_the_tape, operands))
+        sources = {each.saved for each in packed if isinstance(each, _Packed)}
+        sources = sources.union(*(self._sources.get(storage, ()) for storage in _storages(operands)))
+        self._sources.update(dict.fromkeys(results, sources))
 
-    def _is_from_a_function(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, Shape) and tensor.meta.untyped_storage() in self._from_functions
+    def _is_off_the_tape(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, Shape) and tensor.meta.untyped_storage() in self._off_the_tape
 
     def _enter(self, block: torch.nn.Module, args: Any) -> None:
         if private.backward_number() < 0:
@@ -173,7 +180,7 @@ class Eviction(private.TorchDispatchMode):
         if (saved := if_alive(self._saved.get(meta.untyped_storage()))) is None:
             saved = _Saved(meta, self.away, self._sources.get(meta.untyped_storage(), ()))
             self._saved[meta.untyped_storage()] = weakref.ref(saved)
-            if not self._is_from_a_function(tensor):
+            if not self._is_off_the_tape(tensor):
                 self._in_the_block.append(weakref.ref(saved))
         return _Packed(saved, meta.dtype, (meta.storage_offset(), meta.shape, meta.stride()))
 

@@ -6,7 +6,7 @@ import attrs
 
 import zcore
 from zcore_gemini._arrange import PARTS, size_of, unplaced
-from zcore_gemini._plan.job import PROCESS, Job
+from zcore_gemini._plan.job import Job
 from zcore_gemini._plan.option import Option, measure, placed
 from zcore_gemini._plan.recording import Event, Recording
 
@@ -24,7 +24,8 @@ def with_activations_fitted(
 
     further = [tier for tier in job.capacities if tier != device and (tier != "disk" or job.on_disk is not None)]
     staying = 0 if further else sum(size_of(unit, part) for unit in units for part in PARTS)
-    working = capacity - unplaced(units, zcore.Stage(stage), prefetch=False) - staying - PROCESS * (device == "host")
+    staying += job.process_memory * (device == "host")
+    working = capacity - unplaced(units, zcore.Stage(stage), prefetch=False) - staying
     kept = placed(all_kept, stage, units, "auto", working, job)
     rooms = {tier: max(job.capacities[tier] - kept.peak[tier], 0) for tier in further}
     fewest_kept = _with_more_activations(evicting, lambda event: max(event.to_move - sum(rooms.values()), 0))

@@ -64,6 +64,8 @@ class Job:
     """Each rank's bytes by tier, the nearest first. On the CPU there is no "device"."""
     on_disk: float | None = None
     """The `fraction` of `offload="nvme"`, if it is used."""
+    process_memory: int = PROCESS
+    """What each rank holds on the host besides the job's tensors."""
     ranks: int = 1
     batch: int | None = None
     sequence: int | None = None

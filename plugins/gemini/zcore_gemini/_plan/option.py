@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 import zcore
-from zcore_gemini._plan.job import PROCESS, Job
+from zcore_gemini._plan.job import Job
 from zcore_gemini._plan.recording import Recording
 from zcore_gemini._plan.replay import replay
 
@@ -77,7 +77,7 @@ def placed(
     """With the real placement of that name, which is to leave `working` bytes of the device free."""
     strategy = zcore.installed("placement")[name]()
     device, offloads = job.tier("device"), job.on_disk is not None
-    reserved = {"host": PROCESS} | {device: working}
+    reserved = {"host": job.process_memory} | {device: working}
     reserved["host"] += zcore.LIMITS.staging_bytes * offloads
     capacities = {tier: size for tier, size in job.capacities.items() if offloads or tier != "disk"}
     for _ in range(_REVISIONS):

@@ -17,7 +17,7 @@ from zcore_gemini import _torch_private as private
 from zcore_gemini._meters import LiveBytes
 from zcore_gemini._plan import adapters, shapes
 from zcore_gemini._plan.eviction import Eviction
-from zcore_gemini._plan.job import AUTOCAST, KERNELS, PROCESS, Job, Kernels
+from zcore_gemini._plan.job import AUTOCAST, KERNELS, Job, Kernels
 from zcore_gemini._plan.routing import Routing, with_masks_as_indices
 from zcore_gemini._plan.shapes import Shape
 from zcore_gemini._plan.world import MirrorWorld, divide
@@ -117,7 +117,8 @@ def _immovable(job: Job, units: Sequence[zcore.UnitInfo]) -> int:
     """What the device has to hold besides activations, roughly. It decides only whether MLPs run in tiles."""
     if job.device != "cpu":
         return 0
-    return PROCESS + sum(u.weights + u.gradients + u.masters + u.states for u in units) * ("disk" not in job.capacities)
+    shards = sum(unit.weights + unit.gradients + unit.masters + unit.states for unit in units)
+    return job.process_memory + shards * ("disk" not in job.capacities)
 
 
 class _Recorder(private.TorchDispatchMode):

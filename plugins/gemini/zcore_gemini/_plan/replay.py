@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from zcore import LIMITS, Stage, UnitInfo, UnitPlacement, Wait
-from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, PROCESS, Job
+from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, Job
 from zcore_gemini._plan.ledger import Ledger
 from zcore_gemini._plan.recording import Event, Recording
 from zcore_gemini._targets import DTYPES
@@ -59,7 +59,7 @@ class _Replay:
 
     def step(self) -> Ledger:
         ledger, count = self._ledger, self._job.micro_batches
-        ledger.add("host", "the process itself", PROCESS)
+        ledger.add("host", "the process itself", self._job.process_memory)
         ledger.add("host", "the disk's buffers", LIMITS.staging_bytes * (self._job.on_disk is not None))
         if self._job.device == "cpu":
             largest = _EXACT * max(numel for numel, _ in self._sizes.values())

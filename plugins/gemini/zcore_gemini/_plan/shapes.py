@@ -30,6 +30,8 @@ class Shape(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if not all(issubclass(each, Shape) for each in types):
+            return NotImplemented  # a deferred tensor is made first
         return run(op, args, kwargs or {})
 
     def tolist(self) -> Any:
