@@ -110,6 +110,18 @@ def test_more_memory_is_never_too_little_for_an_mlp_whose_activation_is_a_formul
     spawn(lambda: compare(lambda: net(lambda: Gated(gelu), 2), device_memory=copies * 32 * HIDDEN), 1)
 
 
+@pytest.mark.parametrize("read", [lambda wide: wide[-1].tolist(), lambda wide: wide.std()])
+def test_an_mlp_is_tiled_again_after_a_hook_has_read_its_wide_tensor(read):
+    def rank():
+        engine, model, optimizer = prepared(net(Gated, 4), placement="auto", device_memory=160 * HIDDEN)
+        with model[3].down.register_forward_pre_hook(lambda _, args: [read(args[0].detach()), None][1]):
+            model(batch(0))
+        train(model, optimizer)
+        assert ways(engine)["tiled"] == 4 * 2 * 32 * HIDDEN
+
+    spawn(rank, 1)
+
+
 def test_it_works_beside_another_plugins_watcher():
     class Counting(zcore.Watcher):
         intercepts, operators = True, 0

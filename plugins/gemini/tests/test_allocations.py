@@ -92,6 +92,18 @@ def test_sizing_neither_runs_an_operator_twice_nor_counts_meta_tensors():
     spawn(rank, 1)
 
 
+def test_a_call_that_torch_refuses_gets_torchs_own_error():
+    def rank():
+        matrix = torch.ones(4, 4)
+        with prepared(net(layers=1), placement="auto", host_memory="2GB")[0]:
+            with pytest.raises(RuntimeError, match="must be a matrix"):
+                torch.mm(matrix[:, 0], matrix)
+            with pytest.raises(NotImplementedError):
+                torch.mm(matrix.bfloat16(), matrix.bfloat16(), out_dtype=torch.float32)
+
+    spawn(rank, 1)
+
+
 def with_room_for(size, layers=1, **settings):
     """An engine, its model and its budget. What a first step imports is no part of a test."""
     engine, model, optimizer = prepared(net(layers=1), placement="auto", **settings)

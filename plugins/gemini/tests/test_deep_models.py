@@ -28,6 +28,18 @@ class JointAttention(nn.Module):
         return x + F.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(x.shape)
 
 
+class Layer(JointAttention):
+    """Its MLP's first weight has the shape of the attention's."""
+
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 3 * WIDTH), nn.GELU(), nn.Linear(3 * WIDTH, WIDTH))
+
+    def forward(self, x):
+        x = super().forward(x)
+        return x + self.mlp(x)
+
+
 class NormAfterwards(Block):
     """Backward needs the MLP's result, which tiles do not leave on the tape."""
 
@@ -65,3 +77,23 @@ def test_a_deep_model_trains_in_about_the_least_memory_that_is_planned(block, le
     spawn(lambda: compare(build, device_memory=int(1.1 * budget)), 1)
     with pytest.raises(zcore.ZcoreError, match="nothing left to evict"):
         spawn(lambda: compare(build, device_memory=int(0.85 * budget)), 1)
+
+
+def test_an_mlp_is_tiled_beside_a_projection_of_its_shape_that_cannot_be():
+    done = spawn(lambda: compare(lambda: net(Layer, 4), device_memory=19 * HIDDEN), 1)[0]
+    assert done["tiled"] == 4 * 3 * HIDDEN
+
+
+def test_a_memory_bank_is_not_copied_for_the_rows_that_are_picked_from_it():
+    class Remembering(Block):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("bank", torch.zeros(8 * ROWS, WIDTH), persistent=False)
+
+        def forward(self, x):
+            rows = torch.arange(ROWS) * 8
+            y = super().forward(x + self.bank[rows])
+            self.bank[rows] = x.detach()
+            return y
+
+    spawn(lambda: compare(lambda: net(Remembering, 4), device_memory=(4 * 8 + 32) * HIDDEN), 1)

@@ -73,6 +73,10 @@ def test_the_host_holds_the_shards_and_the_process(optimizer, states):
     assert option.holds["device"].keys().isdisjoint(expected)
 
 
+def test_the_process_may_be_given_another_size():
+    assert plan(process_memory=2 * 10**9)[3, "device"].peak["host"] == 2 * 10**9
+
+
 def test_on_the_cpu_there_is_one_tier():
     found = plan(device="cpu", capacities={"host": UNLIMITED})
     assert {placement for _, placement in found} == {"device", "auto"}

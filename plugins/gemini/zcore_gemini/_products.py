@@ -10,7 +10,7 @@ from zcore_gemini import _torch_private as private
 
 def product(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
     """Of two matrices, or of two batches of them. They may follow a term to add."""
-    left, right = args[-2:]
+    *_, left, right = private.operands(args, {})
     at_once = min(len(left), torch.get_num_threads()) if left.dim() == 3 else 1
     sums = at_once * left.shape[-2] * right.shape[-1] * _bytes_of_a_sum(left)
     return _copy_of(left) + _copy_of(right) + sums

@@ -31,7 +31,7 @@ def size_of_scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], res
         return 0
     try:
         return rule(args, kwargs, results)
-    except (RuntimeError, IndexError):  # the operator itself will say what is wrong with its arguments
+    except Exception:  # the operator itself will say what is wrong with its arguments
         return 0
 
 

@@ -140,7 +140,8 @@ class Keeper:
 
     @property
     def capacity(self) -> int:
-        return self._watcher.gauge.capacity
+        """For tensors. On the CPU the process itself has a part of the budget."""
+        return max(self._watcher.gauge.capacity - self._watcher.gauge.overhead, 0)
 
     def has_room(self, size: int, after_evicting: bool = False) -> bool:
         gauge = self._watcher.gauge

@@ -67,6 +67,7 @@ class AutoActivations(zcore.ActivationStrategy):
         if follows:
             self._calm.watch(demand)
             self._keeper.begin_pass()
+            self._deferrer.begin_pass()
             if gauge.overhead:  # the budget is the process's
                 self._compiler_room.keep(self._keeper)
         self._watcher.begin_pass(is_known_to_fit=not follows)
@@ -79,6 +80,7 @@ class AutoActivations(zcore.ActivationStrategy):
         self._keeper.block = self._running[-1]
         if module in self._blocks:
             self._block, self._saved_before = module, self._keeper.saved_bytes
+            self._deferrer.begin_block()
             if torch.is_grad_enabled():
                 self._tape = Tape(self._keeper, self._stash, self._costs, self._memory.device)
                 self._make_room_ahead()

@@ -134,9 +134,10 @@ class Tape:
 
 
 def is_repeatable(op: Any, args: Sequence[Any]) -> bool:
-    """Whether a tape takes such an operator. With a mask as an index, the result's size would hang on values."""
-    if op is torch.ops.aten.index.Tensor and any(each is not None and each.itemsize == 1 for each in args[1]):
-        return False
+    """Whether a tape takes such an operator."""
+    if op is torch.ops.aten.index.Tensor:
+        has_a_mask = any(each is not None and each.itemsize == 1 for each in args[1])  # its values decide the size
+        return args[0].requires_grad and not has_a_mask  # a memory bank would have to be copied before each write
     return _kind(op) is not _Kind.NOT_AT_ALL
 
 

@@ -13,7 +13,7 @@ import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
-from zcore_gemini._deferred.formula import Formula, Node, Origin, call
+from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin, call
 from zcore_gemini._deferred.matrix import Matrix, given, without_autocast
 from zcore_gemini._deferred.reductions import reductions
 from zcore_gemini._deferred.tensor import Deferred
@@ -28,8 +28,8 @@ _MASKS = (torch.bool, torch.uint8)
 
 _HEAD_COPIES = 8
 """A loss may need this many tensors of the logits' size. Until it is seen, they are deferred if those would not fit."""
-_BLOCK_COPIES = 8
-"""An MLP may need this many of its widest tensor at once, as when its activation is a formula of several operators."""
+_FEWEST_COPIES, _MOST_COPIES = 5, 8
+"""How many of its widest tensor an MLP needs at once. It is the most until its activation has been seen."""
 _LOSS_COPIES = 3
 """What a reduction and its backward add to the tensors that lead to it."""
 _TILE_SHARE = 8
@@ -65,7 +65,15 @@ class Deferrer:
         self._matrices, self._numbers = weakref.WeakValueDictionary[int, Matrix](), itertools.count()
         self._tilings = weakref.WeakKeyDictionary[Tiling, weakref.WeakSet[torch.UntypedStorage]]()
         self._is_computing = False
-        self._in_vain: set[torch.Size | None] = set()  # the layers whose deferred products this step needed whole
+        self._in_vain: set[Layer | None] = set()  # those whose deferred products this pass has needed whole
+        self._copies: dict[Layer, int] = {}
+        self._positions = itertools.count()
+
+    def begin_pass(self) -> None:
+        self._in_vain.clear()
+
+    def begin_block(self) -> None:
+        self._positions = itertools.count()
 
     def may_defer(self, op: Any) -> bool:
         """Every operator is asked, so this is quick."""
@@ -109,7 +117,6 @@ class Deferrer:
                 matrix.formula = None
             elif matrix.is_pending():
                 self.make_if_it_fits(matrix.valid_formula())
-        self._in_vain.clear()
 
     def tiling(self, formula: Formula, rows: int) -> Tiling:
         at_once = _rows_at_once(self._space.capacity, formula.widest, formula.stages)
@@ -134,14 +141,16 @@ class Deferrer:
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None:
         self._tilings[tiling] = weakref.WeakSet(each.untyped_storage() for each in tensors)
         for origin in formula.origins:
-            self._in_vain.discard(origin.layer)
+            if origin.layer:
+                copies = max(formula.stages + 1, self._copies.get(origin.layer, _FEWEST_COPIES))
+                self._copies[origin.layer] = min(copies, _MOST_COPIES)
             if not origin.was_tiled:
                 origin.was_tiled = True
                 self._count(origin.block, "tiled", origin.size)
 
-    def computed(self, formula: Formula) -> None:
+    def made(self, origins: frozenset[Origin]) -> None:
         """As with attention's joint projection. Autograd keeps the deferred tensor, which cannot be evicted."""
-        self._in_vain |= {origin.layer for origin in formula.origins if origin.layer and not origin.was_tiled}
+        self._in_vain |= {origin.layer for origin in origins if origin.layer and origin.has_a_graph}
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -154,12 +163,12 @@ class Deferrer:
 
     def _product(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
         *bias, left, right = args
+        layer = Layer(next(self._positions), right.shape) if in_a_block else None
         leading, width = left.shape[:-1], right.shape[-1]
         size = math.prod(leading) * width * left.itemsize
         if width <= left.shape[-1] or not size or kwargs:
             return None
-        layer = right.shape if in_a_block else None
-        if layer in self._in_vain or not self._is_too_large(size, in_a_block):
+        if layer in self._in_vain or not self._is_too_large(size, layer):
             return None
         if not all(map(self._is_ordinary, args)) or any(each.dim() != 1 or len(each) != width for each in bias):
             return None
@@ -175,14 +184,15 @@ class Deferrer:
         origin = Origin(block, math.prod(leading), size, private.next_node_number() - 1, torch.is_grad_enabled(), layer)
         return self._new(attrs.evolve(formula, origins=frozenset([origin])), (*leading, width), left.dtype)
 
-    def _is_too_large(self, size: int, in_a_block: bool) -> bool:
+    def _is_too_large(self, size: int, layer: Layer | None) -> bool:
         """Tiles cost a head little for what they save. In a block they come last, after everything has been evicted."""
         space = self._space
         if size < space.capacity // _NEGLIGIBLE:
             return False
-        if not in_a_block:
+        if layer is None:
             return not space.has_room(_HEAD_COPIES * size)
-        return not space.has_room(_BLOCK_COPIES * size + space.capacity // _TILE_SHARE, after_evicting=True)
+        copies = self._copies.get(layer, _MOST_COPIES)
+        return not space.has_room(copies * size + space.capacity // _TILE_SHARE, after_evicting=True)
 
     def _by_rows(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         places = [place for place, each in enumerate(args) if isinstance(each, torch.Tensor)]

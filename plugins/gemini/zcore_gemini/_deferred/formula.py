@@ -90,6 +90,15 @@ class Given(NamedTuple):
         return private.version_of(self.tensor) != self.version or self.tensor.untyped_storage() is not self.storage
 
 
+class Layer(NamedTuple):
+    """How a product is known again in the blocks that follow."""
+
+    position: int
+    """Among the products of its block."""
+    shape: torch.Size
+    """That of its weight."""
+
+
 @attrs.define(eq=False)
 class Origin:
     """One wide product that was not made, and what has happened to all that came of it."""
@@ -100,8 +109,8 @@ class Origin:
     first_node: int
     """The number of its own node in autograd's graph."""
     has_a_graph: bool
-    layer: torch.Size | None
-    """Inside a block, the shape of its weight. That is how the same layer is known in the blocks that follow."""
+    layer: Layer | None
+    """None outside a block."""
     is_watched: bool = False
     """Whether the user has asked for a gradient that would not exist in tiles."""
     was_tiled: bool = False

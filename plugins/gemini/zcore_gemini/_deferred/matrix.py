@@ -14,8 +14,8 @@ from zcore_gemini._deferred.tiles import Tiling
 
 STALE = (
     "These logits were never made whole, because they did not fit, and the weights or inputs that they follow from "
-    "have changed since. Take what you need from them, such as their argmax, before optimizer.step(); "
-    'or use activations="keep".'
+    "have changed since. The same holds for an MLP's wide tensors. Take what you need from them, such as their argmax, "
+    'before optimizer.step(); or use activations="keep".'
 )
 
 
@@ -29,8 +29,8 @@ class Room(Protocol):
 
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None: ...
 
-    def computed(self, formula: Formula) -> None:
-        """Its values were needed after all."""
+    def made(self, origins: frozenset[Origin]) -> None:
+        """All the values that follow from these were needed after all."""
 
 
 @attrs.define(eq=False)
@@ -49,10 +49,10 @@ class Matrix:
     def make(self, made: Mapping[Node, torch.Tensor] | None = None) -> torch.Tensor:
         if self.values is None:
             self.values, self.formula = self.compute(self.valid_formula(), self.rows, made), None
+            self.room.made(self.origins)
         return self.values
 
     def compute(self, formula: Formula, rows: int, made: Mapping[Node, torch.Tensor] | None = None) -> torch.Tensor:
-        self.room.computed(formula)
         with torch.inference_mode(False), torch.no_grad():
             return self.room.tiling(formula, rows).compute([each.tensor for each in formula.given.values()], made)[0]
 

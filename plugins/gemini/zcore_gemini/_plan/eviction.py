@@ -163,6 +163,7 @@ class Eviction(private.TorchDispatchMode):
 
     def _enter(self, block: torch.nn.Module, args: Any) -> None:
         if private.backward_number() < 0:
+            self._deferrer.begin_block()
             packed = map(self._pack, private.tensors_in(args))
             self._inputs, self._in_the_block = [each.saved for each in packed if isinstance(each, _Packed)], []
 

@@ -7,6 +7,7 @@ import attrs
 import zcore
 from zcore_gemini._arrange import PARTS, size_of, unplaced
 from zcore_gemini._plan.job import Job
+from zcore_gemini._plan.ledger import IDLE
 from zcore_gemini._plan.option import Option, measure, placed
 from zcore_gemini._plan.recording import Event, Recording
 
@@ -29,7 +30,7 @@ def with_activations_fitted(
     kept = placed(all_kept, stage, units, "auto", working, job)
     rooms = {tier: max(job.capacities[tier] - kept.peak[tier], 0) for tier in further}
     fewest_kept = _with_more_activations(evicting, lambda event: max(event.to_move - sum(rooms.values()), 0))
-    least = placed(fewest_kept, stage, units, "auto", working, job)
+    least = _without_idle_buffers(placed(fewest_kept, stage, units, "auto", working, job), device)
 
     peak = max(least.peak[device], min(kept.peak[device], capacity))
     evicted = max(kept.peak[device] - peak, 0)
@@ -41,6 +42,12 @@ def with_activations_fitted(
     for index, tier in enumerate(further):
         moved[tier] += 2 * job.micro_batches * sum(spare[beyond] for beyond in further[index:])
     return attrs.evolve(least, holds=holds, moved=moved, spare=spare, activations=tiled | {"evicted": evicted})
+
+
+def _without_idle_buffers(option: Option, device: str) -> Option:
+    """The engine frees those before it refuses anything."""
+    parts = {part: size for part, size in option.holds[device].items() if part != IDLE}
+    return attrs.evolve(option, holds={**option.holds, device: parts})
 
 
 def _spread(size: int, rooms: Mapping[str, int]) -> dict[str, int]:

@@ -5,6 +5,7 @@ from collections import Counter
 from zcore_gemini._plan.job import Job
 
 PLACED = ("weights", "gradients", "optimizer state")
+IDLE = "idle buffers"
 
 
 class Ledger:

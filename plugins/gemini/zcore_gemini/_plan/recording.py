@@ -85,7 +85,8 @@ def record(target: Target, job: Job, evicting: bool = False) -> Recording:
     recorder, kernels = _Recorder(), KERNELS[job.device]
     if evicting:
         capacity = job.capacities[job.tier("device")]
-        recorder.evict(capacity, sum(job.capacities.values()) - capacity, _immovable(job, units))
+        for_tensors = max(capacity - job.process_memory * (job.device == "cpu"), 0)
+        recorder.evict(for_tensors, sum(job.capacities.values()) - capacity, _immovable(job, units))
     advice = "Check that it runs in plain PyTorch with this input."
     failure = f"{target.name} could not be run without its weights"
     dtypes = {name: dtype for unit in units for name, dtype in zip(unit.parameters, unit.dtypes, strict=True)}
@@ -114,11 +115,10 @@ def record(target: Target, job: Job, evicting: bool = False) -> Recording:
 
 
 def _immovable(job: Job, units: Sequence[zcore.UnitInfo]) -> int:
-    """What the device has to hold besides activations, roughly. It decides only whether MLPs run in tiles."""
-    if job.device != "cpu":
+    """The shards that the device has to hold, roughly. It decides only whether MLPs run in tiles."""
+    if job.device != "cpu" or "disk" in job.capacities:
         return 0
-    shards = sum(unit.weights + unit.gradients + unit.masters + unit.states for unit in units)
-    return job.process_memory + shards * ("disk" not in job.capacities)
+    return sum(unit.weights + unit.gradients + unit.masters + unit.states for unit in units)
 
 
 class _Recorder(private.TorchDispatchMode):

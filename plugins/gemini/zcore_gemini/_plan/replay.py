@@ -7,7 +7,7 @@ import attrs
 
 from zcore import LIMITS, Stage, UnitInfo, UnitPlacement, Wait
 from zcore_gemini._plan.job import AUTOCAST, KERNELS, OPTIMIZERS, Job
-from zcore_gemini._plan.ledger import Ledger
+from zcore_gemini._plan.ledger import IDLE, Ledger
 from zcore_gemini._plan.recording import Event, Recording
 from zcore_gemini._targets import DTYPES
 
@@ -63,7 +63,7 @@ class _Replay:
         ledger.add("host", "the disk's buffers", LIMITS.staging_bytes * (self._job.on_disk is not None))
         if self._job.device == "cpu":
             largest = _EXACT * max(numel for numel, _ in self._sizes.values())
-            ledger.add("host", "idle buffers", LIMITS.idle_buffers * largest)
+            ledger.add("host", IDLE, LIMITS.idle_buffers * largest)
         for unit in self._units:
             ledger.add("device", "weights", self._whole(unit) * unit.always_whole)
             if not unit.always_whole or ledger.apart(unit.place.weights, "device"):
