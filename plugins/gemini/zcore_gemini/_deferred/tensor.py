@@ -112,7 +112,7 @@ def _before_its_gradient_is_asked_for(tensor: torch.Tensor) -> None:
     for origin in tensor.matrix.origins if isinstance(tensor, Deferred) else ():
         if origin.was_bypassed:
             raise zcore.ZcoreError(
-                f"The output of {origin.block} has no gradient of its own: it did not fit, so what follows was computed "
-                'from it in tiles. Ask for its gradient before the loss is computed, or use activations="keep".'
+                f"The output of {origin.block} has no gradient of its own: it did not fit, so what follows from it was "
+                'computed in tiles. Ask for its gradient before that is computed, or use activations="keep".'
             )
         origin.is_watched = True
