@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import types
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 import zcore
 from activation_support import BUDGET, ROWS, batch, net, peak, peak_from_now, train
 from support import prepared
+from zcore_gemini._gauge import Gauge
 from zcore_zoo import spawn
 
 MB = 10**6
@@ -102,6 +104,14 @@ def test_a_call_that_torch_refuses_gets_torchs_own_error():
                 torch.mm(matrix.bfloat16(), matrix.bfloat16(), out_dtype=torch.float32)
 
     spawn(rank, 1)
+
+
+def test_asking_what_evicting_would_free_does_not_put_off_the_next_look_at_the_process():
+    memory = types.SimpleNamespace(device=torch.device("cpu"), capacities={"device": 1000 * MB})
+    memory.has_room = lambda size: size <= 0  # the process is full, though it has no tensors
+    gauge = Gauge(memory, types.SimpleNamespace(used=lambda: 0))
+    assert not gauge.lacks(-100 * MB)
+    assert gauge.lacks(10 * MB)
 
 
 def with_room_for(size, layers=1, **settings):

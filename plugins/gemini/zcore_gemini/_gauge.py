@@ -29,11 +29,14 @@ class Gauge:
         return self.overhead + self._meter.used()
 
     def lacks(self, size: int) -> int:
-        """The bytes that must go before this many more have room. If only the system objects, that is 1."""
+        """The bytes that must go before this many more have room. If only the system objects, that is 1.
+
+        A negative size asks what would be if that much had gone.
+        """
         short = self.used() + size - self.capacity
         if short > 0 or not self._on_the_host:
             return max(short, 0)
-        self._unseen += size
+        self._unseen += max(size, 0)
         if self._unseen < self.capacity // _UNSEEN:
             return 0
         if not self._memory.has_room(size + 2 * self.capacity // _MARGIN):
