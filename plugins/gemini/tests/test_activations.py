@@ -112,9 +112,12 @@ def test_more_memory_is_never_too_little_for_an_mlp_whose_activation_is_a_formul
 
 @pytest.mark.parametrize("read", [lambda wide: wide[-1].tolist(), lambda wide: wide.std()])
 def test_an_mlp_is_tiled_again_after_a_hook_has_read_its_wide_tensor(read):
+    def hook(module, args):
+        read(args[0].detach())
+
     def rank():
         engine, model, optimizer = prepared(net(Gated, 4), placement="auto", device_memory=160 * HIDDEN)
-        with model[3].down.register_forward_pre_hook(lambda _, args: [read(args[0].detach()), None][1]):
+        with model[3].down.register_forward_pre_hook(hook):
             model(batch(0))
         train(model, optimizer)
         assert ways(engine)["tiled"] == 4 * 2 * 32 * HIDDEN

@@ -1,4 +1,4 @@
-"""The scratch memory of a matrix product on the CPU. It hangs on the dtype, the strides and the processor."""
+"""The memory of a matrix product on the CPU. Its scratch hangs on the dtype, the strides and the processor."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from zcore_gemini import _torch_private as private
+
+NARROW = torch.bfloat16, torch.float16
 
 
 def product(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
@@ -19,16 +21,22 @@ def product(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int
 def grouped_product(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
     """It takes one group at a time. Where the groups divide the rows, `ends` says where each one does."""
     left, right, *rest = args
-    rows = left.shape[-2]
-    if left.dim() < right.dim():
+    rows, each = left.shape[-2], _bytes_of_a_sum(left)
+    if each and left.dim() < right.dim():
         ends = rest[0]
         rows = int(ends.diff(prepend=ends.new_zeros(1)).max())
-    return rows * right.shape[-1] * _bytes_of_a_sum(left)
+    return rows * right.shape[-1] * each
+
+
+def grouped_shape(left: torch.Tensor, right: torch.Tensor, ends: Any = None, *rest: object) -> torch.Size:
+    """torch's meta kernel knows it only in bf16. Results are stacked, unless groups divide their rows or columns."""
+    groups = [] if left.dim() != right.dim() else [len(left if left.dim() == 3 else ends)]
+    return torch.Size([*groups, left.shape[-2], right.shape[-1]])
 
 
 def _bytes_of_a_sum(left: torch.Tensor) -> int:
     """A processor that has no instructions for a narrow dtype makes the whole result in fp32 first."""
-    if left.dtype not in (torch.bfloat16, torch.float16):
+    if left.dtype not in NARROW:
         return 0
     if private.onednn_takes(left.dtype):
         has = torch.cpu.get_capabilities()

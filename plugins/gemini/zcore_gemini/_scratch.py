@@ -20,7 +20,6 @@ _LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"]
 _TAKE_A_MASK = {"masked_fill", "masked_fill_"}
 _SCATTERS = ["scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"]
 _ON_IMAGES = ("_pool", "_pad1d", "_pad2d", "_pad3d", "upsample_")  # parts of their names
-_NARROW = torch.bfloat16, torch.float16
 _RANKED = 16  # bytes of a value beside its position, while they are put in order
 
 
@@ -62,7 +61,7 @@ def _widened_unless_dense(args: Sequence[Any], kwargs: Mapping[str, Any], result
 
 
 def _widened(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
-    return args[0].numel() * torch.float32.itemsize * (args[0].dtype in _NARROW)
+    return args[0].numel() * torch.float32.itemsize * (args[0].dtype in _products.NARROW)
 
 
 def _laid_out_as_images(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
@@ -194,7 +193,7 @@ _RULES: dict[str, _Rule] = {
     "multinomial": _times_the_input(1),
     "masked_scatter_backward": _times_the_input(2),
     **dict.fromkeys(_SCATTERS, _widened),
-    "gather": lambda args, kwargs, results: 2 * results * (args[0].dtype in _NARROW),
+    "gather": lambda args, kwargs, results: 2 * results * (args[0].dtype in _products.NARROW),
     "sort": _ranked_by_rows(1),
     "topk": _ranked_by_rows(2),
     **dict.fromkeys(["kthvalue", "median", "nanmedian"], _copied_with_positions),

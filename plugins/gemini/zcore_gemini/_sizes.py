@@ -7,17 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from zcore_gemini import _torch_private as private
+from zcore_gemini._products import grouped_shape
 
 aten = torch.ops.aten
 _REMEMBERED = 1 << 14  # calls with different shapes
 _TORCHS = {"aten", "prim", "prims", "c10d", "_c10d_functional", "profiler"}
 _DECODED = {torch.uint8: 8, torch.int8: 4}  # bytes for each element
-
-
-def _grouped_product(left: torch.Tensor, right: torch.Tensor, ends: Any = None, *rest: object) -> int:
-    """Its meta kernel takes only bf16. The results are stacked, unless the groups divide their rows or columns."""
-    stacked = 1 if left.dim() != right.dim() else len(left if left.dim() == 3 else ends)
-    return stacked * left.shape[-2] * right.shape[-1] * left.itemsize
 
 
 def _alignments(scores: torch.Tensor, targets: object, frames: object, lengths: torch.Tensor, *rest: object) -> int:
@@ -30,7 +25,7 @@ _COUNTED: dict[Any, Callable[..., int]] = {
     aten.nonzero.default: lambda mask: _count(mask) * mask.dim() * torch.int64.itemsize,
     aten.masked_select.default: lambda x, mask: _count(torch.broadcast_tensors(x, mask)[1]) * x.itemsize,
     aten.repeat_interleave.Tensor: lambda repeats: max(int(repeats.sum()), 0) * repeats.itemsize,
-    aten._grouped_mm.default: _grouped_product,
+    aten._grouped_mm.default: lambda *args: grouped_shape(*args).numel() * args[0].itemsize,
     aten._ctc_loss.Tensor: _alignments,
 }
 

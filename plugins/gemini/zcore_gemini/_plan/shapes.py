@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zcore_gemini import _torch_private as private
+from zcore_gemini._products import grouped_shape
 
 _CPU = torch.device("cpu")
 
@@ -67,16 +68,10 @@ def run(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         private.restride(first, op(first.meta, *args[1:], **kwargs))
         return first
     if private.name_of(op) == "_grouped_mm":
-        return _grouped_product(*args)
+        return Shape.of(torch.empty(grouped_shape(*args), dtype=args[0].dtype, device="meta"))
     operands: list[Any] = []
     answer = _ask(op, _described(args, operands), tuple(kwargs), _described(list(kwargs.values()), operands))
     return _made(answer, operands, in_place=bool(private.written_by(op, args, kwargs)))
-
-
-def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *options: Any) -> Shape:
-    """Fake tensors know it only in bf16."""
-    groups = [] if left.dim() != right.dim() else [len(left) if left.dim() == 3 else len(offsets)]
-    return Shape.of(torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device="meta"))
 
 
 def _made(result: Any, operands: list[torch.Tensor], in_place: bool) -> Any:
