@@ -2,6 +2,7 @@
 
 import ast
 import datetime
+import gc
 import re
 import sys
 import threading
@@ -175,6 +176,27 @@ def test_a_thread_is_seen_to_wait_for_an_asynchronous_collective(wait):
         assert seen[0] > 0 and seconds_in_a_wait(threading.current_thread()) == 0
 
     spawn(rank, 2)
+
+
+def test_a_running_thread_is_found_though_each_collection_would_let_it_run_on():
+    def work(done):
+        while not done.is_set():
+            threading.Thread().start()
+
+    def rank():
+        done, main = threading.Event(), threading.current_thread()
+        worker = threading.Thread(target=work, args=(done,))
+        worker.start()
+        sys.setswitchinterval(1e-5)
+        gc.callbacks.append(lambda *_: threading.current_thread() is main and time.sleep(1e-3))
+        files = set()
+        for threshold in [*range(1, 11)] * 10:  # so that a collection falls on each allocation of a look
+            gc.set_threshold(threshold, 20, 30)
+            files.add(frames.place_of(worker).line.rpartition(":")[0])
+        done.set()
+        assert __file__ in files and gc.get_threshold() == (10, 20, 30)
+
+    spawn(rank, 1, timeout=20)
 
 
 def test_the_frame_that_a_pass_keeps_runs_for_just_as_long_as_the_call():

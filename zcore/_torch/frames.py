@@ -4,11 +4,19 @@ One is which of the user's lines a thread is at, and on which group it blocks. T
 Ctrl-C has skipped the hook that would have said so. Neither makes a result depend on who is calling.
 
 tests/test_internals.py fails if a new Python or torch changes what is found here.
+
+Note: another thread's frames
+Python 3.11 makes the object for a frame when it is first asked for, and may collect garbage just then. A collection can
+let the other thread run, and leave the very frame that is being read. The process then crashes, or deadlocks on the
+interpreter's list of threads. So no collection may start while another thread's frames are read.
 """
 
+import contextlib
+import gc
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -23,6 +31,10 @@ _LIBRARIES = tuple(
 )
 _POINT_TO_POINT = {"send", "recv", "isend", "irecv", "batch_isend_irecv"}
 
+_pausing = threading.Lock()
+# A forked child must not start with its collector paused.
+os.register_at_fork(before=_pausing.acquire, after_in_parent=_pausing.release, after_in_child=_pausing.release)
+
 
 class Place(NamedTuple):
     """Where a thread is."""
@@ -35,21 +47,35 @@ class Place(NamedTuple):
     """The group, if that function is a collective that returns only once all ranks have called it."""
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """By the threshold, since `gc.enable` would undo a `gc.disable` that the user has called meanwhile."""
+    with _pausing:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(0)
+        try:
+            yield
+        finally:
+            gc.set_threshold(*thresholds)
+
+
 def place_of(thread: threading.Thread) -> Place | None:
-    """None if it has ended."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    if frame is None:
-        return None
-    if frame.f_code.co_filename == waits.__file__ and frame.f_back is not None:
-        frame = frame.f_back
-    call = group = None
-    if frame.f_code.co_filename == dist.distributed_c10d.__file__:
-        call, names = frame.f_code.co_name, frame.f_locals
-        if call not in _POINT_TO_POINT and names.get("async_op") is False:
-            group = names.get("group") or dist.group.WORLD
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return Place(f"{frame.f_code.co_filename}:{frame.f_lineno}", call, group)
+    """None if it has ended. The thread may run on meanwhile, so each frame's caller is asked for only once."""
+    with _without_collections():
+        frame = sys._current_frames().get(thread.ident or 0)
+        if frame is None:
+            return None
+        if frame.f_code.co_filename == waits.__file__:
+            frame = frame.f_back or frame
+        call = group = None
+        if frame.f_code.co_filename == dist.distributed_c10d.__file__:
+            call = frame.f_code.co_name
+            names = frame.f_locals if "async_op" in frame.f_code.co_varnames else {}
+            if call not in _POINT_TO_POINT and names.get("async_op") is False:
+                group = names.get("group") or dist.group.WORLD
+        while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back) is not None:
+            frame = caller
+        return Place(f"{frame.f_code.co_filename}:{frame.f_lineno}", call, group)
 
 
 def frame_above(calls: int) -> FrameType:
