@@ -1,6 +1,7 @@
 """No hangs: ranks that are alone, late, out of step, dead or interrupted."""
 
 import contextlib
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ import zcore
 from support import ROOT, prepared, run, sgd, stack, torchrun, train
 from zcore import ZcoreError
 from zcore._builtin.checkpoints.places import LocalPlace
+from zcore._runtime.control import peers
 from zcore._runtime.control.groups import ProcessGroups
 from zcore_zoo import spawn
 
@@ -217,6 +219,24 @@ def test_one_rank_may_go_on_reading_whatever_the_others_do(loner, others):
         elif others == "sleep":  # nothing shows that the other rank will not come, so patience runs out, once
             store = dist.group.WORLD.get_group_store()
             store.set("done", "") if rank == loner else store.wait(["done"])
+
+    spawn(rank, 2)
+
+
+def test_native_code_that_holds_rank_zeros_interpreter_for_long_changes_nothing(monkeypatch):
+    """The other rank waits in a reduction, asks rank 0 to catch up, and gives up on the answer."""
+    monkeypatch.setattr(peers, "ANSWER_SECONDS", 0.1)
+
+    def sleep_with_the_gil(gradient):
+        ctypes.PyDLL(None).usleep(500_000)
+
+    def rank(rank):
+        reference, (_, model, optimizer) = stack(), prepared(unit_size=0)
+        if rank == 0:
+            model[2][0].weight.register_hook(sleep_with_the_gil)
+        train(model, optimizer, steps=2)
+        train(reference, sgd(reference), steps=2)
+        assert_close(model.state_dict(), reference.state_dict())
 
     spawn(rank, 2)
 

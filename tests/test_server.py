@@ -111,6 +111,19 @@ def test_a_rank_that_hangs_up_while_it_waits_is_reported_when_its_reply_is_due(s
     assert setting.hung_up.get(timeout=30) == 7
 
 
+def test_a_rank_that_gives_up_on_a_quick_request_is_not_taken_for_dead(setting):
+    connection = setting.connect(7, request("wait"))
+    setting.waiting.get(timeout=30)(server.encode_reply({}))
+    wire.receive(connection, ())
+    connection.sendall(request("echo"))
+    connection.close()
+    while setting.server._links:
+        time.sleep(0.01)
+    setting.connect(8, request("wait")).close()
+    setting.waiting.get(timeout=30)(server.encode_reply({}))
+    assert setting.hung_up.get(timeout=30) == 8
+
+
 def test_a_caller_without_the_token_is_not_answered_and_is_no_rank(setting):
     assert setting.connect(1, token=b"?" * 32).recv(1) == b""
     assert setting.hung_up.empty()

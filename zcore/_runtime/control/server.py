@@ -58,6 +58,8 @@ class _Link:
     head: bytearray = attrs.Factory(bytearray)
     """What has come of the greeting, or of the next message's frame and JSON."""
     is_owed_a_reply: bool = False
+    may_be_given_up: bool = True
+    """Whether a rank may close it and live on, as it does when any but a deferred request is not answered in time."""
     has_ended: bool = False
     thread: threading.Thread | None = None
 
@@ -202,7 +204,7 @@ class Server:
             self.call_soon(functools.partial(self._send, link, encoded))
 
         assert link.sender is not None
-        link.is_owed_a_reply = True
+        link.is_owed_a_reply, link.may_be_given_up = True, False
         try:
             self.deferring[message["verb"]](link.sender, message["request"], reply)
         except Exception as error:
@@ -237,7 +239,7 @@ class Server:
             self._strangers.pop(link, None)
             self._links.discard(link)
             link.connection.close()
-        if link.sender is not None and not link.is_owed_a_reply:
+        if link.sender is not None and not (link.is_owed_a_reply or link.may_be_given_up):
             self.on_hang_up(link.sender)
 
     def _serve(self, link: _Link, message: Message, data_size: int) -> None:
@@ -257,6 +259,7 @@ class Server:
 
     def _answer(self, link: _Link, message: Message, data: bytearray) -> None:
         assert link.sender is not None
+        link.may_be_given_up = True
         try:
             reply, buffers = self.handlers[message["verb"]](link.sender, message["request"], data)
         except Exception as error:
