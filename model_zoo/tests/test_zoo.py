@@ -64,8 +64,8 @@ def test_spawn_raises_what_a_rank_raised_while_the_others_wait():
 def test_spawn_reports_a_rank_that_dies_or_hangs():
     with pytest.raises(ChildProcessError, match="Rank 1 died with exit code 7"):
         spawn(lambda rank: os._exit(7) if rank else None, 2)
-    with pytest.raises(TimeoutError, match=r"Ranks \[0\]"):
-        spawn(lambda: time.sleep(600), 1, timeout=0.5)
+    with pytest.raises(TimeoutError, match=r"(?s)Ranks \[0\].*On rank 0:.*test_zoo.py.* in <lambda>"):
+        spawn(lambda: time.sleep(600), 1, timeout=2)
 
 
 def test_spawn_works_in_a_process_that_has_a_group_already():

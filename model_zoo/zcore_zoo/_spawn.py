@@ -1,12 +1,14 @@
 """Runs a function on real ranks."""
 
 import contextlib
+import faulthandler
 import functools
 import gc
 import inspect
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import threading
@@ -14,12 +16,16 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import zcore
+
+_SHOW_STACKS = signal.SIGXCPU  # which no test or engine has a use for
+_SHOWING_SECONDS = 0.3
 
 _inherited: list[object] = []
 
@@ -37,6 +43,7 @@ def spawn(
     `fn` may take no argument, the rank, or the rank and the world size. Ranks are forked, so it may be a closure,
     unless this process has already used an accelerator: then they start afresh, and `fn` must be picklable.
     `setup` is called with the rank before the group is made, to install or choose a device.
+    After `timeout` seconds it raises a TimeoutError, with a note of where each rank's threads are.
     """
     if not isinstance(world_size, int) or world_size < 1:
         raise zcore.ZcoreError(f"spawn needs a world_size of at least 1, not {world_size!r}.")
@@ -52,7 +59,7 @@ def spawn(
                 ranks[-1].start()
                 theirs.close()
                 pipes.append(ours)
-            return _collect(pipes, ranks, timeout)
+            return _collect(pipes, ranks, timeout, folder)
         finally:
             for process in ranks:
                 process.kill()
@@ -85,13 +92,16 @@ def _accelerator_is_in_use() -> bool:
     return accelerator is not None and getattr(torch.get_device_module(accelerator), "is_initialized", lambda: True)()
 
 
-def _collect(pipes: list[Connection], ranks: list[Any], timeout: float) -> list[Any]:
+def _collect(pipes: list[Connection], ranks: list[Any], timeout: float, folder: str) -> list[Any]:
     results: dict[int, Any] = {}
     deadline = time.monotonic() + timeout
     while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
         ready = wait(waiting, max(deadline - time.monotonic(), 0))
         if not ready:
-            raise TimeoutError(f"Ranks {[pipes.index(pipe) for pipe in waiting]} did not finish in {timeout:g} s.")
+            late = [pipes.index(pipe) for pipe in waiting]
+            error = TimeoutError(f"Ranks {late} did not finish in {timeout:g} s.")
+            error.add_note(_stacks({rank: ranks[rank].pid for rank in late}, folder))
+            raise error
         failures = []
         for rank, pipe in enumerate(pipes):
             if pipe in ready:
@@ -106,7 +116,17 @@ def _collect(pipes: list[Connection], ranks: list[Any], timeout: float) -> list[
     return [results[rank] for rank in range(len(pipes))]
 
 
+def _stacks(processes: dict[int, int], folder: str) -> str:
+    """faulthandler writes them even where the interpreter itself is stuck."""
+    files = {rank: file for rank in processes if (file := Path(folder, f"stacks-{rank}")).exists()}
+    for rank in files:
+        os.kill(processes[rank], _SHOW_STACKS)
+    time.sleep(_SHOWING_SECONDS)
+    return "\n".join(f"On rank {rank}:\n{file.read_text()}" for rank, file in files.items())
+
+
 def _join(setup: Callable[[int], object] | None, backend: str, folder: str, rank: int, world_size: int) -> None:
+    faulthandler.register(_SHOW_STACKS, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))
     _forget_inherited_groups()
     if setup is not None:
         setup(rank)
