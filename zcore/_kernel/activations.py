@@ -59,7 +59,10 @@ class ActivationStrategy:
         return tensor.detach().detach
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run an operator, before its weights are gathered. This goes on after the pass, until the next or a step."""
+        """Run an operator, before its weights are gathered. This goes on after the pass, until the next or a step.
+
+        It may return NotImplemented instead. The engine then runs the operator as it is, by a quicker way.
+        """
         return op(*args, **kwargs)
 
     def before_step(self) -> bool:

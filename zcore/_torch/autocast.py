@@ -29,19 +29,19 @@ def call_under_autocast(
         raise
 
 
-def call_as_if_undispatched(op: Any, call: Callable[[], Any]) -> Any:
+def call_as_if_undispatched(op: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For `__torch_dispatch__`, inside which torch turns autocast off.
 
     Another library's operator may be made of torch's. Unless it has a rule of its own, autocast applies to those.
     """
     if getattr(op, "namespace", "aten") in _TORCHS_OWN:
-        return call()
+        return call(*args, **kwargs)
     with torch.overrides.enable_reentrant_dispatch():  # it shows the caller's state
         kinds = [kind for kind in _kinds_without_a_rule(op) if torch.is_autocast_enabled(kind)]
     try:
         for kind in kinds:
             torch.set_autocast_enabled(kind, True)
-        return call()
+        return call(*args, **kwargs)
     finally:
         for kind in kinds:
             torch.set_autocast_enabled(kind, False)

@@ -11,18 +11,20 @@ from zcore_gemini import _torch_private as private
 Undo = Callable[[], None]
 
 
-def _nothing() -> None:
-    return None
+@functools.cache
+def leaves_no_trace(op: Any) -> bool:
+    """Whether it can be run again with no `checkpoint`, as most can."""
+    return _kind(op) == "plain"
 
 
 def checkpoint(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> Undo | None:
-    """The way back to now, so that an operator can be run again; or None if it must not be."""
+    """For any other operator: the way back to now, so that it can be run again; or None if it must not be."""
     kind = _kind(op)
     if kind == "random":
         return random_state(args, kwargs, device)
     if kind == "statistics":
         return _values([arg for arg in args[3:5] if isinstance(arg, torch.Tensor) and arg.device == device])
-    return _nothing if kind == "plain" else None
+    return None
 
 
 @functools.cache

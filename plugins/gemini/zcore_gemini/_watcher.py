@@ -1,5 +1,6 @@
 """Watches one rank: measures its first step, and makes room whenever memory runs short."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from zcore_gemini._evictor import Evictor
 from zcore_gemini._gauge import Gauge
 from zcore_gemini._meters import LiveBytes
 from zcore_gemini._refusal import BudgetError, refusal, size_asked_for
-from zcore_gemini._retry import checkpoint
+from zcore_gemini._retry import checkpoint, leaves_no_trace
 from zcore_gemini._route import Route, Stop
 from zcore_gemini._scratch import size_of_scratch
 from zcore_gemini._sizes import is_left_unwritten, is_only_a_view, size_of_decoded, size_of_results
@@ -33,7 +34,7 @@ class MemoryWatcher(zcore.Watcher):
         self.measuring = True
         self.route = Route([])
         self._memory, self._evicts, self._guards = memory, evicts, guards
-        self._device = memory.device
+        self._device, self._on_the_host = memory.device, memory.device.type == "cpu"
         self._meter = self.stats._meters["device"]
         self._counters = [meter for meter in set(self.stats._meters.values()) if isinstance(meter, LiveBytes)]
         self.gauge = Gauge(memory, self._meter)
@@ -86,17 +87,17 @@ class MemoryWatcher(zcore.Watcher):
         overhead, needs = self._memory.overhead(), self.stats._needs
         if self._overhead is None:
             self._overhead = self.evictor.overhead = overhead
-            self.gauge.overhead = overhead * (self._device.type == "cpu")
+            self.gauge.overhead = overhead * self._on_the_host
         host = max(overhead, self._overhead + needs["host"])
         if self.measuring:
             return {"host": host}
-        device = host if self._device.type == "cpu" else needs["device"]
+        device = host if self._on_the_host else needs["device"]
         device = int(max(device, self._memory.capacities["device"] - self._room))
         if self.evictor.activations is not None:
             # They took what room there was, and can do with less.
             most = self.gauge.capacity - self._unplaced - self.evictor.immovable()
             device = min(device, max(most, self.gauge.overhead))
-        return {"device": device, "host": device if self._device.type == "cpu" else host}
+        return {"device": device, "host": device if self._on_the_host else host}
 
     def enter(self, period: zcore.Period) -> None:
         self._refuse_excess()
@@ -141,20 +142,21 @@ class MemoryWatcher(zcore.Watcher):
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inner: zcore.Watcher | None = None) -> Any:
         """`inner` is another plugin's watcher, which then runs the operator."""
-
-        def call() -> Any:
-            return op(*args, **kwargs) if inner is None else inner.run(op, args, kwargs)
-
+        call = (
+            functools.partial(op, *args, **kwargs) if inner is None else functools.partial(inner.run, op, args, kwargs)
+        )
         if is_only_a_view(op):
             return call()
         expected = 0
-        if self._device.type == "cpu":
+        if self._on_the_host:
             expected = self._make_room_for(op, args, kwargs)
             result = call()
             if expected and is_left_unwritten(op) and not self._memory.busy:
                 self.gauge.make_resident(result)
+        elif leaves_no_trace(op):
+            result = self._persist(call)
         else:
-            undo = self._persist(lambda: checkpoint(op, args, kwargs, self._device), lambda: None)
+            undo = self._persist(lambda: checkpoint(op, args, kwargs, self._device))
             result = call() if undo is None else self._persist(call, undo)
         self._culprits.note(op, result)
         if self.measuring and not self.evictor.is_at_work:  # activations take only what room the host has left
@@ -170,7 +172,7 @@ class MemoryWatcher(zcore.Watcher):
 
     def expect_tensor(self, size: int) -> None:
         """Memory is about to be allocated where no operator of this thread shows it."""
-        if self._device.type == "cpu":
+        if self._on_the_host:
             self._admit(size, may_refuse=True)
 
     def make_room(self, size: int, only_activations: bool = False) -> bool:
@@ -195,7 +197,7 @@ class MemoryWatcher(zcore.Watcher):
             self._admit(results + scratch, may_refuse=True)
         return results
 
-    def _persist(self, action: Callable[[], Any], undo: Callable[[], None]) -> Any:
+    def _persist(self, action: Callable[[], Any], undo: Callable[[], None] = lambda: None) -> Any:
         while True:
             try:
                 return action()

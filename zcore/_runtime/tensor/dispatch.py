@@ -134,7 +134,7 @@ def _composite(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 def _read_in_a_library(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     args, kwargs = substitute(real, args, kwargs)
-    return call_as_if_undispatched(op, lambda: op(*args, **kwargs))
+    return call_as_if_undispatched(op, op, *args, **kwargs)
 
 
 def _on_shards_or(otherwise: _Handler, op: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -14,7 +14,7 @@ from zcore._runtime.training.stash import EngineStash
 from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.autograd import in_backward, saved_tensor_hooks
 from zcore._torch.dynamo import uncompiled
-from zcore._torch.modes import EngineMode
+from zcore._torch.modes import EngineMode, hand_down
 from zcore._torch.operators import Operator, can_decompose, decompose
 from zcore._torch.patches import let_saved_tensor_hooks_yield
 from zcore._torch.saving import EngineHooks, can_hook_saved_tensors, remove_engine_hooks
@@ -85,11 +85,14 @@ class _Operators(EngineMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         strategy = self._strategy()
         if strategy is None or not self._is_on:
-            return call_as_if_undispatched(op, lambda: op(*args, **kwargs or {}))
+            return call_as_if_undispatched(op, op, *args, **kwargs or {})
         if torch.is_inference_mode_enabled() and isinstance(op, Operator) and can_decompose(op, args):
             with self:  # in any other mode, autograd has taken it apart already
                 return decompose(op, args, kwargs or {})
-        return call_as_if_undispatched(op, lambda: strategy.run(op, args, kwargs or {}))
+        result = call_as_if_undispatched(op, strategy.run, op, args, kwargs or {})
+        if result is NotImplemented:
+            result = hand_down(op, types, args, kwargs)
+        return call_as_if_undispatched(op, op, *args, **kwargs or {}) if result is NotImplemented else result
 
     @property
     def wanted(self) -> bool:

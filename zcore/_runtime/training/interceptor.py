@@ -28,12 +28,12 @@ class Interceptor(EngineMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if makes_fake_tensors():
             return op(*args, **kwargs or {})
-        if any(map(has_own_dispatch, types)):
+        if types and any(map(has_own_dispatch, types)):
             return NotImplemented  # it comes back here with plain tensors, as when a weight has been paged in
         watcher = self._watcher()
         if watcher is None or not watcher.intercepts:
-            return call_as_if_undispatched(op, lambda: op(*args, **kwargs or {}))
-        return call_as_if_undispatched(op, lambda: watcher.run(op, args, kwargs or {}))
+            return call_as_if_undispatched(op, op, *args, **kwargs or {})
+        return call_as_if_undispatched(op, watcher.run, op, args, kwargs or {})
 
     @property
     def wanted(self) -> bool:

@@ -116,7 +116,7 @@ class AutoActivations(zcore.ActivationStrategy):
                 self._keeper.before_write(tensor)
                 if tape is not None:
                     tape.forget(tensor)
-        return tape.record(op, args, kwargs) if tape is not None and is_recorded else op(*args, **kwargs)
+        return tape.record(op, args, kwargs) if tape is not None and is_recorded else NotImplemented
 
     def before_step(self) -> bool:
         self._look_for_shortages()
@@ -140,7 +140,7 @@ class AutoActivations(zcore.ActivationStrategy):
         if self._watches_alone and type(args[0]) is torch.Tensor and len(private.operands(args, kwargs)) == 1:
             with private.no_dispatch():
                 return op(*args, **kwargs)
-        return op(*args, **kwargs)
+        return NotImplemented
 
     def _is_pending(self) -> bool:
         """Whether anything is yet to be computed from an earlier pass, so that every write has to be seen."""
