@@ -1,6 +1,7 @@
 """The simulated device: memory."""
 
 import io
+import time
 from collections.abc import Callable
 
 import pytest
@@ -11,6 +12,16 @@ from torch.testing import assert_close
 from sim_support import SIM, full, on_sim, unwritten
 from zcore import ZcoreError
 from zcore_zoo import simdevice
+
+
+@on_sim()
+def test_a_slow_link_holds_up_copies_to_and_from_the_host() -> None:
+    with pytest.raises(ZcoreError, match="rate is a positive whole number"):
+        simdevice.set_link_rate(0)
+    simdevice.set_link_rate(100_000)
+    start = time.monotonic()
+    assert torch.ones(1000).to(SIM).cpu().sum() == 1000
+    assert time.monotonic() - start >= 2 * 4000 / 100_000
 
 
 @on_sim()

@@ -10,6 +10,7 @@ from zcore_zoo.simdevice._memory import (
     peak,
     reset_peak,
     set_capacity,
+    set_link_rate,
     set_overheads,
     used,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "peak",
     "reset_peak",
     "set_capacity",
+    "set_link_rate",
     "set_overheads",
     "used",
 ]

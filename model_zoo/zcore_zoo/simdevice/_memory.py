@@ -31,6 +31,14 @@ def set_capacity(nbytes: int | None) -> None:
     torch.ops.sim.set_capacity(nbytes)
 
 
+def set_link_rate(bytes_per_second: int | None) -> None:
+    """Slow copies between host and device down to this rate. With `None` they run at the speed of memory."""
+    if bytes_per_second is not None and not (isinstance(bytes_per_second, int) and 0 < bytes_per_second < 2**63):
+        raise ZcoreError(f"the link's rate is a positive whole number of bytes or None, not {bytes_per_second!r}.")
+    _require_device()
+    torch.ops.sim.set_link_rate(bytes_per_second)
+
+
 def set_overheads(*, segment: int = 1, communicator: int = 0) -> None:
     """Have the allocator reserve whole segments for each tensor, and each new communicator take memory outside it."""
     if not (isinstance(segment, int) and isinstance(communicator, int) and segment > 0 and communicator >= 0):

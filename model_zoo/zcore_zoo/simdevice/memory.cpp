@@ -5,7 +5,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <chrono>
 #include <cstring>
+#include <thread>
 
 #include "sim.h"
 
@@ -30,6 +32,7 @@ struct Ledger {
   int64_t segment = 1;
   int64_t communicator = 0;
   int64_t moved = 0;
+  double link_seconds = 0;  // for each byte
   std::array<Account, kMostDevices> accounts;
   std::map<const char*, size_t> pinned;
 
@@ -142,6 +145,11 @@ void set_allowed(int64_t device, std::optional<int64_t> bytes) {
   ledger.of(device).allowed = bytes.value_or(kUnlimited);
 }
 
+void set_link_rate(std::optional<int64_t> bytes_per_second) {
+  const std::lock_guard lock(ledger.mutex);
+  ledger.link_seconds = bytes_per_second ? 1.0 / *bytes_per_second : 0;
+}
+
 void set_overheads(int64_t segment, int64_t communicator) {
   const std::lock_guard lock(ledger.mutex);
   ledger.segment = segment;
@@ -168,6 +176,13 @@ void occupy(c10::DeviceIndex device, int64_t bytes) {
 int64_t add_moved(int64_t bytes) {
   const std::lock_guard lock(ledger.mutex);
   return ledger.moved += bytes;
+}
+
+void take_the_links_time(int64_t bytes) {
+  std::unique_lock lock(ledger.mutex);
+  const std::chrono::duration<double> time(bytes * ledger.link_seconds);
+  lock.unlock();
+  std::this_thread::sleep_for(time);
 }
 
 Block::Block(size_t size, c10::DeviceIndex device) : data(c10::alloc_cpu(size)), size(size), device(device) {
@@ -223,6 +238,7 @@ TORCH_LIBRARY_FRAGMENT(sim, m) {
   at::setHostAllocator(kType, static_cast<at::HostAllocator*>(pinned_allocator()));
   m.def("set_capacity", &set_capacity);
   m.def("set_allowed", &set_allowed);
+  m.def("set_link_rate", &set_link_rate);
   m.def("set_overheads", &set_overheads);
   m.def("occupy", [](int64_t bytes) { occupy(current_device().index(), bytes); });
   m.def("moved", [] { return add_moved(0); });

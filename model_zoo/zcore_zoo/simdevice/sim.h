@@ -65,6 +65,7 @@ c10::Allocator* device_allocator();
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* data);
 int64_t add_moved(int64_t bytes);  // returns the total
+void take_the_links_time(int64_t bytes);
 std::shared_ptr<Block> block_of(const c10::DataPtr& pointer);  // null for memory from another allocator
 void record_stream(const c10::DataPtr& pointer, c10::Stream stream);
 void resize_storage(const c10::Storage& storage, size_t size);

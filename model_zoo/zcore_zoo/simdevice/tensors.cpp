@@ -87,14 +87,18 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (to.numel() == 0) return to;
   const bool crosses = to.is_cpu() != from.is_cpu();
   const bool blocks = crosses && (!non_blocking || is_pageable(to) || is_pageable(from));
-  if (crosses) add_moved(to.numel() * (to.is_cpu() ? from : to).itemsize());
+  const int64_t crossing = crosses ? to.numel() * (to.is_cpu() ? from : to).itemsize() : 0;
+  if (crosses) add_moved(crossing);
   counts.blocking_copies += blocks;
   counts.operators += !moves_only_bytes(to, from);
   const HostScope scope;
   at::assert_no_internal_overlap(to);
   at::assert_no_partial_overlap(to, from);
   HostViews views;
-  const auto run = [to = views.of(to), from = views.of(from).expand(to.sizes())] { to.copy_(from); };
+  const auto run = [to = views.of(to), from = views.of(from).expand(to.sizes()), crossing] {
+    if (crossing) take_the_links_time(crossing);
+    to.copy_(from);
+  };
   if (blocks || (!crosses && to.device() != from.device())) {
     for (const auto& side : {to, from})
       if (!side.is_cpu()) drain(current_stream_of(side));
