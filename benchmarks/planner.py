@@ -16,6 +16,7 @@ import zcore
 from zcore_zoo import simdevice, spawn
 
 RANKS, BATCH, SEQUENCE = 2, 2, 64
+LINK = 30_000_000  # bytes a second: so slow that recomputing beats a transfer, as it should on a GPU
 POSITIONS = 1024  # for the search for the longest sequence
 _COMMON = {"vocab_size": 2000, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -87,12 +88,13 @@ def planned(row: Row) -> tuple[int, int]:
     return option["peak"]["device"], option["moved"]["host"]
 
 
-def measured(row: Row, positions: int | None = None) -> tuple[int, int]:
+def measured(row: Row, positions: int | None = None, link: int | None = LINK) -> tuple[int, int]:
     """The same, of the third step, on the rank that has most."""
     cls, config = configure(row.shape, positions or row.sequence)
 
     def rank() -> tuple[int, int]:
         simdevice.install()
+        simdevice.set_link_rate(link if row.placement == "auto" else None)
         model = cls(config)
         if row.checkpointing:
             model.activation_checkpointing_enable()
@@ -121,7 +123,7 @@ def planned_longest(row: Row) -> int:
 
 def trains(row: Row, sequence: int) -> bool:
     try:
-        measured(row._replace(sequence=sequence), POSITIONS)
+        measured(row._replace(sequence=sequence), POSITIONS, link=None)
     except zcore.ZcoreError as error:
         if "nothing left to evict" not in str(error):  # one rank's error may quote another's
             raise
@@ -147,6 +149,7 @@ def rows() -> list[Row]:
             Row(shape, "fp32", True, 3, "auto", 10_000_000),
             Row(shape, "bf16", False, 3, "auto"),
             Row(shape, "fp32", False, 3, "auto", 6_000_000),
+            Row(shape, "fp32", False, 3, "auto", 17_000_000),
             Row(shape, "bf16", False, 3, "auto", 24_000_000, sequence=256),
             Row(shape, "fp32", False, 3, "auto", 80_000_000, sequence=512),
             Row(shape, "bf16-mixed", False, 3),

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import zcore
@@ -153,7 +154,8 @@ def test_it_works_beside_another_plugins_watcher():
 @pytest.mark.slow
 def test_weights_that_a_long_batch_pushed_off_the_device_return_when_batches_stay_short():
     def rank():
-        _, model, optimizer = prepared(net(), placement="auto", unit_size=0, device_memory=BUDGET)
+        layers = nn.Sequential(*(layer for block in net() for layer in block.children()))  # none can be recomputed
+        _, model, optimizer = prepared(layers, placement="auto", unit_size=0, device_memory=BUDGET // 2)
         moved = []
         for rows in (ROWS, *[16] * 6):
             x, before = batch(0, rows, "sim"), simdevice.moved()

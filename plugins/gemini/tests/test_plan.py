@@ -116,6 +116,18 @@ def test_auto_fits_wherever_host_does_and_moves_less():
         assert best(list(found.values())).fits
 
 
+def test_activations_are_recomputed_before_any_shard_leaves_an_accelerator():
+    def blocks():
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), *[nn.Tanh()] * 8) for _ in range(16)))
+        return Workload(model, torch.ones(256, 256), torch.sum)
+
+    untouched = plan(blocks, ranks=1)[3, "device"].peak["device"]
+    found = plan(blocks, ranks=1, capacities={"device": untouched * 9 // 10, "host": UNLIMITED})
+    chosen = best(list(found.values()))
+    assert found[3, "host"].fits and chosen.placement == "auto"
+    assert chosen.activations["evicted"] > 0 and chosen.moved["host"] == 0
+
+
 class Attention(nn.Module):
     def __init__(self, dropout):
         super().__init__()

@@ -7,6 +7,7 @@ from zcore import LIMITS, Budget, Stage, UnitInfo, UnitPlacement
 from zcore_gemini._route import Route
 
 PARTS = ("weights", "gradients", "optimizer")
+SPARE = 32  # one part in this many of a device stays free, since later steps fragment it in other ways than the first
 
 
 def size_of(unit: UnitInfo, part: str) -> int:
@@ -23,6 +24,15 @@ def unplaced(units: Sequence[UnitInfo], stage: Stage, prefetch: bool) -> int:
         reduces = (_in_transit(unit, unit.whole_gradients, unit.gradients) for unit in units)
         size += sum(heapq.nlargest(LIMITS.reduces_in_flight, reduces))
     return size
+
+
+def share_of_activations(needs: int, least: int, capacity: int, wanted: int) -> int:
+    """What a placement leaves them of an accelerator, if shards and their transfers have a use for `wanted` bytes.
+
+    They take `needs` bytes as they are, and `least` if all that can be is recomputed. They give up that difference
+    first, since there recomputing is nearly always cheaper than an update on the host or a wait for a gather.
+    """
+    return max(least, min(needs, capacity - capacity // SPARE - wanted))
 
 
 def _in_transit(unit: UnitInfo, whole: int, shard: int) -> int:

@@ -39,6 +39,8 @@ class Activations(Protocol):
 
     def give_up_leftovers(self) -> bool: ...
 
+    def recomputable(self) -> int: ...
+
 
 class Evictor:
     """Activations that are cheap to recompute go first.
@@ -65,7 +67,8 @@ class Evictor:
         self.shortages += 1
         self.is_at_work = True
         try:
-            return self._free(size, next_use, only_activations)
+            with self._stats._activations_leave():
+                return self._free(size, next_use, only_activations)
         finally:
             self.is_at_work = False
 
@@ -79,6 +82,13 @@ class Evictor:
     def movable(self) -> int:
         """The bytes of the units' parts that could still leave the device."""
         return sum(part.size for part in self._parts() if self._destination(part) is not None)
+
+    def recomputable(self) -> int:
+        """The bytes of activations that could make way for the units' parts.
+
+        On the CPU none do. Recomputing is slow there, and a disk's transfers are hidden behind the computation.
+        """
+        return 0 if self.activations is None or self._on_the_host else self.activations.recomputable()
 
     def immovable(self) -> int:
         """The bytes of the units' parts that no placement would take off the device."""

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 
 import zcore
 from zcore import Budget, UnitInfo, UnitPlacement
-from zcore_gemini._arrange import PARTS, Arrangement, by_urgency, fill_the_device, size_of, spill, unplaced
+from zcore_gemini._arrange import PARTS, SPARE, Arrangement, by_urgency, fill_the_device, size_of, spill, unplaced
 from zcore_gemini._route import Route
 from zcore_gemini._stats import MemStatsCollector
 from zcore_gemini._watcher import MemoryWatcher
-
-_SPARE = (
-    32  # one part in this many of a device stays free, because later steps fragment it in other ways than the first
-)
 
 
 class _Policy(zcore.PlacementStrategy):
@@ -40,7 +36,7 @@ class _Policy(zcore.PlacementStrategy):
         # Until it is measured, guess that the largest unit needs as much again for its activations.
         headroom = 2 * max((unit.gathered + unit.whole_gradients for unit in units), default=0) * measuring
         if not (measuring or budget.device_is_host):
-            headroom = budget.capacities["device"] // _SPARE
+            headroom = budget.capacities["device"] // SPARE
         for prefetch in (False,) if measuring else (True, False):
             plan = Arrangement(units, budget, prefetch, headroom)
             self._arrange(plan, route, measuring)
@@ -51,6 +47,7 @@ class _Policy(zcore.PlacementStrategy):
             can_leave = any(part != "weights" or budget.stage.shards_weights for part in movable)
             anything = can_leave or bool(plan.kept | plan.unreduced)
             watcher.adopt(unplaced(units, budget.stage, plan.prefetch), self._evicts and anything)
+            watcher.note_wishes(unplaced(units, budget.stage, prefetch=True), budget.state_tiers(units))
         return plan.placements()
 
     @abc.abstractmethod

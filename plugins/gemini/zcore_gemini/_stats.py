@@ -1,7 +1,7 @@
 """The memory statistics of the measuring step."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 import torch
@@ -33,6 +33,9 @@ class MemStatsCollector:
         self._baselines: dict[str, tuple[int, int]] = {}  # while a period is open: what is placed, and all that is held
         self._needs = dict.fromkeys(TIERS, 0)  # the most bytes at once, besides what is placed
         self._highest = 0  # on the device
+        self._least = 0  # what the device would have needed, with all recomputed that can be
+        self._recomputable: Callable[[], int] = lambda: 0
+        self._recomputable_before = 0  # at the baseline
 
     def model_data_list(self, tier: str) -> list[int]:
         """The weights at each period's start: each once, at its shard's size, or whole while it is gathered."""
@@ -55,7 +58,7 @@ class MemStatsCollector:
     def _restart(self, forget: bool = False) -> None:
         self._stop()
         if forget:
-            self._needs, self._highest = dict.fromkeys(TIERS, 0), 0
+            self._needs, self._highest, self._least = dict.fromkeys(TIERS, 0), 0, 0
         self.periods, self._records = [], {tier: [] for tier in TIERS}
 
     def _enter(self, period: zcore.Period) -> None:
@@ -75,7 +78,9 @@ class MemStatsCollector:
             record.non_model = max(record.non_model, peak - held)
             self._needs[tier] = max(self._needs[tier], peak - placed)
         if self._baselines:
-            self._highest = max(self._highest, self._meters["device"].peak())
+            peak, (placed, _) = self._meters["device"].peak(), self._baselines["device"]
+            self._highest = max(self._highest, peak)
+            self._least = max(self._least, peak - placed - min(self._recomputable_before, self._recomputable()))
 
     @contextlib.contextmanager
     def _holdings_change(self) -> Iterator[None]:
@@ -85,9 +90,20 @@ class MemStatsCollector:
         finally:
             self._rebase() if self._baselines else self._count_holdings()
 
+    @contextlib.contextmanager
+    def _activations_leave(self) -> Iterator[None]:
+        """The peak so far was reached with them."""
+        self._fold()
+        try:
+            yield
+        finally:
+            if self._baselines:
+                self._recomputable_before = self._recomputable()
+                self._meters["device"].reset_peak()
+
     def _rebase(self) -> dict[str, zcore.Holdings]:
         """Measure on from what the engine holds now, as after an eviction."""
-        holdings = self._count_holdings()
+        holdings, self._recomputable_before = self._count_holdings(), self._recomputable()
         for tier, held in holdings.items():
             self._baselines[tier] = _bytes(held.placed), _bytes([*held.placed, *held.passing])
             self._meters[tier].reset_peak()

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 import zcore
+from zcore_gemini._arrange import PARTS, share_of_activations
 from zcore_gemini._culprits import Culprits
 from zcore_gemini._evictor import Evictor
 from zcore_gemini._gauge import Gauge
@@ -39,6 +40,7 @@ class MemoryWatcher(zcore.Watcher):
         self._counters = [meter for meter in set(self.stats._meters.values()) if isinstance(meter, LiveBytes)]
         self.gauge = Gauge(memory, self._meter)
         self.evictor = Evictor(memory, self.stats, moves_parts=evicts)
+        self.stats._recomputable = self.evictor.recomputable
         self.is_needed = False
         """Whether the activation strategy wants this pass guarded."""
         self._is_familiar = False  # whether all passes of this step are known to fit
@@ -50,6 +52,8 @@ class MemoryWatcher(zcore.Watcher):
         self._culprits = Culprits(self._device, self.gauge.capacity // _NOTABLE)
         self._units = 0
         self._unplaced = 0  # what the placement has set aside on the device
+        self._for_overlap = 0  # what it would set aside if transfers overlapped computation
+        self._offloaded: Collection[int] = ()  # the units whose update the offload keeps off the device
         self._room = math.inf  # the most that the device has proved to have for that and the shards
         self._overhead: int | None = None
         self._stops: list[Stop] = []
@@ -83,6 +87,9 @@ class MemoryWatcher(zcore.Watcher):
         self.evictor.is_out_of_parts, self._is_familiar = not anything_to_evict, False
         self.stats._count_holdings()
 
+    def note_wishes(self, for_overlap: int, offloaded: Collection[int]) -> None:
+        self._for_overlap, self._offloaded = for_overlap, offloaded
+
     def reserved(self) -> Mapping[str, int]:
         overhead, needs = self._memory.overhead(), self.stats._needs
         if self._overhead is None:
@@ -91,7 +98,8 @@ class MemoryWatcher(zcore.Watcher):
         host = max(overhead, self._overhead + needs["host"])
         if self.measuring:
             return {"host": host}
-        device = host if self._on_the_host else needs["device"]
+        share = share_of_activations(needs["device"], self.stats._least, self.gauge.capacity, self._wanted())
+        device = host if self._on_the_host else share
         device = int(max(device, self._memory.capacities["device"] - self._room))
         if self.evictor.activations is not None:
             # They took what room there was, and can do with less.
@@ -127,7 +135,7 @@ class MemoryWatcher(zcore.Watcher):
         if self.measuring:
             self.stats._stop()
             if self._ran_out:
-                self._room = min(self._room, max(self.stats._highest - self.stats._needs["device"], 0))
+                self._room = min(self._room, max(self.stats._highest - self.stats._least, 0))
         elif self.evictor.has_moved_a_part:
             self._room = min(self._room, self._unplaced + sum(self._memory.placed("device").values()))
         changed = self.measuring or self.evictor.has_moved_a_part or (settled and self._evicts)
@@ -226,6 +234,16 @@ class MemoryWatcher(zcore.Watcher):
             self._start_over()
         if (excess := self._excess) > 0:
             raise self._too_small(self._memory.capacities["device"] + excess)
+
+    def _wanted(self) -> int:
+        """The bytes that the placement would take of a device with room to spare, for shards and their transfers."""
+        tiers = self._memory.capacities if self._evicts else ["device"]
+        sizes = {key: size for tier in tiers for key, size in self._memory.placed(tier).items()}
+        return self._for_overlap + sum(
+            size
+            for (unit, part), size in sizes.items()
+            if part == "weights" or (part in PARTS and unit not in self._offloaded)
+        )
 
     def _next_use(self, unit: int, part: str) -> float:
         return self.route.next_use(unit, part, self._now)

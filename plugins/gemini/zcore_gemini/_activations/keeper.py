@@ -4,6 +4,7 @@ import functools
 import heapq
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -162,7 +163,8 @@ class Keeper:
         if cheapest is not None and (oldest is None or self._beats_a_transfer(cheapest)):
             return Offer(cheapest.unit, self._beats_a_transfer(cheapest), functools.partial(self._drop, cheapest))
         if oldest is not None:
-            return Offer(oldest.unit, False, functools.partial(self._move, oldest))
+            is_a_trial = cheapest is not None and not self._costs.is_known("move")  # which tells what recomputing beats
+            return Offer(oldest.unit, is_a_trial, functools.partial(self._move, oldest))
         # What has come back is needed soon, so it goes last.
         for held in sorted(self._returned, key=lambda held: held.number):
             if held.arrival is not None or (held.memory is not None and _is_unused(held)):
@@ -179,6 +181,14 @@ class Keeper:
             held.memory, held.is_given_up = None, True
             self._returned.discard(held)
         return bool(leftovers)
+
+    def recomputable(self) -> int:
+        """The bytes here that could be dropped, less the room for one block's to come back. It may be negative."""
+        candidates, by_block = [held for held in self._all if held.cost is not None], Counter[str]()
+        for held in candidates:
+            by_block[held.block] += held.size
+        present = sum(held.size for held in candidates if self._is_untouched(held) and _is_unused(held))
+        return present - max(by_block.values(), default=0)
 
     def _evictable(self) -> int:
         """The bytes that could leave the device, if nothing else were using them."""

@@ -94,6 +94,8 @@ class Eviction(private.TorchDispatchMode):
         self.capacity, self._refuge, self._used, self._note = capacity, refuge, used, note
         self.away = Counter[_Way]()
         self.tiled = 0
+        self.largest_block = 0
+        """The most bytes that one block has saved and could recompute."""
         self._is_weight: Callable[[torch.Tensor], bool] = lambda _: False
         self._saved = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Saved]]()
         self._inputs: list[_Saved] | None = None  # of the running block
@@ -168,9 +170,10 @@ class Eviction(private.TorchDispatchMode):
             self._inputs, self._in_the_block = [each.saved for each in packed if isinstance(each, _Packed)], []
 
     def _leave(self, block: torch.nn.Module, args: Any, output: Any) -> None:
-        for reference in self._in_the_block if self._inputs is not None else ():
-            if (saved := reference()) is not None:
-                saved.can_be_recomputed(self._inputs or [])
+        alive = list(filter(None, map(if_alive, self._in_the_block))) if self._inputs is not None else []
+        for saved in alive:
+            saved.can_be_recomputed(self._inputs or [])
+        self.largest_block = max(self.largest_block, sum(saved.size for saved in alive))
         self._inputs, self._in_the_block = None, []
         self._sources.clear()
 

@@ -5,36 +5,50 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 
 import zcore
-from zcore_gemini._arrange import PARTS, size_of, unplaced
+from zcore_gemini._arrange import PARTS, share_of_activations, size_of, unplaced
 from zcore_gemini._plan.job import Job
 from zcore_gemini._plan.ledger import IDLE
-from zcore_gemini._plan.option import Option, measure, placed
+from zcore_gemini._plan.option import Option, measure, settled, with_places
 from zcore_gemini._plan.recording import Event, Recording
 
 
 def with_activations_fitted(
-    evicting: Recording, stage: int, units: Sequence[zcore.UnitInfo], job: Job, even_if_it_fits: bool = False
+    evicting: Recording, stage: int, units: Sequence[zcore.UnitInfo], job: Job, at_the_limit: bool = False
 ) -> Option:
-    """Logits are tiled first. Then activations get all the room that shards can give up, and evict what they must."""
+    """Logits are tiled first. Then activations and shards share the device, and activations evict what they must.
+
+    With `at_the_limit`, shards give up all the room that they can, as they would for the longest sequence.
+    """
     device = job.tier("device")
     capacity, tiled = job.capacities[device], {"tiled": evicting.tiled} if evicting.tiled else {}
-    all_kept = _with_more_activations(evicting, lambda event: event.to_evict)
-    kept = placed(all_kept, stage, units, "auto", measure(all_kept, job, stage, units), job)
-    if kept.peak[device] <= capacity and not even_if_it_fits:
-        return attrs.evolve(kept, activations=tiled)
-
     further = [tier for tier in job.capacities if tier != device and (tier != "disk" or job.on_disk is not None)]
     staying = 0 if further else sum(size_of(unit, part) for unit in units for part in PARTS)
     staying += job.process_memory * (device == "host")
-    working = capacity - unplaced(units, zcore.Stage(stage), prefetch=False) - staying
-    kept = placed(all_kept, stage, units, "auto", working, job)
+    most = capacity - unplaced(units, zcore.Stage(stage), prefetch=False) - staying
+
+    all_kept = _with_more_activations(evicting, lambda event: event.to_evict)
+    recomputes_first = device != "host" and not at_the_limit
+    unmoved = _with_more_activations(evicting, lambda event: event.to_move) if recomputes_first else all_kept
+    working = most if at_the_limit else measure(all_kept, job, stage, units)
+    if recomputes_first:
+        working = share_of_activations(
+            working, _least(evicting, stage, units, job), capacity, _wanted(stage, units, job)
+        )
+    places = settled(unmoved, stage, units, "auto", min(working, most), job)
+
+    def option_for(recording: Recording) -> Option:
+        return with_places(recording, stage, units, "auto", places, job)
+
+    kept = option_for(all_kept)
+    if kept.peak[device] <= capacity and not at_the_limit:
+        return attrs.evolve(kept, activations=tiled)
     rooms = {tier: max(job.capacities[tier] - kept.peak[tier], 0) for tier in further}
     fewest_kept = _with_more_activations(evicting, lambda event: max(event.to_move - sum(rooms.values()), 0))
-    least = _without_idle_buffers(placed(fewest_kept, stage, units, "auto", working, job), device)
+    least = _without_idle_buffers(option_for(fewest_kept), device)
 
     peak = max(least.peak[device], min(kept.peak[device], capacity))
     evicted = max(kept.peak[device] - peak, 0)
-    spare = {device: peak - least.peak[device]} | _spread(evicted, rooms)
+    spare = {device: peak - least.peak[device]} | _spread(max(option_for(unmoved).peak[device] - peak, 0), rooms)
     holds = {tier: dict(parts) for tier, parts in least.holds.items()}
     for tier, size in spare.items():
         holds[tier]["activations"] = holds[tier].get("activations", 0) + size
@@ -44,6 +58,22 @@ def with_activations_fitted(
     return attrs.evolve(least, holds=holds, moved=moved, spare=spare, activations=tiled | {"evicted": evicted})
 
 
+def _least(evicting: Recording, stage: int, units: Sequence[zcore.UnitInfo], job: Job) -> int:
+    """What the measuring step would find that the device needs with all recomputed, but for one block."""
+    block = evicting.largest_block
+    recording = _with_more_activations(evicting, lambda event: min(event.to_move + block, event.to_evict))
+    return measure(recording, job, stage, units)
+
+
+def _wanted(stage: int, units: Sequence[zcore.UnitInfo], job: Job) -> int:
+    """What shards and their transfers would take of a device with room to spare."""
+    offloaded = zcore.Budget(stage=stage, capacities=job.capacities, state_tier=job.state_tier).state_tiers(units)
+    weights = sum(unit.weights for unit in units) * zcore.Stage(stage).shards_weights
+    updated = [unit for index, unit in enumerate(units) if index not in offloaded]
+    for_the_update = sum(size_of(unit, part) for unit in updated for part in ("gradients", "optimizer"))
+    return unplaced(units, zcore.Stage(stage), prefetch=True) + weights + for_the_update
+
+
 def _without_idle_buffers(option: Option, device: str) -> Option:
     """The engine frees those before it refuses anything."""
     parts = {part: size for part, size in option.holds[device].items() if part != IDLE}
@@ -51,7 +81,7 @@ def _without_idle_buffers(option: Option, device: str) -> Option:
 
 
 def _spread(size: int, rooms: Mapping[str, int]) -> dict[str, int]:
-    """The most that each tier gets. The engine moves less wherever it finds recomputing cheaper."""
+    """What each tier gets, the nearest first."""
     shares: dict[str, int] = {}
     for tier, room in rooms.items():
         shares[tier] = min(size - sum(shares.values()), room)

@@ -40,7 +40,7 @@ def _load(target: Target, job: Job) -> float:
         return math.inf
     job = attrs.evolve(job, on_disk=1.0 if "disk" in job.capacities else None)
     units = job.units(recording.model, recording.parts)
-    return with_activations_fitted(recording, 3, units, job, even_if_it_fits=True).least_load
+    return with_activations_fitted(recording, 3, units, job, at_the_limit=True).least_load
 
 
 def _next_probe(loads: dict[int, float], fitting: int, failing: int) -> int:

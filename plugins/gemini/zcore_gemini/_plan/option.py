@@ -66,15 +66,10 @@ def measure(recording: Recording, job: Job, stage: int, units: Sequence[zcore.Un
     return replay(recording, job, stage, units, [alone] * len(units)).working
 
 
-def placed(
-    recording: Recording,
-    stage: int,
-    units: Sequence[zcore.UnitInfo],
-    name: str,
-    working: int,
-    job: Job,
-) -> Option:
-    """With the real placement of that name, which is to leave `working` bytes of the device free."""
+def settled(
+    recording: Recording, stage: int, units: Sequence[zcore.UnitInfo], name: str, working: int, job: Job
+) -> list[zcore.UnitPlacement]:
+    """Where that placement has the units after a few steps."""
     strategy = zcore.installed("placement")[name]()
     device, offloads = job.tier("device"), job.on_disk is not None
     reserved = {"host": job.process_memory} | {device: working}
@@ -93,19 +88,31 @@ def placed(
         places = [
             attrs.evolve(place, optimizer=fixed.get(index, place.optimizer)) for index, place in enumerate(places)
         ]
+        if name != "auto":
+            break
         ledger = replay(recording, job, stage, units, places)
-        option = Option(
-            stage=stage,
-            placement=name,
-            on_disk=job.on_disk,
-            holds=ledger.peaks,
-            moved={tier: ledger.moved[tier] for tier in list(job.capacities)[1:]},
-            between_ranks=ledger.received,
-            capacities=job.capacities,
-        )
-        excess = option.peak[device] - job.capacities[device]
-        if name != "auto" or excess <= 0:
+        if (excess := sum(ledger.peaks[device].values()) - job.capacities[device]) <= 0:
             break
         # It evicts when the device runs out, and leaves more room from then on.
         reserved[device] = max(reserved[device] + excess, ledger.working)
-    return option
+    return places
+
+
+def with_places(
+    recording: Recording,
+    stage: int,
+    units: Sequence[zcore.UnitInfo],
+    name: str,
+    places: Sequence[zcore.UnitPlacement],
+    job: Job,
+) -> Option:
+    ledger = replay(recording, job, stage, units, places)
+    return Option(
+        stage=stage,
+        placement=name,
+        on_disk=job.on_disk,
+        holds=ledger.peaks,
+        moved={tier: ledger.moved[tier] for tier in list(job.capacities)[1:]},
+        between_ranks=ledger.received,
+        capacities=job.capacities,
+    )

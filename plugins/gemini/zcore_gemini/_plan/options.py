@@ -8,7 +8,7 @@ import attrs
 import zcore
 from zcore_gemini._plan.fitting import with_activations_fitted
 from zcore_gemini._plan.job import Job
-from zcore_gemini._plan.option import Option, measure, placed
+from zcore_gemini._plan.option import Option, measure, settled, with_places
 from zcore_gemini._plan.recording import Recording
 
 _PLACEMENTS = ("device", "static", "host", "auto")  # among equals, the simplest is best
@@ -33,23 +33,30 @@ def options(recording: Recording, job: Job, stages: Sequence[int] = (1, 2, 3)) -
 
 
 def best(found: Sequence[Option]) -> Option | None:
+    """Fitting activations takes time. But on an accelerator it takes less than keeping shards on the host."""
+    fitting = [option for option in found if option.fits]
+    one_has_room = any(not (each.tight or each.activations or any(each.moved.values())) for each in fitting)
+
     def cost(option: Option) -> tuple[bool, bool, int, int, int]:
         traffic = sum(option.moved.values()) + option.between_ranks
         return (
             option.tight,
-            bool(option.activations),
+            bool(option.activations) and (one_has_room or "device" not in option.capacities),
             traffic,
             _PLACEMENTS.index(option.placement),
             sum(option.peak.values()),
         )
 
-    return min((option for option in found if option.fits), key=cost, default=None)
+    return min(fitting, key=cost, default=None)
 
 
 def _option(
     recording: Recording, stage: int, units: Sequence[zcore.UnitInfo], name: str, working: int, job: Job
 ) -> Option:
-    option, device = placed(recording, stage, units, name, working, job), job.tier("device")
-    if name != "auto" or option.peak[device] <= job.capacities[device] or recording.record_evicting is None:
+    places, device = settled(recording, stage, units, name, working, job), job.tier("device")
+    option = with_places(recording, stage, units, name, places, job)
+    has_made_way = device != "host" and any(place.optimizer == "host" or not place.prefetch for place in places)
+    is_short = has_made_way or option.peak[device] > job.capacities[device]
+    if name != "auto" or not is_short or recording.record_evicting is None:
         return option
     return with_activations_fitted(recording.record_evicting(), stage, units, job)

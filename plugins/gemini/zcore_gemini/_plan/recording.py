@@ -63,6 +63,8 @@ class Recording:
     backward: list[Event]
     tiled: int
     """The bytes of the wide tensors that were never made."""
+    largest_block: int
+    """The most bytes that one block could recompute."""
     record_evicting: "Callable[[], Recording] | None"
     """Gives the same pass with the most that `activations="auto"` can do. None for a recording that is that."""
 
@@ -110,6 +112,7 @@ def record(target: Target, job: Job, evicting: bool = False) -> Recording:
         forward,
         backward,
         recorder.tiled,
+        recorder.largest_block,
         again,
     )
 
@@ -136,6 +139,10 @@ class _Recorder(private.TorchDispatchMode):
     @property
     def tiled(self) -> int:
         return 0 if self._eviction is None else self._eviction.tiled
+
+    @property
+    def largest_block(self) -> int:
+        return 0 if self._eviction is None else self._eviction.largest_block
 
     def evict(self, capacity: int, refuge: int, immovable: int) -> None:
         self._eviction = Eviction(capacity, refuge, lambda: immovable + self._live(), self._note)

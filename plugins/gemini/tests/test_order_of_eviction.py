@@ -1,0 +1,119 @@
+"""On an accelerator, activations that are cheap to recompute make way for shards and for their transfers."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import zcore
+from activation_support import BUDGET, ROWS, UNTOUCHED, batch, net, ways
+from support import prepared, sgd, spawn_on_sim, spawn_on_strict_sim
+from zcore_zoo import simdevice
+
+SLOW_LINK = 10**6  # bytes a second
+
+
+class Places(zcore.Observer):
+    def placed(self, units, placements, budget):
+        self.latest = placements
+
+
+def steps(model, optimizer, device="cpu", lengths=(ROWS,) * 3, ranks=(0,)):
+    """Yields after each."""
+    for step, rows in enumerate(lengths):
+        for rank in ranks:
+            (model(batch(10 * step + rank, rows, device)).square().mean() / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield
+
+
+def trained(build=net, lengths=(ROWS,) * 3, change=lambda engine: None, **settings):
+    """Checks the result. Returns the last step's placements, traffic, and ways of treating activations."""
+    reference, places = build(), Places()
+    list(steps(reference, sgd(reference), lengths=lengths, ranks=range(torch.distributed.get_world_size())))
+    settings = {"placement": "auto", "device_memory": BUDGET, "unit_size": "10KB", "observers": [places]} | settings
+    engine, model, optimizer = prepared(build(), **settings)
+    change(engine)
+    moved = [simdevice.moved() for _ in steps(model, optimizer, "sim", lengths, [engine.rank])]
+    done = ways(engine)
+    assert_close({key: value.cpu() for key, value in model.state_dict().items()}, reference.state_dict())
+    return places.latest, moved[-1] - moved[-2], done
+
+
+def recomputing_costs(seconds):
+    def change(engine):
+        engine.activations._keeper._costs.seconds = lambda kind: 1e-3 if kind == "move" else seconds
+
+    return change
+
+
+def test_the_update_stays_on_the_device_and_transfers_overlap_while_activations_are_recomputed():
+    def rank():
+        simdevice.set_link_rate(SLOW_LINK)
+        places, moved, done = trained()
+        assert all(place.weights == place.optimizer == "device" and place.prefetch for place in places)
+        assert done.keys() == {"recomputed"} and moved == batch(0).nbytes
+
+    spawn_on_sim(rank, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("zcore-shard-bucket")
+@pytest.mark.parametrize("stage", [1, 3])
+def test_so_it_does_on_several_ranks_and_no_weight_stays_gathered_at_their_cost(stage):
+    def rank():
+        places, _, done = trained(stage=stage, change=recomputing_costs(0))
+        assert all(place.optimizer == "device" and place.prefetch for place in places)
+        assert done["recomputed"] and sum(place.keep_gathered for place in places) <= 1
+
+    spawn_on_strict_sim(rank, 2)
+
+
+@pytest.mark.parametrize("placement", ["auto", "host"])
+def test_transfers_overlap_where_the_update_is_on_the_host(placement):
+    def rank():
+        settings = {"placement": placement, "activations": "auto", "offload": "host"}
+        places, _, done = trained(change=recomputing_costs(0), **settings)
+        assert done["recomputed"] and all(place.prefetch for place in places)
+
+    spawn_on_sim(rank, 1)
+
+
+def test_activations_move_after_all_where_recomputing_proves_dearer():
+    def rank():
+        assert trained(change=recomputing_costs(1e6))[2].keys() == {"moved to host"}
+
+    spawn_on_sim(rank, 1)
+
+
+def test_the_state_leaves_where_nothing_can_be_recomputed():
+    def layers():
+        return nn.Sequential(*(layer for block in net() for layer in block.children()))
+
+    def rank():
+        places, _, _ = trained(layers, device_memory=BUDGET // 2, change=recomputing_costs(0))
+        assert all(place.optimizer == "host" for place in places)
+
+    spawn_on_sim(rank, 1)
+
+
+@pytest.mark.parametrize(("longest", "stays"), [(1, True), (4, False)])
+def test_a_batch_that_needs_the_states_room_takes_it_back(longest, stays):
+    class Heavy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(UNTOUCHED // 400))
+
+        def forward(self, x):
+            return x * self.weight[0]
+
+    def build():
+        return nn.Sequential(*(Heavy() for _ in range(16)), *net())
+
+    def rank():
+        lengths = ROWS, ROWS, longest * ROWS, longest * ROWS
+        places, _, done = trained(build, lengths, recomputing_costs(0), device_memory=UNTOUCHED * 3 // 2)
+        assert done["recomputed"] and all(place.optimizer == "device" for place in places) == stays
+
+    spawn_on_sim(rank, 1)
