@@ -56,7 +56,8 @@ class ActivationStrategy:
 
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Autograd saves a tensor, and calls the result to have it back. The engine checks for changes in place."""
-        return tensor.detach().detach
+        kept = tensor.detach() if tensor.requires_grad else tensor  # its graph would keep itself alive
+        return lambda: kept
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator, before its weights are gathered. This goes on after the pass, until the next or a step.

@@ -52,6 +52,11 @@ def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tenso
     return found
 
 
+@functools.cache
+def takes_one_tensor(op: Any) -> bool:
+    return sum("Tensor" in str(each.type) for each in schema_of(op).arguments) == 1
+
+
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its own parameters and buffers. Writing here runs none of the module's code."""
     return module._parameters, module._buffers

@@ -90,7 +90,7 @@ class _Operators(EngineMode):
             with self:  # in any other mode, autograd has taken it apart already
                 return decompose(op, args, kwargs or {})
         result = call_as_if_undispatched(op, strategy.run, op, args, kwargs or {})
-        if result is NotImplemented:
+        if result is NotImplemented and not types:
             result = hand_down(op, types, args, kwargs)
         return call_as_if_undispatched(op, op, *args, **kwargs or {}) if result is NotImplemented else result
 
@@ -124,7 +124,10 @@ class _Hooks(EngineHooks):
         if not isinstance(packed, torch.Tensor) or packed.is_inference():
             return packed
         is_plain = packed.layout == torch.strided and not (has_own_dispatch(type(packed)) or packed.is_nested)
-        tracker = version_tracker(packed) if is_plain and not packed.is_quantized else packed.detach()
+        if is_plain and not packed.is_quantized:
+            tracker = version_tracker(packed)
+        else:
+            tracker = packed = packed.detach()  # once, since a subclass takes long over it
         return _Saved(self._strategy.pack(packed), tracker, version_of(packed))
 
     @uncompiled

@@ -137,7 +137,7 @@ class AutoActivations(zcore.ActivationStrategy):
 
     def _view(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Half of all operators are views. This package's watcher ignores them, so it is spared the call."""
-        if self._watches_alone and type(args[0]) is torch.Tensor and len(private.operands(args, kwargs)) == 1:
+        if self._watches_alone and type(args[0]) is torch.Tensor and private.takes_one_tensor(op):
             with private.no_dispatch():
                 return op(*args, **kwargs)
         return NotImplemented
