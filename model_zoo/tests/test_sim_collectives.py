@@ -113,3 +113,13 @@ def test_touching_a_collectives_buffer_before_its_wait_is_an_error() -> None:
             work.wait()
     with pytest.raises(ValueError, match="contiguous"):
         dist.all_reduce(full(1)[::2])
+
+
+@on_sim(2)
+def test_many_coalesced_gathers_may_be_under_way() -> None:
+    group, rank = dist.new_group(backend="gloo"), dist.get_rank()
+    gather = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
+    outputs = [[full(0, 2), full(0, 6)] for _ in range(100)]
+    for work in [gather(pair, [full(rank + 1, 1), full(rank + 3, 3)]) for pair in outputs]:
+        work.wait()
+    assert all(torch.cat(pair).tolist() == [1, 2, 3, 3, 3, 4, 4, 4] for pair in outputs)

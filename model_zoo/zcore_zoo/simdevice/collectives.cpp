@@ -67,6 +67,36 @@ class DeferredWork final : public c10d::Work {
   Mark landed_;
 };
 
+// gloo's two threads corrupt the heap if one ends a coalesced all-gather just as the other ends anything:
+// both assign the work's name to one string. So each of its tensors gets an all-gather of its own.
+class SeparateGathers final : public c10d::Work {
+ public:
+  explicit SeparateGathers(const torch::jit::Stack& arguments) : c10d::Work(-1, c10d::OpType::ALLGATHER_COALESCED) {
+    const auto outputs = arguments[0].toTensorVector(), inputs = arguments[1].toTensorVector();
+    const auto group = arguments[2].toCustomClass<c10d::ProcessGroup>();
+    TORCH_CHECK(outputs.size() == inputs.size(), "a coalesced all-gather needs one output for each input");
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      std::vector<std::vector<at::Tensor>> rows{outputs[i].view({group->getSize(), inputs[i].numel()}).unbind()};
+      std::vector<at::Tensor> mine{inputs[i].view(-1)};
+      works_.push_back(group->allgather(rows, mine));
+    }
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    return std::ranges::all_of(works_, [&](const auto& work) { return work->wait(timeout); });
+  }
+  bool isCompleted() override { return std::ranges::all_of(works_, &c10d::Work::isCompleted); }
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override {
+    for (const auto& work : works_)
+      if (const auto error = work->exception()) return error;
+    return {};
+  }
+
+ private:
+  std::vector<c10::intrusive_ptr<c10d::Work>> works_;
+};
+
 // A group that was made for the accelerator alone has its gloo backend under the device's name only.
 void open_to_host(c10d::ProcessGroup& group) {
   const auto devices = group.getDeviceTypes();
@@ -128,6 +158,7 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 c10::intrusive_ptr<c10d::Work> Collective::start() const {
   for (const auto& operand : operands) operand.staged.copy_(operand.at_start.copy_(operand.memory));
+  if (name() == "c10d::allgather_into_tensor_coalesced_") return c10::make_intrusive<SeparateGathers>(arguments);
   auto results = arguments;
   op.callBoxed(results);
   if (results.empty()) return {};

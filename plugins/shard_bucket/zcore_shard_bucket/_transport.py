@@ -30,10 +30,12 @@ class Transfers:
         if not len(mine):
             return _nothing
         group, rows, mine = self.group, rows.view(torch.uint8), mine.view(torch.uint8)
-        if not is_gloo(mine, group):
+        if not is_gloo(mine, group) and dist.get_backend(group) != "gloo":
             self._gathers.append((rows, mine))
             return _nothing
         parts = rows.view(self.world, -1).unbind()
+        if not mine.is_cpu:  # ranks share a device. gloo's coalesced all-gather now and then corrupts the heap.
+            return _waiting_for([group.allgather([list(parts)], [mine])])
         wait = _exchange(dict(enumerate(parts)), [mine] * self.world, group)
         parts[group.rank()].copy_(mine)
         return wait
