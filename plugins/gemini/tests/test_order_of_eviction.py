@@ -117,3 +117,41 @@ def test_a_batch_that_needs_the_states_room_takes_it_back(longest, stays):
         assert done["recomputed"] and all(place.optimizer == "device" for place in places) == stays
 
     spawn_on_sim(rank, 1)
+
+
+def need_of_the_first_step(build, **settings):
+    engine, model, optimizer = prepared(build(), unit_size="10KB", **settings)
+    with engine:
+        next(steps(model, optimizer, "sim"))
+        return engine.placement.stats._highest
+
+
+@pytest.mark.parametrize("placement", ["host", {"name": "auto", "guard": False}], ids=str)
+def test_a_pass_that_has_fitted_is_followed_again_once_prefetching_has_its_room(placement):
+    def rank():
+        settings = {"placement": placement, "activations": "auto", "offload": "host"}
+        budget = need_of_the_first_step(net, **settings) + 1000
+        places, _, done = trained(device_memory=budget, change=recomputing_costs(0), **settings)
+        assert done["recomputed"] and places[0].prefetch
+
+    spawn_on_sim(rank, 1)
+
+
+def test_an_operator_that_cannot_be_run_again_keeps_the_room_that_it_needs():
+    def rank():
+        @torch.library.custom_op("test::note_largest", mutates_args=["largest"])
+        def note_largest(x: torch.Tensor, largest: torch.Tensor) -> None:
+            largest.copy_(x.repeat(1, 40).max())
+
+        class Noting(nn.Module):
+            def forward(self, x):
+                note_largest(x.detach(), x.new_zeros(()))
+                return x
+
+        def build():
+            return nn.Sequential(*net(), Noting())
+
+        budget = need_of_the_first_step(build, placement="auto", activations="keep") + 20_000
+        assert trained(build, device_memory=budget, change=recomputing_costs(0))[2]["recomputed"]
+
+    spawn_on_sim(rank, 1)

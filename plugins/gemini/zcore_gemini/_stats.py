@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import attrs
 import torch
@@ -10,6 +11,7 @@ import zcore
 from zcore_gemini._meters import LiveBytes, Meter, meter_for
 
 TIERS = ("device", "host")
+_T = TypeVar("_T")
 
 
 @attrs.define
@@ -97,9 +99,21 @@ class MemStatsCollector:
         try:
             yield
         finally:
-            if self._baselines:
-                self._recomputable_before = self._recomputable()
-                self._meters["device"].reset_peak()
+            self._start_a_new_peak()
+
+    def _with_its_growth(self, call: Callable[[], _T]) -> tuple[_T, int]:
+        """The result, and the most bytes that the call added to the device. That is 0 unless a period is open."""
+        if not self._baselines:
+            return call(), 0
+        self._fold()
+        self._start_a_new_peak()
+        before = self._meters["device"].used()
+        return call(), max(self._meters["device"].peak() - before, 0)
+
+    def _start_a_new_peak(self) -> None:
+        if self._baselines:
+            self._recomputable_before = self._recomputable()
+            self._meters["device"].reset_peak()
 
     def _rebase(self) -> dict[str, zcore.Holdings]:
         """Measure on from what the engine holds now, as after an eviction."""

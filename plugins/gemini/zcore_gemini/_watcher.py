@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,7 @@ class MemoryWatcher(zcore.Watcher):
         self.refusals = 0
         """How often it has raised the error for a budget."""
         self._culprits = Culprits(self._device, self.gauge.capacity // _NOTABLE)
+        self._growth_inside = Counter[Any]()  # by operator
         self._units = 0
         self._unplaced = 0  # what the placement has set aside on the device
         self._for_overlap = 0  # what it would set aside if transfers overlapped computation
@@ -105,6 +107,7 @@ class MemoryWatcher(zcore.Watcher):
             # They took what room there was, and can do with less.
             most = self.gauge.capacity - self._unplaced - self.evictor.immovable()
             device = min(device, max(most, self.gauge.overhead))
+            self.evictor.shortages += device < needs["device"]  # so a pass that has fitted may not do so again
         return {"device": device, "host": device if self._on_the_host else host}
 
     def enter(self, period: zcore.Period) -> None:
@@ -165,7 +168,7 @@ class MemoryWatcher(zcore.Watcher):
             result = self._persist(call)
         else:
             undo = self._persist(lambda: checkpoint(op, args, kwargs, self._device))
-            result = call() if undo is None else self._persist(call, undo)
+            result = self._run_once(op, call) if undo is None else self._persist(call, undo)
         self._culprits.note(op, result)
         if self.measuring and not self.evictor.is_at_work:  # activations take only what room the host has left
             for counter in self._counters:
@@ -204,6 +207,14 @@ class MemoryWatcher(zcore.Watcher):
         if results or scratch:
             self._admit(results + scratch, may_refuse=True)
         return results
+
+    def _run_once(self, op: Any, call: Callable[[], Any]) -> Any:
+        """An operator that cannot be run again is first given the room that it took in the measuring step."""
+        if size := self._growth_inside[op]:
+            self.make_room(size)
+        result, growth = self.stats._with_its_growth(call)
+        self._growth_inside[op] = max(size, growth)
+        return result
 
     def _persist(self, action: Callable[[], Any], undo: Callable[[], None] = lambda: None) -> Any:
         while True:
@@ -258,6 +269,7 @@ class MemoryWatcher(zcore.Watcher):
     def _measure_again(self) -> None:
         self._room, self.measuring, self._is_outdated = math.inf, True, False
         self.stats._restart(forget=True)
+        self._growth_inside.clear()
 
     def _too_small(self, used: int, asked: int = 0) -> BudgetError:
         self._failed = True
