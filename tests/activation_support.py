@@ -44,6 +44,11 @@ def net(block=Block, layers=LAYERS):
     return nn.Sequential(*(block() for _ in range(layers)))
 
 
+def loose_layers():
+    """Those of `net`, in no blocks, so that nothing can be recomputed."""
+    return nn.Sequential(*(layer for block in net() for layer in block.children()))
+
+
 def batch(seed, rows=ROWS, device="cpu"):
     return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(seed)).to(device)
 

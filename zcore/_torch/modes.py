@@ -63,17 +63,17 @@ class EngineMode(DispatchMode):
         return False
 
 
-def hand_down(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Give an operator from one engine mode's handler straight to the next one's, which the dispatcher is slow to do.
+def hand_down(op: Any, args: Any, kwargs: Any) -> Any:
+    """Give an operator on plain tensors from one engine mode's handler straight to the next one's.
 
-    Returns NotImplemented if there is no such mode, or if that one does.
+    The dispatcher is slow to do that. Returns NotImplemented if there is no such mode.
     """
     depth = _C._len_torch_dispatch_stack()
     if not depth or not isinstance(mode := _C._get_dispatch_stack_at(depth - 1), EngineMode):
         return NotImplemented
     _C._pop_torch_dispatch_stack(None)
     try:
-        return mode.__torch_dispatch__(op, types, args, kwargs)
+        return mode.__torch_dispatch__(op, (), args, kwargs)
     finally:
         _C._push_on_torch_dispatch_stack(mode)
 

@@ -4,11 +4,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 import zcore
-from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, Gated, batch, compare, net, peak, train, ways
+from activation_support import (
+    BUDGET,
+    HIDDEN,
+    ROWS,
+    UNTOUCHED,
+    Gated,
+    batch,
+    compare,
+    loose_layers,
+    net,
+    peak,
+    train,
+    ways,
+)
 from support import Evicting, prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 from zcore_zoo import simdevice, spawn
 
@@ -154,8 +166,7 @@ def test_it_works_beside_another_plugins_watcher():
 @pytest.mark.slow
 def test_weights_that_a_long_batch_pushed_off_the_device_return_when_batches_stay_short():
     def rank():
-        layers = nn.Sequential(*(layer for block in net() for layer in block.children()))  # none can be recomputed
-        _, model, optimizer = prepared(layers, placement="auto", unit_size=0, device_memory=BUDGET // 2)
+        _, model, optimizer = prepared(loose_layers(), placement="auto", unit_size=0, device_memory=BUDGET // 2)
         moved = []
         for rows in (ROWS, *[16] * 6):
             x, before = batch(0, rows, "sim"), simdevice.moved()

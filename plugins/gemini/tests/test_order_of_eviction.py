@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import zcore
-from activation_support import BUDGET, ROWS, UNTOUCHED, batch, net, ways
+from activation_support import BUDGET, ROWS, UNTOUCHED, batch, loose_layers, net, ways
 from support import prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 from zcore_zoo import simdevice
 
@@ -88,11 +88,8 @@ def test_activations_move_after_all_where_recomputing_proves_dearer():
 
 
 def test_the_state_leaves_where_nothing_can_be_recomputed():
-    def layers():
-        return nn.Sequential(*(layer for block in net() for layer in block.children()))
-
     def rank():
-        places, _, _ = trained(layers, device_memory=BUDGET // 2, change=recomputing_costs(0))
+        places, _, _ = trained(loose_layers, device_memory=BUDGET // 2, change=recomputing_costs(0))
         assert all(place.optimizer == "host" for place in places)
 
     spawn_on_sim(rank, 1)

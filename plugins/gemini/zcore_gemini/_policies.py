@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import zcore
 from zcore import Budget, UnitInfo, UnitPlacement
-from zcore_gemini._arrange import PARTS, SPARE, Arrangement, by_urgency, fill_the_device, size_of, spill, unplaced
+from zcore_gemini._arrange import PARTS, SPARE, Arrangement, by_urgency, fill_the_device, size_of, spill
 from zcore_gemini._route import Route
 from zcore_gemini._stats import MemStatsCollector
 from zcore_gemini._watcher import MemoryWatcher
@@ -46,8 +46,7 @@ class _Policy(zcore.PlacementStrategy):
             movable = [part for (_, part), tier in plan.tiers.items() if tier == "device" and len(plan.room) > 1]
             can_leave = any(part != "weights" or budget.stage.shards_weights for part in movable)
             anything = can_leave or bool(plan.kept | plan.unreduced)
-            watcher.adopt(unplaced(units, budget.stage, plan.prefetch), self._evicts and anything)
-            watcher.note_wishes(unplaced(units, budget.stage, prefetch=True), budget.state_tiers(units))
+            watcher.adopt(plan, self._evicts and anything)
         return plan.placements()
 
     @abc.abstractmethod

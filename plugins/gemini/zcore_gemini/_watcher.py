@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import zcore
-from zcore_gemini._arrange import PARTS, share_of_activations
+from zcore_gemini._arrange import PARTS, Arrangement, share_of_activations, unplaced
 from zcore_gemini._culprits import Culprits
 from zcore_gemini._evictor import Evictor
 from zcore_gemini._gauge import Gauge
@@ -84,13 +84,12 @@ class MemoryWatcher(zcore.Watcher):
             self._units, self.measuring, self.route = units, True, Route.there_and_back(units)
             self.stats._restart()
 
-    def adopt(self, unplaced: int, anything_to_evict: bool) -> None:
-        self._unplaced, self._placed_for = unplaced, self.route.stops
+    def adopt(self, plan: Arrangement, anything_to_evict: bool) -> None:
+        self._unplaced = unplaced(plan.units, plan.budget.stage, plan.prefetch)
+        self._for_overlap = unplaced(plan.units, plan.budget.stage, prefetch=True)
+        self._offloaded, self._placed_for = plan.budget.state_tiers(plan.units), self.route.stops
         self.evictor.is_out_of_parts, self._is_familiar = not anything_to_evict, False
         self.stats._count_holdings()
-
-    def note_wishes(self, for_overlap: int, offloaded: Collection[int]) -> None:
-        self._for_overlap, self._offloaded = for_overlap, offloaded
 
     def reserved(self) -> Mapping[str, int]:
         overhead, needs = self._memory.overhead(), self.stats._needs
@@ -100,8 +99,10 @@ class MemoryWatcher(zcore.Watcher):
         host = max(overhead, self._overhead + needs["host"])
         if self.measuring:
             return {"host": host}
-        share = share_of_activations(needs["device"], self.stats._least, self.gauge.capacity, self._wanted())
-        device = host if self._on_the_host else share
+        if self._on_the_host:
+            device = host
+        else:
+            device = share_of_activations(needs["device"], self.stats._least, self.gauge.capacity, self._wanted())
         device = int(max(device, self._memory.capacities["device"] - self._room))
         if self.evictor.activations is not None:
             # They took what room there was, and can do with less.

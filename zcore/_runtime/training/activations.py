@@ -91,7 +91,7 @@ class _Operators(EngineMode):
                 return decompose(op, args, kwargs or {})
         result = call_as_if_undispatched(op, strategy.run, op, args, kwargs or {})
         if result is NotImplemented and not types:
-            result = hand_down(op, types, args, kwargs)
+            result = hand_down(op, args, kwargs)
         return call_as_if_undispatched(op, op, *args, **kwargs or {}) if result is NotImplemented else result
 
     @property
