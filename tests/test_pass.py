@@ -19,6 +19,7 @@ class FakeUnit:
         self.index, self.name, self.stores = index, f"unit {index}", [index]
         self.placement, self.keeps_gradients = UnitPlacement(prefetch=prefetch), False
         self.weights = [SimpleNamespace(unit=self, bit=bit) for bit in (1, 2)]
+        self.mesh = SimpleNamespace(part=SimpleNamespace(replicas=None))
 
 
 class Rank:
@@ -107,6 +108,27 @@ def test_a_blocked_rank_catches_up_with_another():
     assert blocked.issued == ahead.issued == [f"gather {index}" for index in range(4)]
 
 
+def test_a_rank_with_no_room_to_overlap_holds_nothing_but_what_it_asks_for():
+    rank = Rank(FORWARD)
+    rank.take(0)
+    assert rank.current.stop_overlapping() and not rank.current.stop_overlapping()
+    for index, expected in ((1, None), (2, [2]), (3, [3])):
+        assert rank.take(index) == expected and not rank.unfinished
+
+
+@pytest.mark.parametrize(("replicas", "left"), [(None, []), ("a group", ["reduce 2", "reduce 1"])])
+def test_it_finishes_reductions_early_only_where_no_all_reduce_follows_them(replicas, left):
+    rank = Rank(BACKWARD)
+    rank.units[0].mesh.part.replicas = replicas
+    for index in (2, 1):
+        rank.take(index)
+        rank.gradient(index, 0)
+        rank.gradient(index, 1)
+        if index == 2:
+            rank.current.stop_overlapping()
+    assert rank.take(0) == [0] and rank.unfinished == left
+
+
 @pytest.mark.parametrize("prefetch", [True, False])
 def test_every_route_issues_the_same_collectives_and_finishes_each(prefetch):
     idle = Rank(FORWARD + BACKWARD, prefetch)
@@ -115,7 +137,9 @@ def test_every_route_issues_the_same_collectives_and_finishes_each(prefetch):
     for seed in range(200):
         rank, chance = Rank(FORWARD + BACKWARD, prefetch), random.Random(seed)
         for index in chance.choices(range(5), k=chance.randrange(20)):
-            if chance.random() < 0.5:
+            if seed % 2 and chance.random() < 0.2:
+                rank.current.stop_overlapping()
+            elif chance.random() < 0.5:
                 assert rank.take(index) in ([index], None)
             else:
                 rank.gradient(index, chance.randrange(2))

@@ -174,6 +174,9 @@ class Memory(Protocol):
     def release(self) -> bool:
         """Let go of weights that linger after their use. Returns whether there were any."""
 
+    def stop_overlapping(self) -> bool:
+        """Give up room that transfers hold, for the rest of this pass. Returns whether there was any. It is slow."""
+
 
 class Watcher(abc.ABC):
     """Follows one rank's use of memory, so that a placement can be revised."""

@@ -1,6 +1,7 @@
 """The one order in which activations, weights, gradients and optimizer state leave the device."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import zcore
@@ -58,6 +59,7 @@ class Evictor:
         """How often it has been asked for room."""
         self.is_at_work = False
         self.has_moved_a_part = False
+        self.has_stopped_overlap = False
         self.is_out_of_parts = False
 
     def free(self, size: int, next_use: NextUse, only_activations: bool = False) -> bool:
@@ -65,16 +67,14 @@ class Evictor:
         if self.is_at_work:
             return False
         self.shortages += 1
-        self.is_at_work = True
-        try:
-            with self._stats._activations_leave():
-                return self._free(size, next_use, only_activations)
-        finally:
-            self.is_at_work = False
+        with self._working(), self._stats._activations_leave():
+            return self._free(size, next_use, only_activations)
 
     def give_up(self) -> bool:
-        """The last resort before a refusal, since it loses what it frees. Returns whether there was anything."""
-        return not self.is_at_work and self.activations is not None and self.activations.give_up_leftovers()
+        """The last resorts before a refusal, which are slow or lose what they free. Returns whether one helped."""
+        if self.is_at_work:
+            return False
+        return self._stop_overlapping() or (self.activations is not None and self.activations.give_up_leftovers())
 
     def has_a_refuge(self) -> bool:
         return self._refuge(1) is not None
@@ -95,6 +95,20 @@ class Evictor:
         if self.moves_parts and self.has_a_refuge():
             return 0
         return sum(size for (_, name), size in self._memory.placed("device").items() if name not in _WHOLE)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        self.is_at_work = True
+        try:
+            yield
+        finally:
+            self.is_at_work = False
+
+    def _stop_overlapping(self) -> bool:
+        with self._working(), self._stats._holdings_change():
+            found = self._memory.stop_overlapping()
+        self.has_stopped_overlap |= found
+        return found
 
     def _free(self, size: int, next_use: NextUse, only_activations: bool) -> bool:
         def lateness(part: _Part) -> tuple[float, int, int]:

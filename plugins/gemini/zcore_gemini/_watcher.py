@@ -54,7 +54,8 @@ class MemoryWatcher(zcore.Watcher):
         self._growth_inside = Counter[Any]()  # by operator
         self._units = 0
         self._unplaced = 0  # what the placement has set aside on the device
-        self._for_overlap = 0  # what it would set aside if transfers overlapped computation
+        self._without_overlap = 0  # what it would set aside if no transfer overlapped computation
+        self._for_overlap = 0  # and if all did
         self._offloaded: Collection[int] = ()  # the units whose update the offload keeps off the device
         self._room = math.inf  # the most that the device has proved to have for that and the shards
         self._overhead: int | None = None
@@ -86,6 +87,7 @@ class MemoryWatcher(zcore.Watcher):
 
     def adopt(self, plan: Arrangement, anything_to_evict: bool) -> None:
         self._unplaced = unplaced(plan.units, plan.budget.stage, plan.prefetch)
+        self._without_overlap = unplaced(plan.units, plan.budget.stage, prefetch=False)
         self._for_overlap = unplaced(plan.units, plan.budget.stage, prefetch=True)
         self._offloaded, self._placed_for = plan.budget.state_tiers(plan.units), self.route.stops
         self.evictor.is_out_of_parts, self._is_familiar = not anything_to_evict, False
@@ -136,14 +138,18 @@ class MemoryWatcher(zcore.Watcher):
         settled = stops == self.route.stops != self._placed_for
         self.route = Route(stops) if stops else self.route
         self._refuse_excess()
+        was_short = self.evictor.has_moved_a_part or self.evictor.has_stopped_overlap
         if self.measuring:
             self.stats._stop()
             if self._ran_out:
                 self._room = min(self._room, max(self.stats._highest - self.stats._least, 0))
-        elif self.evictor.has_moved_a_part:
+        elif was_short:
+            if self.evictor.has_stopped_overlap:
+                self._unplaced = self._without_overlap
             self._room = min(self._room, self._unplaced + sum(self._memory.placed("device").values()))
-        changed = self.measuring or self.evictor.has_moved_a_part or (settled and self._evicts)
-        self.measuring = self.evictor.has_moved_a_part = self._ran_out = False
+        changed = self.measuring or was_short or (settled and self._evicts)
+        self.measuring = False
+        self._forget_shortages()
         if self._is_outdated and not changed:
             self._measure_again()
         return changed
@@ -262,10 +268,14 @@ class MemoryWatcher(zcore.Watcher):
 
     def _start_over(self) -> None:
         """A batch that was refused says nothing of the ones that follow it."""
-        self._failed = self._ran_out = self.evictor.has_moved_a_part = False
+        self._failed = False
+        self._forget_shortages()
         self._now = self._excess = 0
         self._stops = []
         self._measure_again()
+
+    def _forget_shortages(self) -> None:
+        self._ran_out = self.evictor.has_moved_a_part = self.evictor.has_stopped_overlap = False
 
     def _measure_again(self) -> None:
         self._room, self.measuring, self._is_outdated = math.inf, True, False

@@ -164,7 +164,7 @@ def build_engine(
     # Training: placement
     by_model: dict[torch.nn.Module, PreparedModel] = {}
     rebalancer = Rebalancer(
-        gate, inventory, tiers, residency, editor, reduction, history, pool, snapshot, stage, observers
+        gate, inventory, tiers, residency, editor, reduction, history, passes, pool, snapshot, stage, observers
     )
     memory = EngineMemory(gate, capacities, tiers, inventory, residency, rebalancer, by_model)
     stash = EngineStash(capacities, staging, weakref.proxy(memory), observers)

@@ -103,7 +103,11 @@ class Gathers:
 
         def wait() -> None:
             torch.accelerator.current_stream(self._device).wait_event(started)
-            arrived()
+            try:
+                arrived()
+            except torch.OutOfMemoryError:  # which a pass survives, if it has no use for this gather
+                self._held.pop(key, []).clear()
+                raise
             self._held.pop(key, []).clear()
 
         return tensors, wait

@@ -136,6 +136,12 @@ class Passes:
             finally:
                 self._open = None
 
+    @access("an eviction")
+    def stop_overlapping(self) -> bool:
+        """For the rest of this thread's pass. Returns whether that freed anything."""
+        opened = self._open if self.leads() or in_backward() else None
+        return opened is not None and opened.current.stop_overlapping()
+
     def recover(self) -> None:
         """After an interrupt: give up the open pass without finishing it, which only a lone rank can."""
         self._open, self._cut_short, self.caller, self.in_forward = None, False, None, False

@@ -11,6 +11,12 @@ Ranks that share a batch run collectives of their own in the middle of a pass. I
 another issues only after such a collective, neither would go on. So the schedule has a *fence* for each: at its
 collective a rank issues everything before the fence, and until then nothing after it. Where the schedule has no fence,
 as in a first pass, the ranks meet instead and catch up with the furthest.
+
+Note: no room to overlap
+The order of a schedule is shared, but each rank chooses when to start and finish its entries. So one that runs out of
+memory can stop overlapping for the rest of a pass, and tell nobody. It discards the gathers that it has started early,
+whose units then take the served path, and starts each further one only when it is needed. It also finishes each
+reduction at once, unless there are replicas: their all-reduce starts then, and must keep its place.
 """
 
 import contextlib
@@ -122,6 +128,7 @@ class Pass:
         self._traced_reduce: dict[Unit, tuple[object, Reduce]] = {}  # each unit's latest there
         self._lock = threading.RLock()
         self._busy_since: float | None = None
+        self._overlaps_gathers = self._overlaps_reductions = True
 
     def start(self) -> None:
         if self._next_is_prefetched():
@@ -170,6 +177,19 @@ class Pass:
             self._issue_through(self._fences.popleft())
         return True
 
+    def stop_overlapping(self) -> bool:
+        """Returns whether that ended any transfer. See the note on no room to overlap."""
+        with self._working("the transfers that were under way"):
+            under_way = len(self._gathering) + len(self._reducing)
+            self._overlaps_gathers = False
+            while self._gathering:
+                with contextlib.suppress(torch.OutOfMemoryError):  # in unpacking what nobody will read
+                    self._discard_oldest_gather()
+            if all(unit.mesh.part.replicas is None for unit in units_in(self._reduces.values(), self._units)):
+                self._overlaps_reductions = False
+                self._finish_reductions()
+            return len(self._reducing) < under_way
+
     def require_idle(self, doing: str) -> None:
         with self._lock:  # so that only this thread's own work is seen
             if self._busy_since is not None:
@@ -192,8 +212,7 @@ class Pass:
                 self._issue_through(len(self._order) - 1)
                 while self._gathering:
                     self._discard_oldest_gather()
-                while self._reducing:
-                    self._reducing.popleft()()
+                self._finish_reductions()
                 self._transport.finish_reduces()
         return list(self._trace.values())
 
@@ -244,7 +263,7 @@ class Pass:
             self._issue_through(self.issued)
 
     def _next_is_prefetched(self) -> bool:
-        if not self._gathers or self._is_fenced_off(self._gathers[0]):
+        if not (self._gathers and self._overlaps_gathers) or self._is_fenced_off(self._gathers[0]):
             return False
         return self._units[self._unit_at(self._gathers[0])].placement.prefetch
 
@@ -284,7 +303,11 @@ class Pass:
         self._arrivals.pop(place, None)
         self._reduces_of[unit.index].popleft()
         self._reducing.append(self._transport.start_reduce([weight for weight in unit.weights if weight.bit & mask]))
-        while self._reducing and not unit.placement.prefetch:
+        if not (unit.placement.prefetch and self._overlaps_reductions):
+            self._finish_reductions()
+
+    def _finish_reductions(self) -> None:
+        while self._reducing:
             self._reducing.popleft()()
 
     def _discard_oldest_gather(self) -> None:

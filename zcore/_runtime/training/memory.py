@@ -119,3 +119,6 @@ class EngineMemory:
 
     def release(self) -> bool:
         return self._rebalancer.release()
+
+    def stop_overlapping(self) -> bool:
+        return self._rebalancer.stop_overlapping()

@@ -10,6 +10,7 @@ from zcore._runtime.control.gate import Gate, access
 from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.history import History
+from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.storage.pool import Pool
@@ -32,6 +33,7 @@ class Rebalancer:
     _editor: ShardEditor
     _reduction: Reduction
     _history: History
+    _passes: Passes
     _pool: Pool
     _snapshot: Snapshot
     _stage: Stage
@@ -76,6 +78,12 @@ class Rebalancer:
         """Let go of weights that linger after their use, or else of a save's copies. Returns whether there were any."""
         self._pool.empty_out()
         return self._residency.release(lambda unit: True) or self._snapshot.give_way()
+
+    def stop_overlapping(self) -> bool:
+        """Not in the middle of the engine's own work, which may be at those very transfers or gradients."""
+        found = not self._gate.is_busy_here() and self._passes.stop_overlapping()
+        self._pool.empty_out()
+        return found
 
     def free_idle_buffers(self) -> None:
         self._pool.empty_out()
