@@ -14,8 +14,10 @@ SLOW_LINK = 10**6  # bytes a second
 
 
 class Places(zcore.Observer):
+    count = 0
+
     def placed(self, units, placements, budget):
-        self.latest = placements
+        self.latest, self.count = placements, self.count + 1
 
 
 def steps(model, optimizer, device="cpu", lengths=(ROWS,) * 3, ranks=(0,)):
@@ -95,23 +97,43 @@ def test_the_state_leaves_where_nothing_can_be_recomputed():
     spawn_on_sim(rank, 1)
 
 
+class Heavy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(UNTOUCHED // 400))
+
+    def forward(self, x):
+        return x * self.weight[0]
+
+
+def heavy_net():
+    return nn.Sequential(*(Heavy() for _ in range(16)), *net())
+
+
 @pytest.mark.parametrize(("longest", "stays"), [(1, True), (4, False)])
 def test_a_batch_that_needs_the_states_room_takes_it_back(longest, stays):
-    class Heavy(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.ones(UNTOUCHED // 400))
-
-        def forward(self, x):
-            return x * self.weight[0]
-
-    def build():
-        return nn.Sequential(*(Heavy() for _ in range(16)), *net())
-
     def rank():
         lengths = ROWS, ROWS, longest * ROWS, longest * ROWS
-        places, _, done = trained(build, lengths, recomputing_costs(0), device_memory=UNTOUCHED * 3 // 2)
+        places, _, done = trained(heavy_net, lengths, recomputing_costs(0), device_memory=UNTOUCHED * 3 // 2)
         assert done["recomputed"] and all(place.optimizer == "device" for place in places) == stays
+
+    spawn_on_sim(rank, 1)
+
+
+@pytest.mark.parametrize("short", [0, 2], ids=["from the start", "after short batches"])
+def test_the_placement_settles_in_one_step_although_activations_move_and_the_loss_is_short_of_room(short):
+    def rank():
+        places, counts = Places(), []
+        settings = {"device_memory": UNTOUCHED * 3 // 2, "unit_size": "10KB", "observers": [places]}
+        engine, model, optimizer = prepared(heavy_net(), placement="auto", **settings)
+        recomputing_costs(1e6)(engine)
+        for rows in (8,) * short + (ROWS,) * 4:
+            model(batch(0, rows, "sim")).repeat(1, 8).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            counts.append(places.count)
+        assert ways(engine).keys() == {"moved to host"} and len(set(counts[short:])) == 1
+        assert any(place.optimizer == "device" for place in places.latest)
 
     spawn_on_sim(rank, 1)
 

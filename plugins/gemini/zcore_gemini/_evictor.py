@@ -1,6 +1,7 @@
 """The one order in which activations, weights, gradients and optimizer state leave the device."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -14,6 +15,14 @@ NextUse = Callable[[int, str], float]
 """How far ahead a unit's part is needed."""
 
 
+class Shards(enum.Enum):
+    """When those of weights, gradients and optimizer state leave."""
+
+    IN_TURN = enum.auto()
+    LAST = enum.auto()  # after every activation that backward has not yet asked for
+    NEVER = enum.auto()  # nor does any other part
+
+
 class Offer(NamedTuple):
     """An activation that could leave the device."""
 
@@ -23,6 +32,7 @@ class Offer(NamedTuple):
     """Whether having it again costs less than moving as many bytes away and back, or it is to find that out."""
     evict: Callable[[], int]
     """Returns the bytes that it freed."""
+    has_come_back: bool = False
 
 
 class _Part(NamedTuple):
@@ -47,6 +57,10 @@ class Evictor:
     """Activations that are cheap to recompute go first.
 
     The rest cost a transfer, as the units' parts do. So among all of those, what is needed furthest ahead goes first.
+
+    On an accelerator, shards take their turn only in a step that no placement has seen the like of. Activations leave a
+    block ahead of need there, so a shortage always finds some shard that is needed later than those that are left. Each
+    step would lose a few more shards, and be placed anew, until the whole update was on the host.
     """
 
     def __init__(self, memory: zcore.Memory, stats: MemStatsCollector, moves_parts: bool) -> None:
@@ -62,13 +76,13 @@ class Evictor:
         self.has_stopped_overlap = False
         self.is_out_of_parts = False
 
-    def free(self, size: int, next_use: NextUse, only_activations: bool = False) -> bool:
+    def free(self, size: int, next_use: NextUse, shards: Shards) -> bool:
         """Evict that many bytes, or all that can go. Returns whether there was anything."""
         if self.is_at_work:
             return False
         self.shortages += 1
         with self._working(), self._stats._activations_leave():
-            return self._free(size, next_use, only_activations)
+            return self._free(size, next_use, shards)
 
     def give_up(self) -> bool:
         """The last resorts before a refusal, which are slow or lose what they free. Returns whether one helped."""
@@ -110,25 +124,29 @@ class Evictor:
         self.has_stopped_overlap |= found
         return found
 
-    def _free(self, size: int, next_use: NextUse, only_activations: bool) -> bool:
+    def _free(self, size: int, next_use: NextUse, shards: Shards) -> bool:
         def lateness(part: _Part) -> tuple[float, int, int]:
             return next_use(part.unit, part.name), -_FIRST_TO_GO.index(part.name), -part.unit
 
         freed = 0
-        parts: list[_Part] | None = [] if only_activations else None  # listing them takes time. The last goes first.
+        parts: list[_Part] | None = [] if shards is Shards.NEVER else None  # listing them takes time
         while freed < size:
             offer = None if self.activations is None else self.activations.next_to_go()
             if offer is not None and offer.beats_a_transfer:
                 freed += offer.evict()
                 continue
             if parts is None:
-                parts = sorted(self._parts(), key=lateness)
-            if offer is not None and (not parts or next_use(offer.unit, "gradients") > lateness(parts[-1])[0]):
+                parts = sorted(self._parts(), key=lateness, reverse=True)
+            shards_wait = shards is Shards.LAST and offer is not None and not offer.has_come_back
+            part = next((each for each in parts if not shards_wait or (each.name in _WHOLE and each.size)), None)
+            if offer is not None and (part is None or next_use(offer.unit, "gradients") > lateness(part)[0]):
                 freed += offer.evict()
-            elif not parts:
-                return freed > 0 or (not only_activations and self._release())
-            elif self._evict(parts.pop()):
-                break  # it may not have been made yet, so what it freed has to be measured
+            elif part is None:
+                return freed > 0 or (shards is not Shards.NEVER and self._release())
+            else:
+                parts.remove(part)
+                if self._evict(part):
+                    break  # it may not have been made yet, so what it freed has to be measured
         return True
 
     def _parts(self) -> list[_Part]:

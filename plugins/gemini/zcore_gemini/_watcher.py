@@ -11,7 +11,7 @@ import torch
 import zcore
 from zcore_gemini._arrange import PARTS, Arrangement, share_of_activations, unplaced
 from zcore_gemini._culprits import Culprits
-from zcore_gemini._evictor import Evictor
+from zcore_gemini._evictor import Evictor, Shards
 from zcore_gemini._gauge import Gauge
 from zcore_gemini._meters import LiveBytes
 from zcore_gemini._refusal import BudgetError, refusal, size_asked_for
@@ -45,7 +45,7 @@ class MemoryWatcher(zcore.Watcher):
         self.is_needed = False
         """Whether the activation strategy wants this pass guarded."""
         self._is_familiar = False  # whether all passes of this step are known to fit
-        self._step_is_over = False
+        self._step_is_over = self._is_the_longest = False
         self.unit = 0
         """That of the present period."""
         self.refusals = 0
@@ -70,9 +70,9 @@ class MemoryWatcher(zcore.Watcher):
         has_nothing_to_do = self.evictor.is_out_of_parts and self._memory.enforced
         return self.measuring or self.is_needed or (self._guards and not has_nothing_to_do)
 
-    def begin_pass(self, is_known_to_fit: bool) -> None:
-        """The activation strategy tells whether a pass like this one has fitted before."""
-        self.is_needed = not is_known_to_fit
+    def begin_pass(self, is_known_to_fit: bool, is_the_longest: bool) -> None:
+        """The activation strategy tells whether a pass like this one has fitted before, and if any was as long."""
+        self.is_needed, self._is_the_longest = not is_known_to_fit, is_the_longest
         self._is_familiar = is_known_to_fit and (self._is_familiar or self._step_is_over)
         self._step_is_over = False
 
@@ -195,7 +195,7 @@ class MemoryWatcher(zcore.Watcher):
 
     def make_room(self, size: int, only_activations: bool = False) -> bool:
         """Evict until that many more bytes fit. Returns whether they do."""
-        while (lacking := self.gauge.lacks(size)) and self.evictor.free(lacking, self._next_use, only_activations):
+        while (lacking := self.gauge.lacks(size)) and self._free(lacking, only_activations):
             if self._memory.enforced:
                 return True  # the allocator's figures lag until the copies have ended
         return not lacking
@@ -204,6 +204,11 @@ class MemoryWatcher(zcore.Watcher):
         """Make what room there is for a guess, which is no ground to refuse anything."""
         if not self.make_room(size, only_activations):
             self._memory.has_room(size)  # which gives what has been evicted back to the system
+
+    def _free(self, size: int, only_activations: bool = False) -> bool:
+        is_placed_for = self._memory.enforced and not (self.measuring or self._is_the_longest)
+        shards = Shards.LAST if is_placed_for else Shards.IN_TURN
+        return self.evictor.free(size, self._next_use, Shards.NEVER if only_activations else shards)
 
     def _make_room_for(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
         """Or refuse the operator, on the CPU. Returns the bytes of its results."""
@@ -229,7 +234,7 @@ class MemoryWatcher(zcore.Watcher):
                 return action()
             except torch.OutOfMemoryError as error:
                 self._ran_out, asked = True, size_asked_for(error)
-                if not (self.evictor.free(max(self.gauge.lacks(asked), 1), self._next_use) or self.evictor.give_up()):
+                if not (self._free(max(self.gauge.lacks(asked), 1)) or self.evictor.give_up()):
                     raise self._too_small(self.gauge.used(), asked) from error
             undo()
 

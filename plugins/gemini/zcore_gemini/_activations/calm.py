@@ -73,6 +73,10 @@ class Lengths:
     def note(self, elements: int) -> None:
         self._this_step = max(self._this_step, elements)
 
+    def have_risen(self) -> bool:
+        """Whether this step has had a longer batch than any step before it."""
+        return self._this_step > self._longest
+
     def have_fallen(self) -> bool:
         """Call it once for each step."""
         length, self._this_step = self._this_step, 0

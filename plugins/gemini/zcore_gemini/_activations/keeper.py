@@ -169,9 +169,9 @@ class Keeper:
         for held in sorted(self._returned, key=lambda held: held.number):
             if held.arrival is not None or (held.memory is not None and _is_unused(held)):
                 if held.stashed is None and self._can_move:
-                    return Offer(held.unit, False, functools.partial(self._move, held))
+                    return Offer(held.unit, False, functools.partial(self._move, held), has_come_back=True)
                 if held.stashed is not None or held.cost is not None:
-                    return Offer(held.unit, False, functools.partial(self._drop, held))
+                    return Offer(held.unit, False, functools.partial(self._drop, held), has_come_back=True)
         return None
 
     def give_up_leftovers(self) -> bool:

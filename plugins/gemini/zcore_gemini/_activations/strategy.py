@@ -70,7 +70,7 @@ class AutoActivations(zcore.ActivationStrategy):
             self._deferrer.begin_pass()
             if gauge.overhead:  # the budget is the process's
                 self._compiler_room.keep(self._keeper)
-        self._watcher.begin_pass(is_known_to_fit=not follows)
+        self._watcher.begin_pass(is_known_to_fit=not follows, is_the_longest=self._lengths.have_risen())
         return follows
 
     def enter(self, module: torch.nn.Module) -> None:
