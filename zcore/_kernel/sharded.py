@@ -51,11 +51,11 @@ class ShardedTensor:
         return f"ShardedTensor(origin_shape={list(self._origin_shape)}, is_sharded={self._is_sharded})"
 
 
-def from_shard(shard: torch.Tensor, origin_shape: torch.Size) -> ShardedTensor:
-    """One that starts out sharded."""
+def in_transit(flat: torch.Tensor, numel: int, is_sharded: bool) -> ShardedTensor:
+    """One of the engine's, which may start out sharded. Nothing else uses its tensor, so that needs no alias."""
     tensor = object.__new__(ShardedTensor)
-    tensor._payload = shard.detach() if shard.requires_grad else shard
-    tensor._origin_shape, tensor._is_sharded = origin_shape, True
+    tensor._payload = flat.detach() if flat.requires_grad else flat
+    tensor._origin_shape, tensor._is_sharded = torch.Size([numel]), is_sharded
     return tensor
 
 

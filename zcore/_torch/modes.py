@@ -79,7 +79,8 @@ def hand_down(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def engine_modes() -> list[Any]:
-    return [mode for mode in _python_dispatch._get_current_dispatch_mode_stack() if isinstance(mode, EngineMode)]
+    stack = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return [mode for mode in stack if isinstance(mode, EngineMode)]
 
 
 def set_engine_modes(modes: Sequence[EngineMode]) -> None:
@@ -103,11 +104,7 @@ def letting_modes_rest(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _only_engine_modes() -> Iterator[None]:
-    modes = engine_modes()
-    if len(modes) == _C._len_torch_dispatch_stack():
-        yield
-        return
+def _only(modes: Sequence[EngineMode]) -> Iterator[None]:
     with _python_dispatch._disable_current_modes():
         set_engine_modes(modes)
         try:
@@ -118,13 +115,14 @@ def _only_engine_modes() -> Iterator[None]:
 
 def unobserved() -> contextlib.AbstractContextManager[None]:
     """For the engine's own tensor work: outside autograd, inference mode, functorch and the user's dispatch modes."""
-    observed = _C.is_grad_enabled() or _C._len_torch_dispatch_stack() or _C.is_inference_mode_enabled()
-    return _unobserved() if observed or _C._are_functorch_transforms_active() else _AS_IT_IS
+    if (depth := _C._len_torch_dispatch_stack()) and len(modes := engine_modes()) < depth:
+        return _unobserved(_only(modes))
+    observed = _C.is_grad_enabled() or _C.is_inference_mode_enabled() or _C._are_functorch_transforms_active()
+    return _unobserved(_AS_IT_IS) if observed else _AS_IT_IS
 
 
 @contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    modes = _only_engine_modes() if _C._len_torch_dispatch_stack() else _AS_IT_IS
+def _unobserved(modes: contextlib.AbstractContextManager[None]) -> Iterator[None]:
     with modes, _C._InferenceMode(False), _C._DisableFuncTorch(), torch.no_grad():
         yield
 

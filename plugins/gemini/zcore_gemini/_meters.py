@@ -47,11 +47,15 @@ class AllocatorMeter:
         return self._held("peak")
 
     def _held(self, moment: str) -> int:
-        stats = torch.accelerator.memory_stats(self._device)
-        in_use = max(stats.get(f"{kind}_bytes.all.{moment}", 0) for kind in ("allocated", "active"))
+        stats = private.allocator_stats(self._device)
+
+        def figure(kind: str, moment: str) -> int:
+            return stats[kind]["all"][moment] if kind in stats else 0
+
+        in_use = max(figure("allocated_bytes", moment), figure("active_bytes", moment))
         # The stranded parts of segments have a peak of their own, but it comes when few tensors are alive.
-        stranded = stats.get("inactive_split_bytes.all.current", 0)
-        return min(in_use + stranded, max(stats.get(f"reserved_bytes.all.{moment}", 0), in_use))
+        stranded = figure("inactive_split_bytes", "current")
+        return min(in_use + stranded, max(figure("reserved_bytes", moment), in_use))
 
     def reset_peak(self) -> None:
         torch.accelerator.reset_peak_memory_stats(self._device)

@@ -32,6 +32,8 @@ no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 no_autocast: Any = torch._C._DisableAutocast
 _forward_mode_is_on = torch._C._is_fwd_grad_enabled
 _select_conv_backend: Any = torch._C._select_conv_backend
+_allocator_is_ready = torch._C._accelerator_isAllocatorInitialized
+_allocator_stats = torch._C._accelerator_getDeviceStats
 _run_backward = torch.autograd.graph._engine_run_backward
 
 
@@ -53,7 +55,12 @@ def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tenso
 
 
 @functools.cache
-def takes_one_tensor(op: Any) -> bool:
+def views_one_tensor(op: Any) -> bool:
+    """Whether it takes no other tensor, and is a view in any mode. Some that say so may copy, or wrap new memory."""
+    if not getattr(op, "is_view", False) or op is torch.ops.aten.lift_fresh.default:
+        return False
+    if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return False
     return sum("Tensor" in str(each.type) for each in schema_of(op).arguments) == 1
 
 
@@ -114,11 +121,18 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
 
 def may_write_to(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """`written_by`, and what collectives and batch norms write although their schemas do not say so."""
+    if only_reads(op):
+        return []
     if getattr(op, "namespace", "") == "c10d":
         return tensors_in(args)
     if name_of(op) in BATCH_NORMS:
         return tensors_in(args[3:5]) if args[5] else []
     return written_by(op, args, kwargs)
+
+
+@functools.cache
+def only_reads(op: Any) -> bool:
+    return not (written_arguments(op) or getattr(op, "namespace", "") == "c10d" or name_of(op) in BATCH_NORMS)
 
 
 def is_in_a_custom_function() -> bool:
@@ -174,6 +188,13 @@ def memory_is_shared(tensor: torch.Tensor) -> bool:
     """Whether any other tensor is a view of the same storage."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and the storage object itself
+
+
+def allocator_stats(device: torch.device) -> Mapping[str, Any]:
+    """What `torch.accelerator.memory_stats` gives, in nested tables. Flattening them is most of its time."""
+    if not _allocator_is_ready():
+        return {}
+    return _allocator_stats(torch.accelerator.current_device_index() if device.index is None else device.index)
 
 
 def is_under_checkpoint() -> bool:

@@ -131,7 +131,7 @@ def _keep(bucket: list[ShardedTensor], transfers: Transfers) -> Wait:
 
 
 def _set_shards(bucket: list[ShardedTensor], total: torch.Tensor, sizes: list[int]) -> None:
-    for tensor, shard in zip(bucket, total.split_with_sizes(sizes), strict=True):
+    for tensor, shard in zip(bucket, total.split_with_sizes(sizes) if len(bucket) > 1 else [total], strict=True):
         tensor.set_shard(shard)
 
 

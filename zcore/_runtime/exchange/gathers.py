@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import attrs
 import torch
 
-from zcore._kernel.sharded import ShardedTensor, from_shard
+from zcore._kernel.sharded import ShardedTensor, in_transit
 from zcore._kernel.sharding import ShardingStrategy, Wait
 from zcore._runtime.control.observers import Observers
 from zcore._runtime.storage.pinned import PinnedSlot, Staging
@@ -67,7 +67,7 @@ class Gathers:
         pinned = {store: slot for store in stores if isinstance(slot := store.shard.slot, PinnedSlot)}
         shards = {store: self._on_the_device(unit, store) for store in stores if store not in pinned}
         if up is None or not pinned:
-            tensors = [_in_transit(store, shard) for store, shard in shards.items()]
+            tensors = [in_transit(shard, store.numel, is_sharded=True) for store, shard in shards.items()]
             return tensors, self._sharding.start_gather(tensors, group, empty)
 
         # The collective must follow the copies without the computation doing so, so it starts on their stream.
@@ -97,7 +97,7 @@ class Gathers:
             for slot in pinned.values():
                 slot.uploaded = copied
         with up:
-            tensors = [_in_transit(store, shards[store]) for store in stores]
+            tensors = [in_transit(shards[store], store.numel, is_sharded=True) for store in stores]
             arrived = self._sharding.start_gather(tensors, group, allocate)
         started = up.record_event()
 
@@ -130,7 +130,3 @@ def _start_reading(unit: Unit, stores: Sequence[Store]) -> None:
     if unit.tiers["weights"] not in ("device", "host"):
         for store in stores:
             store.shard.read_ahead()
-
-
-def _in_transit(store: Store, shard: torch.Tensor) -> ShardedTensor:
-    return from_shard(shard, torch.Size([store.numel]))

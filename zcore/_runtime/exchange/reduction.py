@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from zcore._kernel.settings import DTYPES
-from zcore._kernel.sharded import ShardedTensor
+from zcore._kernel.sharded import in_transit
 from zcore._kernel.sharding import ShardingStrategy, Wait
 from zcore._kernel.tiers import HOST
 from zcore._runtime.control.meetings import Request
@@ -94,7 +94,8 @@ class Reduction:
         unit, mesh, observers = weights[0].unit, weights[0].unit.mesh.part, self._observers
         self.unsettled = True
         with observers.during("reduce", unit.name):
-            tensors = [ShardedTensor(self._take_unreduced(weight, self._device)) for weight in weights]
+            flats = (self._take_unreduced(weight, self._device) for weight in weights)
+            tensors = [in_transit(flat, flat.numel(), is_sharded=False) for flat in flats]
             reduced = self._sharding.start_reduce(tensors, mesh.group, unit.allocator(self._pool))
 
         def wait() -> None:

@@ -96,7 +96,7 @@ class ShardStep:
         return stand_in(member, moved(shard.weight.read(), device), gradient, state, shard.options)
 
     def _write_back(self, shard: ShardUpdate, done: StandIn) -> None:
-        weights, given = done.tensor.detach(), shard.state
+        weights, given = done.values(), shard.state
         for slot in (shard.weight, shard.working):
             if slot is not None:
                 slot.write(weights)

@@ -26,6 +26,13 @@ class StandIn:
     state: dict[str, Any]
     changes: dict[str, Any]
     """The options that its group takes on for that call."""
+    _given: torch.Tensor
+    """What `tensor` was made of."""
+
+    def values(self) -> torch.Tensor:
+        """The very tensor that it was given, unless the optimizer has replaced its `.data`. A slot knows its own."""
+        tensor, given = self.tensor, self._given
+        return given if (tensor.data_ptr(), tensor.shape) == (given.data_ptr(), given.shape) else tensor.detach()
 
 
 def stand_in(
@@ -45,7 +52,7 @@ def stand_in(
         if isinstance(value, torch.Tensor) and (value.dim() or counts_on_device or not value.is_cpu):
             state[key] = moved(value, values.device)
     changes = {key: changes[key] for key in changes.keys() & group.keys() - {"params"}}
-    return StandIn(tensor, member.parameter, group, state, changes)
+    return StandIn(tensor, member.parameter, group, state, changes, values)
 
 
 @contextlib.contextmanager

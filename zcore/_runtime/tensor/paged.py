@@ -17,7 +17,14 @@ from zcore._runtime.tensor.backing import Backing
 from zcore._torch.dynamo import uncompiled
 from zcore._torch.instances import PlainToUsers
 from zcore._torch.modes import unobserved
-from zcore._torch.tensors import PARAMETER_MARK, as_subclass, no_torch_function, swap_contents, with_flags_of
+from zcore._torch.tensors import (
+    PARAMETER_MARK,
+    as_subclass,
+    no_torch_dispatch,
+    no_torch_function,
+    swap_contents,
+    with_flags_of,
+)
 
 _tensor: Any = torch.Tensor
 _get_grad, _set_grad = _tensor.grad.__get__, _tensor.grad.__set__
@@ -244,7 +251,9 @@ def over(tensor: PagedTensor, flat: torch.Tensor) -> torch.Tensor:
 
 def real(tensor: PagedTensor) -> torch.Tensor:
     """Page a tensor in. The result aliases the resident memory: it is for reading, and keeps that memory alive."""
-    return over(tensor, tensor._zcore_backing.read(tensor._zcore_source))
+    flat = tensor._zcore_backing.read(tensor._zcore_source)
+    with no_torch_dispatch():  # showing a view to the modes takes several times as long as making it
+        return over(tensor, flat)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -117,7 +117,8 @@ class Keeper:
         return result
 
     def as_weight(self, weight: torch.Tensor) -> WeightOperand:
-        operand = WeightOperand(weight.detach(), weight, private.version_of(weight))
+        values = weight.detach() if weight.is_leaf else weight  # only a leaf's `.data` can be replaced
+        operand = WeightOperand(values, weight, private.version_of(weight))
         self._weights.setdefault(weight.untyped_storage(), weakref.WeakSet()).add(operand)
         return operand
 

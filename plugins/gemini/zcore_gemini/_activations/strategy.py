@@ -16,7 +16,6 @@ from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.keeper import Keeper
 from zcore_gemini._activations.tape import Tape
 from zcore_gemini._deferred.deferrer import Deferrer
-from zcore_gemini._sizes import is_only_a_view
 from zcore_gemini._watcher import MemoryWatcher
 
 _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
@@ -101,8 +100,11 @@ class AutoActivations(zcore.ActivationStrategy):
         return self._keeper.pack(tensor, None if self._tape is None else self._tape.saving(tensor))
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if is_only_a_view(op):
-            return self._view(op, args, kwargs)
+        if private.views_one_tensor(op):  # half of all operators do
+            if not (self._watches_alone and type(args[0]) is torch.Tensor):
+                return NotImplemented
+            with private.no_dispatch():  # this package's watcher ignores them, so it is spared the call
+                return op(*args, **kwargs)
         deferrer, tape = self._deferrer, self._tape
         if deferrer.may_defer(op) and not self._memory.busy:
             deferred = deferrer.defer(op, args, kwargs, self._keeper.block, in_a_block=self._block is not None)
@@ -134,13 +136,6 @@ class AutoActivations(zcore.ActivationStrategy):
 
     def close(self) -> None:
         self._compiler_room.close()
-
-    def _view(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Half of all operators are views. This package's watcher ignores them, so it is spared the call."""
-        if self._watches_alone and type(args[0]) is torch.Tensor and private.takes_one_tensor(op):
-            with private.no_dispatch():
-                return op(*args, **kwargs)
-        return NotImplemented
 
     def _is_pending(self) -> bool:
         """Whether anything is yet to be computed from an earlier pass, so that every write has to be seen."""
