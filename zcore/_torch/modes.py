@@ -118,7 +118,8 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
     if (depth := _C._len_torch_dispatch_stack()) and len(modes := engine_modes()) < depth:
         return _unobserved(_only(modes))
     observed = _C.is_grad_enabled() or _C.is_inference_mode_enabled() or _C._are_functorch_transforms_active()
-    return _unobserved(_AS_IT_IS) if observed else _AS_IT_IS
+    # An operator's handler runs beneath autograd, where a mode would be given `to` whole and take it for a view.
+    return _unobserved(_AS_IT_IS) if observed or depth else _AS_IT_IS
 
 
 @contextlib.contextmanager

@@ -434,3 +434,18 @@ def test_with_room_to_spare_the_guard_rests_and_a_larger_batch_wakes_it():
         assert_close(model.state_dict(), plain.state_dict())
 
     spawn_on_sim(rank, 1)
+
+
+def test_a_weight_that_comes_by_the_served_path_gets_room_on_a_full_device():
+    def rank():
+        _, model, optimizer = job(device_memory=2 * MODEL)
+        step(model, optimizer)
+        filler = torch.empty(2 * MODEL - simdevice.used() - WIDTH, dtype=torch.uint8, device="sim")
+        with torch.no_grad():
+            found = model[4][0].bias.max().item()
+        del filler
+        reference = stack(LAYERS, WIDTH)
+        step(reference, adam(reference))
+        assert found == pytest.approx(reference[4][0].bias.max().item())
+
+    spawn_on_sim(rank, 2)
