@@ -144,6 +144,7 @@ def rows() -> list[Row]:
     table = [Row(*each) for each in itertools.product(DENSE, ("fp32", "bf16"), (False, True), (1, 2, 3))]
     for shape in DENSE:
         table += [
+            Row(shape, "fp32", False, 3, sequence=512),
             Row(shape, "fp32", True, 3, "host"),
             Row(shape, "bf16", False, 2, "host"),
             Row(shape, "fp32", True, 3, "auto", 10_000_000),

@@ -38,6 +38,7 @@ def test_the_peak_and_traffic_are_within_a_tenth_of_the_engines(request):
     row = benchmark["Row"]
     few = [row("GPT-2", "fp32", False, 1), row("BERT", "bf16", True, 2), row("Llama", "fp32", True, 3, "host")]
     few += [row("Llama", "bf16-mixed", True, 2, "host"), row("Llama", "fp32", False, 3, "auto", 6_000_000)]
+    few += [row("BERT", "fp32", False, 3, sequence=512)]  # most of it is attention's dropout
     few += [row("Llama", "fp32", False, 3, "auto", 30_000_000, sequence=256)]  # a block saves a quarter of that
     for each in benchmark["rows"]() if request.config.getoption("--zcore-all") else few:
         (peak, moved), (real_peak, real_moved) = benchmark["planned"](each), benchmark["measured"](each)

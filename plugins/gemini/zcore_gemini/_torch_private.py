@@ -30,6 +30,7 @@ BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 no_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 no_autocast: Any = torch._C._DisableAutocast
+unfused_attention: Any = torch._scaled_dot_product_attention_math
 _forward_mode_is_on = torch._C._is_fwd_grad_enabled
 _select_conv_backend: Any = torch._C._select_conv_backend
 _allocator_is_ready = torch._C._accelerator_isAllocatorInitialized

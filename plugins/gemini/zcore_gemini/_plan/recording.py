@@ -8,8 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 import attrs
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import zcore
@@ -17,7 +15,8 @@ from zcore_gemini import _torch_private as private
 from zcore_gemini._meters import LiveBytes
 from zcore_gemini._plan import adapters, shapes
 from zcore_gemini._plan.eviction import Eviction
-from zcore_gemini._plan.job import AUTOCAST, KERNELS, Job, Kernels
+from zcore_gemini._plan.job import AUTOCAST, KERNELS, Job
+from zcore_gemini._plan.kernels import computing_as
 from zcore_gemini._plan.routing import Routing, with_masks_as_indices
 from zcore_gemini._plan.shapes import Shape
 from zcore_gemini._plan.world import MirrorWorld, divide
@@ -93,7 +92,7 @@ def record(target: Target, job: Job, evicting: bool = False) -> Recording:
     failure = f"{target.name} could not be run without its weights"
     dtypes = {name: dtype for unit in units for name, dtype in zip(unit.parameters, unit.dtypes, strict=True)}
     standing_in = recorder.standing_in(model, dtypes, parts, world.own_parts)
-    with blaming(failure, advice), _quietly(), standing_in, _computing_as(kernels):
+    with blaming(failure, advice), _quietly(), standing_in, computing_as(kernels):
         tensors = dict(model.named_parameters()) | adapters.inner_tensors(model)
         sizes = {name: (world.own_part(tensors[name]).numel(), tensors[name].itemsize) for name in dtypes}
         if job.precision in ("bf16", "fp16"):
@@ -300,32 +299,6 @@ def _like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _shape_like(tensor: torch.Tensor, dtype: torch.dtype) -> Shape:
     return Shape.of(torch.empty_like(tensor, dtype=dtype, device="meta", requires_grad=False))
-
-
-class _AcceleratorKernels(torch.overrides.TorchFunctionMode):
-    """The tensors claim to be on the CPU, so this chooses the kernels that hold what the device's would."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__()
-        self._kernels = kernels
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is F.scaled_dot_product_attention and self._kernels.attention_fuses_dropout:
-            return function(*args[:4], **kwargs | dict(zip(("dropout_p", "is_causal"), [0.0, *args[5:]], strict=False)))
-        if function is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
-        return function(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _computing_as(kernels: Kernels) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if not kernels.fused_attention:
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if kernels.boolean_dropout:
-            stack.enter_context(_AcceleratorKernels(kernels))
-        yield
 
 
 @contextlib.contextmanager

@@ -1,0 +1,58 @@
+"""A recording's tensors claim to be on the CPU, so this chooses the kernels that hold what the device's would."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from zcore_gemini import _torch_private as private
+from zcore_gemini._plan.job import Kernels
+
+
+@contextlib.contextmanager
+def computing_as(kernels: Kernels) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not kernels.fused_attention:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if kernels.boolean_dropout:
+            stack.enter_context(_BooleanDropout(kernels))
+        yield
+
+
+class _BooleanDropout(torch.overrides.TorchFunctionMode):
+    """Dropout keeps a byte for each element, where the CPU's keeps a value. In fused attention it keeps nothing."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs)
+        if function is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return function(*args, **kwargs)
+
+    def _attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> torch.Tensor:
+        if self._kernels.attention_fuses_dropout or not dropout_p:
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, **options)
+        if torch.is_autocast_enabled("cpu"):
+            query, key, value = (each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value))
+        attn_mask = None if attn_mask is None else attn_mask.to(query.dtype)
+        kept = (query[..., :1] > 0).expand(*query.shape[:-1], key.shape[-2])  # any that could be recomputed will do
+        with private.no_autocast(), warnings.catch_warnings(action="ignore"):  # torch warns that a mask is for tests
+            return private.unfused_attention(query, key, value, attn_mask, dropout_p, is_causal, kept, **options)[0]
