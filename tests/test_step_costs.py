@@ -76,6 +76,29 @@ def test_the_first_backward_with_some_units_kept_gathered_sends_nothing_by_the_s
     spawn(rank, 2)
 
 
+def test_the_small_trained_weights_of_a_frozen_model_are_updated_in_one_call():
+    class Counting(torch.optim.SGD):
+        zcore_update, calls = "elementwise", 0
+
+        def step(self):
+            Counting.calls += 1
+            super().step()
+
+    def with_only_biases(model):
+        for layer, _ in model:
+            layer.weight.requires_grad_(False)
+        return model
+
+    def rank():
+        _, model, optimizer = prepared(with_only_biases(stack(12, 64)), lambda m: Counting(m.parameters()), unit_size=0)
+        train(model, optimizer, width=64)
+        assert Counting.calls == 1
+        train(plain := with_only_biases(stack(12, 64)), torch.optim.SGD(plain.parameters()), width=64)
+        assert_close(model.state_dict(), plain.state_dict())
+
+    spawn(rank, 2)
+
+
 def test_the_operators_of_clipping_do_not_grow_with_the_tensors():
     class Counting(zcore.Watcher):
         intercepts, calls = True, 0

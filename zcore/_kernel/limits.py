@@ -1,6 +1,10 @@
 """The fixed sizes that decide how much the engine holds at once."""
 
+from collections.abc import Iterable
+
 import attrs
+
+from zcore._kernel.placement import UnitInfo
 
 
 @attrs.frozen(kw_only=True)
@@ -19,6 +23,14 @@ class Limits:
     """Smaller tensors travel in one buffer. From this size on, packing costs more than one more message."""
     staging_bytes: int = 64 << 20
     """The host memory through which a disk is read and written. An update on the host copies through no more."""
+
+    def update_batch(self, units: Iterable[UnitInfo]) -> int:
+        """The elements that such a call is given, so that its temporaries and copies fit where a pass just has.
+
+        A frozen unit has no gradients, but a quarter of its weights' room lets adapters take few calls.
+        """
+        room = max(max(unit.gradients, unit.weights // 4) for unit in units)
+        return min(room // 4, self.update_elements)  # of fp32
 
 
 LIMITS = Limits()

@@ -81,9 +81,8 @@ class ElementwiseUpdater(DividedUpdater):
         return functools.partial(self._update, partial, shards)
 
     def _update(self, partial: PartialSteps, shards: Mapping[ShardUpdate, Member], edit: Edit) -> None:
-        # No more than backward has just had room for, which bounds the temporaries and the copies between tiers.
-        largest = max(unit.info.gradients for unit in self._inventory.units) // torch.float32.itemsize
-        step = ShardStep(partial, shards, min(largest, LIMITS.update_elements), self._observers, self._tiers.device)
+        batch = LIMITS.update_batch(unit.info for unit in self._inventory.units)
+        step = ShardStep(partial, shards, batch, self._observers, self._tiers.device)
         self._offload.update(step)
         step.finish()
         for member in shards.values() if self._tiers.device.type != "cpu" else ():

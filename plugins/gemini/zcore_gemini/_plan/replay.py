@@ -213,7 +213,7 @@ class _Replay:
     def _update(self, units: Sequence[_Unit]) -> None:
         """The optimizer runs on batches of shards, where its state is. State beyond the host is brought there."""
         ledger, scratch = self._ledger, OPTIMIZERS[self._job.optimizer].scratch
-        most = min(max(unit.info.gradients for unit in self._units) // _EXACT, LIMITS.update_elements)
+        most = LIMITS.update_batch(unit.info for unit in self._units)
         batch: Counter[str] = Counter()
         elements = previous = 0
         for unit in units:
