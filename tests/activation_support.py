@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import zcore
 from support import prepared, sgd
 
 LAYERS, WIDTH, ROWS = 8, 16, 512
@@ -37,6 +38,13 @@ class Gated(nn.Module):
 
     def forward(self, x):
         return x + self.down(self.activation(self.gate(x)) * self.up(x))
+
+
+class Places(zcore.Observer):
+    count = 0
+
+    def placed(self, units, placements, budget):
+        self.latest, self.count = placements, self.count + 1
 
 
 def net(block=Block, layers=LAYERS):

@@ -19,7 +19,6 @@ class FakeUnit:
         self.index, self.name, self.stores = index, f"unit {index}", [index]
         self.placement, self.keeps_gradients = UnitPlacement(prefetch=prefetch), False
         self.weights = [SimpleNamespace(unit=self, bit=bit) for bit in (1, 2)]
-        self.mesh = SimpleNamespace(part=SimpleNamespace(replicas=None))
 
 
 class Rank:
@@ -108,25 +107,13 @@ def test_a_blocked_rank_catches_up_with_another():
     assert blocked.issued == ahead.issued == [f"gather {index}" for index in range(4)]
 
 
-def test_a_rank_with_no_room_to_overlap_holds_nothing_but_what_it_asks_for():
-    rank = Rank(FORWARD)
-    rank.take(0)
+def test_a_rank_with_no_room_to_overlap_starts_each_gather_where_the_others_do_and_holds_none():
+    rank, other = Rank(FORWARD), Rank(FORWARD)
+    assert rank.take(0) == other.take(0)
     assert rank.current.stop_overlapping() and not rank.current.stop_overlapping()
-    for index, expected in ((1, None), (2, [2]), (3, [3])):
-        assert rank.take(index) == expected and not rank.unfinished
-
-
-@pytest.mark.parametrize(("replicas", "left"), [(None, []), ("a group", ["reduce 2", "reduce 1"])])
-def test_it_finishes_reductions_early_only_where_no_all_reduce_follows_them(replicas, left):
-    rank = Rank(BACKWARD)
-    rank.units[0].mesh.part.replicas = replicas
-    for index in (2, 1):
-        rank.take(index)
-        rank.gradient(index, 0)
-        rank.gradient(index, 1)
-        if index == 2:
-            rank.current.stop_overlapping()
-    assert rank.take(0) == [0] and rank.unfinished == left
+    for index in range(1, 5):
+        assert (rank.take(index), other.take(index)) == (None, [index])
+        assert rank.issued == other.issued and not rank.unfinished
 
 
 @pytest.mark.parametrize("prefetch", [True, False])

@@ -5,19 +5,11 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-import zcore
-from activation_support import BUDGET, ROWS, UNTOUCHED, WIDTH, batch, loose_layers, net, ways
+from activation_support import BUDGET, ROWS, UNTOUCHED, Places, batch, loose_layers, net, ways
 from support import prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 from zcore_zoo import simdevice
 
 SLOW_LINK = 10**6  # bytes a second
-
-
-class Places(zcore.Observer):
-    count = 0
-
-    def placed(self, units, placements, budget):
-        self.latest, self.count = placements, self.count + 1
 
 
 def steps(model, optimizer, device="cpu", lengths=(ROWS,) * 3, ranks=(0,)):
@@ -136,39 +128,6 @@ def test_the_placement_settles_in_one_step_although_activations_move_and_the_los
         assert any(place.optimizer == "device" for place in places.latest)
 
     spawn_on_sim(rank, 1)
-
-
-class Ballast(nn.Module):
-    """Its weight is far larger than its activations, unless it is `wide`. Then they cannot be evicted."""
-
-    SIZE = 256 * 256
-
-    def __init__(self, wide):
-        super().__init__()
-        self.weight, self.wide = nn.Parameter(torch.randn(self.SIZE) / 10), wide
-
-    def forward(self, x):
-        x = x + x @ self.weight[: WIDTH * WIDTH].view(WIDTH, WIDTH)
-        return x.repeat(1, 128).cumsum(0).view(len(x), -1, WIDTH).mean(1) / len(x) if self.wide else x
-
-
-def ballasted():
-    torch.manual_seed(0)
-    return nn.Sequential(*(Ballast(wide=index == 3) for index in range(8)))
-
-
-AT_THE_BRINK = {"build": ballasted, "device_memory": 64 * Ballast.SIZE, "unit_size": 4 * Ballast.SIZE}
-LONGEST = 124  # rows. Four tensors of 8 KiB a row take 97% of that budget.
-
-
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("after", "overlaps"), [((), False), ((8,) * 6, True)], ids=["long", "short again"])
-def test_a_batch_that_fits_as_the_first_fits_later_by_taking_the_room_of_transfers(ranks, after, overlaps):
-    def rank():
-        places, _, _ = trained(lengths=(8, 8, LONGEST, LONGEST, *after), **AT_THE_BRINK)
-        assert [place.prefetch for place in places] == [overlaps] * 8
-
-    spawn_on_strict_sim(rank, ranks)
 
 
 def need_of_the_first_step(build, **settings):

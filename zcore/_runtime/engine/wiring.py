@@ -141,6 +141,7 @@ def build_engine(
         joint_work=transferring,
         finish_reduces=reduction.finish,
         read_ahead=gathers.read_ahead,
+        hurry_reduces=reduction.hurry,
     )
     history = History(inventory, stage)
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
@@ -14,6 +15,7 @@ from zcore._kernel.placement import Stage
 from zcore._runtime.control.gate import Gate, access
 from zcore._runtime.control.meetings import Kind, Request, Verdict
 from zcore._runtime.control.peers import Peers
+from zcore._runtime.control.threads import engine_thread
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.schedule import Entry, Pass, Transport, entries_from, units_in
@@ -26,6 +28,7 @@ from zcore._torch.modes import unobserved
 _LEAST_PATIENCE = 2.0
 _SERVED_BYTES_PER_SECOND = 5e8
 _ROOM_TO_END = 6  # units: two gathers in flight, each with its shards and a bucket
+_SECONDS_TO_UNWIND = 1.0
 
 
 class _Open(NamedTuple):
@@ -35,6 +38,7 @@ class _Open(NamedTuple):
     number: int
     """Of the meeting that started it."""
     learned_as: str | None
+    is_backward: bool
 
 
 class Passes:
@@ -106,7 +110,7 @@ class Passes:
 
     def end_forward(self, failed: bool) -> None:
         self.caller, self.in_forward = None, False
-        if not failed or self._has_room_to_end():
+        if not failed or self._may_end_now():
             self.end()
         if not torch.is_grad_enabled():  # otherwise backward starts with what forward used last
             self._residency.clear()
@@ -126,7 +130,9 @@ class Passes:
         """Issue the rest of the open pass, if there is one. Outside this class, only `Sync` need call it."""
         self._cut_short = False
         if self._open is not None:
-            current, _, learned_as = self._open
+            current, _, learned_as, is_backward = self._open
+            if is_backward and not in_backward():  # so it has failed
+                self._wait_for_room()
             current.require_idle("a call that ends a pass")
             try:
                 self._peers.health.check()
@@ -182,7 +188,7 @@ class Passes:
         answer = peers.meet(Request(kind=kind, subject=subject, value=proposal, patience=patience))
         current = Pass(entries_from(answer.value) if answer.verdict == Verdict.GO else [], units, self._transport)
         self._number = answer.number
-        self._open = _Open(current, answer.number, subject if learn else None)
+        self._open = _Open(current, answer.number, subject if learn else None, kind == Kind.BACKWARD)
         current.start()
         return current
 
@@ -198,18 +204,38 @@ class Passes:
             with contextlib.suppress(ZcoreError):  # the engine has stopped, and says so at its next use
                 self._end_backward(current, failed=True)
 
+        def abandon_without_waiting() -> None:
+            """Autograd's thread still has the failed node's tensors, whose room the one in the engine may need."""
+            if self._gate.lock.acquire(blocking=False):
+                try:
+                    abandon()
+                finally:
+                    self._gate.lock.release()
+            elif current() is not None:
+                engine_thread(self.device, abandon).start()
+
         # A backward that raises drops its callbacks uncalled. The other ranks still need this one's collectives.
-        weakref.finalize(finish, abandon).atexit = False
+        weakref.finalize(finish, abandon_without_waiting).atexit = False
         after_backward(finish)
 
     @access("a backward pass")
     def _end_backward(self, backward: Callable[[], Pass | None], failed: bool = False) -> None:
-        if self._open is not None and self._open.current is backward() and (not failed or self._has_room_to_end()):
+        if self._open is not None and self._open.current is backward() and (not failed or self._may_end_now()):
             self.end()
             self._residency.clear()
 
-    def _has_room_to_end(self) -> bool:
+    def _may_end_now(self) -> bool:
         """After running out of memory, the rest of a pass waits for the next call, when the activations are gone."""
+        self._cut_short |= not self._has_room_to_end()
+        return not self._cut_short
+
+    def _wait_for_room(self) -> None:
+        """Autograd's thread lets go of a failed node's tensors only after its error has reached this one."""
+        deadline = time.monotonic() + _SECONDS_TO_UNWIND
+        while not self._has_room_to_end() and time.monotonic() < deadline:
+            time.sleep(_SECONDS_TO_UNWIND / 100)
+
+    def _has_room_to_end(self) -> bool:
         device, units = self.device, self._inventory.units
         if device.type == "cpu":
             return True
@@ -219,5 +245,5 @@ class Passes:
             with unobserved():
                 torch.empty(_ROOM_TO_END * most, dtype=torch.uint8, device=device)
         except torch.OutOfMemoryError:
-            self._cut_short = True
-        return not self._cut_short
+            return False
+        return True

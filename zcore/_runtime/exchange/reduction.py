@@ -8,13 +8,15 @@ both, and gives each weight its `grad`. Nothing is divided on the way: the shard
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
+import attrs
 import torch
 import torch.distributed as dist
 
 from zcore._kernel.settings import DTYPES
-from zcore._kernel.sharded import in_transit
+from zcore._kernel.sharded import ShardedTensor, in_transit
 from zcore._kernel.sharding import ShardingStrategy, Wait
 from zcore._kernel.tiers import HOST
 from zcore._runtime.control.meetings import Request
@@ -31,6 +33,17 @@ from zcore._torch.tensors import memory_is_shared
 
 _Summed = Callable[[], list[torch.Tensor]]
 """Finishes an all-reduce, and gives the sums."""
+
+
+@attrs.define(eq=False)
+class _Transfer:
+    """One reduce-scatter of a unit's gradients."""
+
+    unit: Unit
+    tensors: dict[Weight, ShardedTensor]
+    """Those that have yet to be added to their weights' gradients."""
+    reduced: Wait | None
+    """The strategy's, until it has been called."""
 
 
 class Reduction:
@@ -62,7 +75,8 @@ class Reduction:
         self._touched: set[int] = set()  # the weights that have had a gradient here since that meeting
         self._holding: set[Weight] = set()  # those with an unreduced gradient
         self._is_in_flux = False  # whether `hold` or `collect` is at work, and an eviction must leave those alone
-        self._across_replicas: tuple[Sequence[Weight], _Summed] | None = None
+        self._transfers: dict[_Transfer, None] = {}  # until each is waited for
+        self._across_replicas: tuple[_Transfer, _Summed] | None = None
 
     def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
         """Add a gradient to what this rank has yet to send. One that covers other ranks' parts is sent at once."""
@@ -91,38 +105,40 @@ class Reduction:
 
     def start_reduce(self, weights: Sequence[Weight]) -> Wait:
         """Reduce some of a unit's gradients, with zeros for any that this rank lacks. Collective."""
-        unit, mesh, observers = weights[0].unit, weights[0].unit.mesh.part, self._observers
+        unit = weights[0].unit
         self.unsettled = True
-        with observers.during("reduce", unit.name):
+        with self._observers.during("reduce", unit.name):
             flats = (self._take_unreduced(weight, self._device) for weight in weights)
             tensors = [in_transit(flat, flat.numel(), is_sharded=False) for flat in flats]
-            reduced = self._sharding.start_reduce(tensors, mesh.group, unit.allocator(self._pool))
+            reduced = self._sharding.start_reduce(tensors, unit.mesh.part.group, unit.allocator(self._pool))
+        transfer = _Transfer(unit, dict(zip(weights, tensors, strict=True)), reduced)
+        self._transfers[transfer] = None
+        return functools.partial(self._wait_for, transfer)
 
-        def wait() -> None:
-            with observers.during("reduce", unit.name):
-                reduced()
-                shards = [tensor.payload for tensor in tensors]
-                size = sum(shard.nbytes for shard in shards)
-                observers.moved("reduce", size * (len(mesh.row) - 1), unit.name)
-                if (replicas := mesh.replicas) is None:
-                    self._add_to_gradients(weights, shards)
-                    return
-                observers.moved("replicas", size, unit.name)
-                summed = _start_sum(shards, replicas)
-            self.finish()
-            self._across_replicas = weights, summed
-            if not unit.placement.prefetch:
-                self.finish()
+    def hurry(self) -> bool:
+        """Give up the memory of the reductions that are under way. Returns whether there was any to give.
 
-        return wait
+        The whole gradients always go. The shards stay if they have yet to be summed over replicas, which all ranks
+        start at one place, or if there is no room to add them.
+        """
+        before = [(each.reduced, len(each.tensors)) for each in self._transfers]
+        for transfer in self._transfers:
+            with self._observers.during("reduce", transfer.unit.name):
+                self._await_shards(transfer)
+                if transfer.unit.mesh.part.replicas is None:
+                    with contextlib.suppress(torch.OutOfMemoryError):
+                        self._add_shards(transfer)
+        return before != [(each.reduced, len(each.tensors)) for each in self._transfers]
 
     def finish(self) -> None:
         """Complete the sum over replicas that is under way. Until now it has overlapped the next unit's backward."""
         under_way, self._across_replicas = self._across_replicas, None
         if under_way is not None:
-            weights, summed = under_way
-            with self._observers.during("reduce", weights[0].unit.name):
-                self._add_to_gradients(weights, summed())
+            transfer, summed = under_way
+            with self._observers.during("reduce", transfer.unit.name):
+                for tensor, total in zip(transfer.tensors.values(), summed(), strict=True):
+                    tensor.set_shard(total)
+                self._add_shards(transfer)
 
     def deliver(self, weight: Weight) -> None:
         """Send a gradient to its owners by the served path."""
@@ -190,6 +206,7 @@ class Reduction:
         self._touched |= {weight.index for weight in weights if weight.pending is not None or weight in self._holding}
         self.unsettled |= bool(self._touched)
         self._is_in_flux = False
+        self._transfers.clear()
 
     @contextlib.contextmanager
     def _in_flux(self) -> Iterator[None]:
@@ -211,11 +228,36 @@ class Reduction:
         earlier()
         self.finish()
 
-    def _add_to_gradients(self, weights: Sequence[Weight], shards: Sequence[torch.Tensor]) -> None:
-        unit = weights[0].unit
+    def _wait_for(self, transfer: _Transfer) -> None:
+        del self._transfers[transfer]
+        unit, observers = transfer.unit, self._observers
+        with observers.during("reduce", unit.name):
+            self._await_shards(transfer)
+            if (replicas := unit.mesh.part.replicas) is None:
+                self._add_shards(transfer)
+                return
+            shards = [tensor.payload for tensor in transfer.tensors.values()]
+            observers.moved("replicas", sum(shard.nbytes for shard in shards), unit.name)
+            summed = _start_sum(shards, replicas)
+        self.finish()
+        self._across_replicas = transfer, summed
+        if not unit.placement.prefetch:
+            self.finish()
+
+    def _await_shards(self, transfer: _Transfer) -> None:
+        reduced, transfer.reduced = transfer.reduced, None
+        if reduced is not None:
+            reduced()
+            size = sum(tensor.payload.nbytes for tensor in transfer.tensors.values())
+            self._observers.moved("reduce", size * (len(transfer.unit.mesh.part.row) - 1), transfer.unit.name)
+
+    def _add_shards(self, transfer: _Transfer) -> None:
+        """If it runs out of memory, it can be called again for the rest."""
+        unit, tensors = transfer.unit, transfer.tensors
         with UNSEEN if unit.tiers["gradients"] == "device" else self._observers.during("transfer", unit.name):
-            for weight, shard in zip(weights, shards, strict=True):
-                self._accumulate(weight, shard)
+            for weight in list(tensors):
+                self._accumulate(weight, tensors[weight].payload)
+                del tensors[weight]
         self._mark_written()
 
     def _mark_written(self) -> None:
@@ -252,7 +294,11 @@ class Reduction:
             spoiled = weight.has_spoiled_gradient()
             weight.spoiled, store.contents = True, Contents.VALUES
             self._count_copies(store.shard, shard, weight.name)
-            store.shard.add(shard, factor)
+            try:
+                store.shard.add(shard, factor)
+            except torch.OutOfMemoryError:  # which comes before anything is added
+                weight.spoiled = spoiled
+                raise
             weight.spoiled = spoiled
 
 

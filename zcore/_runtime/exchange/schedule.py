@@ -13,10 +13,10 @@ collective a rank issues everything before the fence, and until then nothing aft
 as in a first pass, the ranks meet instead and catch up with the furthest.
 
 Note: no room to overlap
-The order of a schedule is shared, but each rank chooses when to start and finish its entries. So one that runs out of
-memory can stop overlapping for the rest of a pass, and tell nobody. It discards the gathers that it has started early,
-whose units then take the served path, and starts each further one only when it is needed. It also finishes each
-reduction at once, unless there are replicas: their all-reduce starts then, and must keep its place.
+A rank that runs out of memory can stop overlapping for the rest of a pass, and tell nobody. It must still start each
+transfer where the others do, or one of them could wait for it while it is in a collective of the user's. But it need
+not hold on to it. So it discards each prefetched gather at once, which leaves its unit to the served path, and hurries
+each reduction.
 """
 
 import contextlib
@@ -84,6 +84,8 @@ class Transport(NamedTuple):
     finish_reduces: Wait = lambda: None
     """Completes what the last reduction's own `Wait` has left under way."""
     read_ahead: Callable[[Unit], None] = lambda unit: None
+    hurry_reduces: Callable[[], bool] = lambda: False
+    """Does as much of the reductions' waits as this rank can by itself. Returns whether there was any."""
 
 
 def _in_order_of_issue(schedule: Sequence[Entry], units: Sequence[Unit]) -> list[Entry]:
@@ -128,7 +130,7 @@ class Pass:
         self._traced_reduce: dict[Unit, tuple[object, Reduce]] = {}  # each unit's latest there
         self._lock = threading.RLock()
         self._busy_since: float | None = None
-        self._overlaps_gathers = self._overlaps_reductions = True
+        self._overlaps = True
 
     def start(self) -> None:
         if self._next_is_prefetched():
@@ -178,17 +180,12 @@ class Pass:
         return True
 
     def stop_overlapping(self) -> bool:
-        """Returns whether that ended any transfer. See the note on no room to overlap."""
+        """Returns whether that freed anything. See the note on no room to overlap."""
         with self._working("the transfers that were under way"):
-            under_way = len(self._gathering) + len(self._reducing)
-            self._overlaps_gathers = False
+            self._overlaps, had_gathers = False, bool(self._gathering)
             while self._gathering:
-                with contextlib.suppress(torch.OutOfMemoryError):  # in unpacking what nobody will read
-                    self._discard_oldest_gather()
-            if all(unit.mesh.part.replicas is None for unit in units_in(self._reduces.values(), self._units)):
-                self._overlaps_reductions = False
-                self._finish_reductions()
-            return len(self._reducing) < under_way
+                self._discard_oldest_gather()
+            return self._transport.hurry_reduces() or had_gathers
 
     def require_idle(self, doing: str) -> None:
         with self._lock:  # so that only this thread's own work is seen
@@ -263,7 +260,7 @@ class Pass:
             self._issue_through(self.issued)
 
     def _next_is_prefetched(self) -> bool:
-        if not (self._gathers and self._overlaps_gathers) or self._is_fenced_off(self._gathers[0]):
+        if not self._gathers or self._is_fenced_off(self._gathers[0]):
             return False
         return self._units[self._unit_at(self._gathers[0])].placement.prefetch
 
@@ -286,8 +283,8 @@ class Pass:
         if len(self._gathering) >= LIMITS.gathers_in_flight:
             self._discard_oldest_gather()
         self._gathering[place] = self._transport.start_gather(unit.stores)
-        if not unit.placement.prefetch and not is_wanted:
-            self._gathering.pop(place)()
+        if not (is_wanted or (unit.placement.prefetch and self._overlaps)):
+            self._discard_gather(place)
         self._read_ahead(place + 1)
 
     def _read_ahead(self, start: int) -> None:
@@ -303,12 +300,18 @@ class Pass:
         self._arrivals.pop(place, None)
         self._reduces_of[unit.index].popleft()
         self._reducing.append(self._transport.start_reduce([weight for weight in unit.weights if weight.bit & mask]))
-        if not (unit.placement.prefetch and self._overlaps_reductions):
+        if not unit.placement.prefetch:
             self._finish_reductions()
+        elif not self._overlaps:
+            self._transport.hurry_reduces()
 
     def _finish_reductions(self) -> None:
         while self._reducing:
             self._reducing.popleft()()
 
     def _discard_oldest_gather(self) -> None:
-        self._gathering.pop(next(iter(self._gathering)))()
+        self._discard_gather(next(iter(self._gathering)))
+
+    def _discard_gather(self, place: int) -> None:
+        with contextlib.suppress(torch.OutOfMemoryError):  # in unpacking what nobody will read
+            self._gathering.pop(place)()

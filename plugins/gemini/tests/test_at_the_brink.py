@@ -1,0 +1,114 @@
+"""A batch that comes after shorter ones, and needs the room of the transfers that are under way, or more."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+from activation_support import WIDTH, Places, batch
+from support import prepared, sgd, spawn_on_sim, spawn_on_strict_sim
+
+UNIT = 256 * 256 * 4
+LONGEST = 124  # rows. Four tensors of 8 KiB a row take 97% of the budget.
+
+
+class Ballast(nn.Module):
+    """Its weight is far larger than its activations, but for what `inside` makes."""
+
+    def __init__(self, inside):
+        super().__init__()
+        self.weight, self.inside = nn.Parameter(torch.randn(UNIT // 4) / 10), inside
+
+    def forward(self, x):
+        return self.inside(x + x @ self.weight[: WIDTH * WIDTH].view(WIDTH, WIDTH))
+
+
+def ballasted(inside, elsewhere=lambda x: x):
+    torch.manual_seed(0)
+    return nn.Sequential(*(Ballast(inside.get(index, elsewhere)) for index in range(8)))
+
+
+def wide(x):
+    """Nothing of this can be evicted or tiled."""
+    return x.repeat(1, 128).cumsum(0).view(len(x), -1, WIDTH).mean(1) / len(x)
+
+
+def job(model, **settings):
+    return prepared(model, **{"placement": "auto", "device_memory": 16 * UNIT, "unit_size": UNIT} | settings)
+
+
+def train(model, optimizer, lengths, ranks):
+    device = next(model.parameters()).device
+    for rows in lengths:
+        for rank in ranks:
+            (model(batch(rank, rows, device)).square().mean() / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def assert_as_plain(model, reference, lengths):
+    train(reference, sgd(reference), lengths, range(dist.get_world_size()))
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("after", "overlaps"), [((), False), ((8,) * 6, True)], ids=["long", "short again"])
+def test_a_batch_that_fits_as_the_first_fits_later_too(ranks, after, overlaps):
+    def rank(rank):
+        _, model, optimizer = job(ballasted({3: wide}), observers=[places := Places()])
+        train(model, optimizer, lengths := (8, 8, LONGEST, LONGEST, *after), [rank])
+        assert [place.prefetch for place in places.latest] == [overlaps] * 8
+        assert_as_plain(model, ballasted({3: wide}), lengths)
+
+    spawn_on_strict_sim(rank, ranks)
+
+
+@pytest.mark.needs("zcore-shard-bucket")
+def test_ranks_that_run_short_in_different_blocks_still_meet_in_the_users_collectives():
+    def counting_the_ranks(x, copies=1):
+        with torch.no_grad():
+            count = x.repeat(1, copies).abs().max().sign()
+        dist.all_reduce(count)
+        return x * count / 2
+
+    def rank(rank):
+        needs_the_room = {(2, 4)[rank]: lambda x: counting_the_ranks(x, copies=128)}
+        _, model, optimizer = job(ballasted(needs_the_room, counting_the_ranks), timeout=20)
+        train(model, optimizer, lengths := (8, 8, 2 * LONGEST), [rank])
+        assert_as_plain(model, ballasted({}), lengths)
+
+    spawn_on_sim(rank, 2)
+
+
+class Greedy(torch.autograd.Function):
+    """Its backward fills the device to the brim, for a batch of more than 8 rows."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        pile = []
+        while len(gradient) > 8:
+            pile.append(gradient.new_empty(UNIT // 32))
+        return gradient
+
+
+@pytest.mark.needs("zcore-shard-bucket")
+@pytest.mark.parametrize(("ranks", "settings"), [(2, {}), (1, {"stage": 2, "reduce_dtype": "bf16"})], ids=str)
+def test_shorter_batches_train_after_each_refusal_in_backward(ranks, settings):
+    def rank(rank):
+        _, model, optimizer = job(ballasted({3: Greedy.apply}), **{"device_memory": 24 * UNIT} | settings)
+        for _ in range(3):
+            train(model, optimizer, (8, 8), [rank])
+            with pytest.raises(torch.OutOfMemoryError, match="nothing left to evict"):
+                train(model, optimizer, (9,), [rank])
+            optimizer.zero_grad()
+        reference = ballasted({})
+        for parameter in reference.parameters() if settings else ():
+            parameter.register_hook(lambda gradient: gradient.bfloat16().float())
+        assert_as_plain(model, reference, (8,) * 6)
+
+    spawn_on_sim(rank, ranks)
