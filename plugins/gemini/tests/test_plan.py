@@ -54,6 +54,19 @@ def test_a_layer_that_is_kept_in_fp32_is_planned_so():
     assert holds["optimizer state"] == layer * (12 * (LAYERS - 1) + 8)  # it needs no master
 
 
+@pytest.mark.parametrize(("device", "itemsize"), [("cuda", 4), ("sim", 4), ("cpu", 2)])
+def test_a_power_under_autocast_saves_fp32_on_a_device(device, itemsize):
+    class Cubing(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) ** 3).sum()
+
+    def make():
+        return Workload(Cubing(1, WIDTH, bias=False), torch.ones(WIDTH, 1), torch.sum)
+
+    recording = record(Target("model", make), attrs.evolve(JOB, device=device, precision="bf16-mixed"))
+    assert recording.forward[-1].live == pytest.approx(WIDTH * WIDTH * itemsize, rel=0.01)
+
+
 @pytest.mark.parametrize(("precision", "size"), [("fp32", 4), ("bf16", 2), ("bf16-mixed", 2)])
 @pytest.mark.parametrize("count", [1, 5])
 def test_traffic_between_ranks(precision, size, count):

@@ -23,14 +23,17 @@ class Kernels:
     attention_fuses_dropout: bool
     boolean_dropout: bool
     """Whether dropout keeps a byte for each element, and not a value."""
+    autocasts_to_fp32: bool
+    """Whether autocast runs powers, norms and softmax in fp32."""
     foreach: bool
     """Whether torch's optimizers update a list of tensors at once."""
 
 
+_ON_A_DEVICE = {"boolean_dropout": True, "autocasts_to_fp32": True, "foreach": True}
 KERNELS = {
-    "cuda": Kernels(fused_attention=True, attention_fuses_dropout=True, boolean_dropout=True, foreach=True),
-    "cpu": Kernels(fused_attention=True, attention_fuses_dropout=False, boolean_dropout=False, foreach=False),
-    "sim": Kernels(fused_attention=False, attention_fuses_dropout=False, boolean_dropout=True, foreach=True),
+    "cuda": Kernels(fused_attention=True, attention_fuses_dropout=True, **_ON_A_DEVICE),
+    "cpu": Kernels(fused_attention=True, attention_fuses_dropout=False, **dict.fromkeys(_ON_A_DEVICE, False)),
+    "sim": Kernels(fused_attention=False, attention_fuses_dropout=False, **_ON_A_DEVICE),
 }
 
 

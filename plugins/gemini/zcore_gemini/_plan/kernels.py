@@ -12,6 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from zcore_gemini import _torch_private as private
 from zcore_gemini._plan.job import Kernels
 
+# Those of the functions that a GPU's autocast runs in fp32, and the CPU's does not, which models apply to activations
+_IN_FP32 = {"pow", "__pow__", "exp", "expm1", "log", "log1p", "reciprocal", "rsqrt", "softplus", "logsumexp", "cumsum"}
+_IN_FP32 |= {"layer_norm", "rms_norm", "group_norm", "softmax", "log_softmax"}
+
 
 @contextlib.contextmanager
 def computing_as(kernels: Kernels) -> Iterator[None]:
@@ -20,7 +24,20 @@ def computing_as(kernels: Kernels) -> Iterator[None]:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if kernels.boolean_dropout:
             stack.enter_context(_BooleanDropout(kernels))
+        if kernels.autocasts_to_fp32:
+            stack.enter_context(_AutocastToFp32())
         yield
+
+
+class _AutocastToFp32(torch.overrides.TorchFunctionMode):
+    """One such result, as in GPT-2's activation function, makes all that follows from it twice as large."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_cast = getattr(function, "__name__", "") in _IN_FP32 and torch.is_autocast_enabled("cpu")
+        if is_cast and kwargs.get("dtype") is None:
+            args = [each.float() if getattr(each, "dtype", None) is torch.bfloat16 else each for each in args]
+        return function(*args, **kwargs)
 
 
 class _BooleanDropout(torch.overrides.TorchFunctionMode):
