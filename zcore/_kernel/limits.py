@@ -1,10 +1,12 @@
 """The fixed sizes that decide how much the engine holds at once."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import attrs
 
-from zcore._kernel.placement import UnitInfo
+if TYPE_CHECKING:  # it imports torch
+    from zcore._kernel.placement import UnitInfo
 
 
 @attrs.frozen(kw_only=True)
@@ -24,7 +26,7 @@ class Limits:
     staging_bytes: int = 64 << 20
     """The host memory through which a disk is read and written. An update on the host copies through no more."""
 
-    def update_batch(self, units: Iterable[UnitInfo]) -> int:
+    def update_batch(self, units: Iterable["UnitInfo"]) -> int:
         """The elements that such a call is given, so that its temporaries and copies fit where a pass just has.
 
         A frozen unit has no gradients, but a quarter of its weights' room lets adapters take few calls.

@@ -81,6 +81,29 @@ def test_ranks_that_run_short_in_different_blocks_still_meet_in_the_users_collec
     spawn_on_sim(rank, 2)
 
 
+@pytest.mark.needs("zcore-shard-bucket")
+def test_a_backward_with_collectives_of_the_users_waits_for_no_transfer_early():
+    def hooked(x):
+        x.register_hook(lambda gradient: dist.all_reduce(gradient.new_ones(1)) and None)
+        return x
+
+    def asking(x):
+        x.register_hook(lambda gradient: answers.append(memory.stop_overlapping()))
+        return x
+
+    def rank(rank):
+        nonlocal memory
+        for last in (lambda x: x, hooked):  # its collective comes later in backward than the question
+            engine, model, optimizer = job(ballasted({0: last, 3: asking}), placement="host")
+            with engine:
+                memory = engine.placement.stats._memory
+                train(model, optimizer, (8, 8), [rank])
+        return answers[1::2]
+
+    memory, answers = None, []
+    assert spawn_on_sim(rank, 2) == [[True, False]] * 2
+
+
 class Greedy(torch.autograd.Function):
     """Its backward fills the device to the brim, for a batch of more than 8 rows."""
 

@@ -43,6 +43,10 @@ class UserCollectives:
             return self.joined
         return tuple(now.queued - before.queued for now, before in self._now_and_before())
 
+    def started(self) -> int:
+        """Of any kind, and with no restart."""
+        return sum(now.blocking + now.queued for now in map(collectives_issued, self.groups))
+
     def close(self) -> None:
         self.groups.clear()
 

@@ -28,7 +28,7 @@ from zcore._torch.modes import unobserved
 _LEAST_PATIENCE = 2.0
 _SERVED_BYTES_PER_SECOND = 5e8
 _ROOM_TO_END = 6  # units: two gathers in flight, each with its shards and a bucket
-_SECONDS_TO_UNWIND = 1.0
+_SECONDS_TO_UNWIND = 0.3
 
 
 class _Open(NamedTuple):
@@ -65,6 +65,8 @@ class Passes:
         self._open: _Open | None = None
         self._number = 0  # of the last pass's meeting
         self._cut_short = False  # whether the open pass is over, but for collectives that the other ranks need
+        self._collectives_before = 0  # the user's, as the last backward began
+        self._had_collectives = False  # whether the user has started any in a backward
 
     def running(self) -> bool:
         """Whether this thread is in a forward or a backward."""
@@ -146,7 +148,9 @@ class Passes:
     def stop_overlapping(self) -> bool:
         """For the rest of this thread's pass. Returns whether that freed anything."""
         opened = self._open if self.leads() or in_backward() else None
-        return opened is not None and opened.current.stop_overlapping()
+        if opened is None or (opened.is_backward and self._backward_has_collectives()):
+            return False
+        return opened.current.stop_overlapping()
 
     def recover(self) -> None:
         """After an interrupt: give up the open pass without finishing it, which only a lone rank can."""
@@ -196,6 +200,7 @@ class Passes:
         self.caller, self.in_forward = None, False
         current = weakref.ref(self._begin(Kind.BACKWARD, *self._history.propose_backward()))
         self._history.note_backward()
+        self._collectives_before = self._peers.collectives.started()
 
         def finish() -> None:
             self._end_backward(current)
@@ -221,8 +226,14 @@ class Passes:
     @access("a backward pass")
     def _end_backward(self, backward: Callable[[], Pass | None], failed: bool = False) -> None:
         if self._open is not None and self._open.current is backward() and (not failed or self._may_end_now()):
+            self._had_collectives = self._backward_has_collectives()
             self.end()
             self._residency.clear()
+
+    def _backward_has_collectives(self) -> bool:
+        """Of the user's, this one or an earlier. See the note on no room to overlap."""
+        started = self._peers.collectives.started()
+        return self._peers.size > 1 and (self._had_collectives or started != self._collectives_before)
 
     def _may_end_now(self) -> bool:
         """After running out of memory, the rest of a pass waits for the next call, when the activations are gone."""
@@ -233,7 +244,7 @@ class Passes:
         """Autograd's thread lets go of a failed node's tensors only after its error has reached this one."""
         deadline = time.monotonic() + _SECONDS_TO_UNWIND
         while not self._has_room_to_end() and time.monotonic() < deadline:
-            time.sleep(_SECONDS_TO_UNWIND / 100)
+            time.sleep(_SECONDS_TO_UNWIND / 30)
 
     def _has_room_to_end(self) -> bool:
         device, units = self.device, self._inventory.units

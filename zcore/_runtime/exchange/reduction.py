@@ -9,7 +9,7 @@ both, and gives each weight its `grad`. Nothing is divided on the way: the shard
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import attrs
 import torch
@@ -30,9 +30,6 @@ from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.units import Inventory, Unit, Weight
 from zcore._torch.modes import unobserved
 from zcore._torch.tensors import memory_is_shared
-
-_Summed = Callable[[], list[torch.Tensor]]
-"""Finishes an all-reduce, and gives the sums."""
 
 
 @attrs.define(eq=False)
@@ -76,7 +73,7 @@ class Reduction:
         self._holding: set[Weight] = set()  # those with an unreduced gradient
         self._is_in_flux = False  # whether `hold` or `collect` is at work, and an eviction must leave those alone
         self._transfers: dict[_Transfer, None] = {}  # until each is waited for
-        self._across_replicas: tuple[_Transfer, _Summed] | None = None
+        self._across_replicas: tuple[_Transfer, Wait] | None = None
 
     def hold(self, weight: Weight, gradient: torch.Tensor) -> None:
         """Add a gradient to what this rank has yet to send. One that covers other ranks' parts is sent at once."""
@@ -136,8 +133,7 @@ class Reduction:
         if under_way is not None:
             transfer, summed = under_way
             with self._observers.during("reduce", transfer.unit.name):
-                for tensor, total in zip(transfer.tensors.values(), summed(), strict=True):
-                    tensor.set_shard(total)
+                summed()
                 self._add_shards(transfer)
 
     def deliver(self, weight: Weight) -> None:
@@ -236,9 +232,9 @@ class Reduction:
             if (replicas := unit.mesh.part.replicas) is None:
                 self._add_shards(transfer)
                 return
-            shards = [tensor.payload for tensor in transfer.tensors.values()]
-            observers.moved("replicas", sum(shard.nbytes for shard in shards), unit.name)
-            summed = _start_sum(shards, replicas)
+            tensors = transfer.tensors.values()
+            observers.moved("replicas", sum(tensor.payload.nbytes for tensor in tensors), unit.name)
+            summed = _start_sum(tensors, replicas)
         self.finish()
         self._across_replicas = transfer, summed
         if not unit.placement.prefetch:
@@ -302,19 +298,18 @@ class Reduction:
             weight.spoiled = spoiled
 
 
-def _start_sum(shards: Sequence[torch.Tensor], group: dist.ProcessGroup) -> _Summed:
-    """One all-reduce for each dtype, on the backend's own stream."""
-    sums, works = list(shards), []
-    for dtype in dict.fromkeys(shard.dtype for shard in shards):
-        members = {index: shard for index, shard in enumerate(shards) if shard.dtype is dtype}
-        flat = torch.cat(list(members.values()))
+def _start_sum(tensors: Collection[ShardedTensor], group: dist.ProcessGroup) -> Wait:
+    """One all-reduce for each dtype, on the backend's own stream. Each payload becomes a part of its buffer."""
+    works = []
+    for dtype in dict.fromkeys(tensor.payload.dtype for tensor in tensors):
+        members = [tensor for tensor in tensors if tensor.payload.dtype is dtype]
+        flat = torch.cat([tensor.payload for tensor in members])
         works.append(dist.all_reduce(flat, group=group, async_op=True))
-        for index, part in zip(members, flat.split_with_sizes([len(each) for each in members.values()]), strict=True):
-            sums[index] = part
+        for tensor, part in zip(members, flat.split_with_sizes([len(each.payload) for each in members]), strict=True):
+            tensor.set_shard(part)
 
-    def summed() -> list[torch.Tensor]:
+    def wait() -> None:
         for work in works:
             work.wait()
-        return sums
 
-    return summed
+    return wait

@@ -16,7 +16,8 @@ Note: no room to overlap
 A rank that runs out of memory can stop overlapping for the rest of a pass, and tell nobody. It must still start each
 transfer where the others do, or one of them could wait for it while it is in a collective of the user's. But it need
 not hold on to it. So it discards each prefetched gather at once, which leaves its unit to the served path, and hurries
-each reduction.
+each reduction. A rank that recomputes reaches its transfers earlier in a backward than the others do, so a backward in
+which the user has collectives keeps overlapping.
 """
 
 import contextlib
