@@ -56,7 +56,7 @@ NAMES = {
     "torch.utils.data": "_utils.signal_handling._set_worker_signal_handlers dataloader._BaseDataLoaderIter",
     "torch.utils._pytree": "tree_leaves tree_map_only",
     "torch.utils._python_dispatch": """
-        _disable_current_modes _get_current_dispatch_mode _pop_mode _push_mode
+        _disable_current_modes _get_current_dispatch_mode _get_current_dispatch_mode_stack _pop_mode _push_mode
     """,
     "torch._dynamo": """
         OptimizedModule source.AttrSource types.FrameAction types.FrameExecStrategy

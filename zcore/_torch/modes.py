@@ -79,8 +79,7 @@ def hand_down(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def engine_modes() -> list[Any]:
-    stack = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
-    return [mode for mode in stack if isinstance(mode, EngineMode)]
+    return [mode for mode in _python_dispatch._get_current_dispatch_mode_stack() if isinstance(mode, EngineMode)]
 
 
 def set_engine_modes(modes: Sequence[EngineMode]) -> None:

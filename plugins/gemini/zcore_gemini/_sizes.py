@@ -39,12 +39,7 @@ class _Shape(NamedTuple):
 
 def is_only_a_view(op: Any) -> bool:
     """Most operators are. Some that say so may copy, or wrap new memory."""
-    return _declares_a_view(op) and not torch.is_inference_mode_enabled()  # only there does reshape arrive whole
-
-
-@functools.cache
-def _declares_a_view(op: Any) -> bool:
-    return getattr(op, "is_view", False) and op is not torch.ops.aten.lift_fresh.default
+    return private.declares_a_view(op) and not torch.is_inference_mode_enabled()  # there reshape arrives whole
 
 
 @functools.cache

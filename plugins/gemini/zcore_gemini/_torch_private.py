@@ -56,11 +56,15 @@ def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tenso
 
 
 @functools.cache
+def declares_a_view(op: Any) -> bool:
+    """`lift_fresh` does too, but wraps new memory."""
+    return getattr(op, "is_view", False) and op is not torch.ops.aten.lift_fresh.default
+
+
+@functools.cache
 def views_one_tensor(op: Any) -> bool:
-    """Whether it takes no other tensor, and is a view in any mode. Some that say so may copy, or wrap new memory."""
-    if not getattr(op, "is_view", False) or op is torch.ops.aten.lift_fresh.default:
-        return False
-    if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+    """Whether it takes no other tensor, and never copies, as a composite such as `reshape` may."""
+    if not declares_a_view(op) or op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         return False
     return sum("Tensor" in str(each.type) for each in schema_of(op).arguments) == 1
 

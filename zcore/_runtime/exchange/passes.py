@@ -232,8 +232,8 @@ class Passes:
 
     def _backward_has_collectives(self) -> bool:
         """Of the user's, this one or an earlier. See the note on no room to overlap."""
-        started = self._peers.collectives.started()
-        return self._peers.size > 1 and (self._had_collectives or started != self._collectives_before)
+        peers = self._peers
+        return peers.size > 1 and (self._had_collectives or peers.collectives.started() != self._collectives_before)
 
     def _may_end_now(self) -> bool:
         """After running out of memory, the rest of a pass waits for the next call, when the activations are gone."""
