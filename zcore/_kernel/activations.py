@@ -30,12 +30,18 @@ class Stash(Protocol):
     def gathered(self, weight: torch.Tensor) -> torch.Tensor:
         """Its values as a plain tensor, only to be read. They stay on the device while that lives."""
 
+    def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A quicker `op(*args, **kwargs)`, only for use inside the strategy's own `run`."""
+
 
 class ActivationStrategy:
     """Decides what happens to activations between forward and backward. This class itself keeps them where they are.
 
     Ranks need not decide alike. `enter`, `leave`, `pack` and `run` are called only for passes that it follows.
     """
+
+    sees_views: bool = True
+    """If false, `run` may be spared operators that only make a view. They are half of all."""
 
     def setup(self, memory: Memory, stash: Stash, watcher: Watcher | None) -> Watcher | None:
         """Called at launch, with the placement's watcher. Returns the one that the engine is to use."""
@@ -62,7 +68,7 @@ class ActivationStrategy:
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator, before its weights are gathered. This goes on after the pass, until the next or a step.
 
-        It may return NotImplemented instead. The engine then runs the operator as it is, by a quicker way.
+        It may return NotImplemented instead. The engine then runs the operator as it is, as `Stash.run` does.
         """
         return op(*args, **kwargs)
 

@@ -183,6 +183,8 @@ class Watcher(abc.ABC):
 
     intercepts: bool = False
     """Whether operators go through `run`. It is read before a forward pass and after each placement."""
+    sees_views: bool = True
+    """If false, `run` may be spared operators that only make a view. It is read at launch."""
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator on plain tensors: any of the training thread's and autograd's, and of the engine's."""

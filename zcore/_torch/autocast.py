@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-_TORCHS_OWN = {"aten", "prim", "c10d", "_c10d_functional", "profiler", "higher_order"}
+_TORCHS_OWN = {"aten", "prim", "c10d", "_c10d_functional", "profiler"}
 
 
 def call_under_autocast(
@@ -34,7 +34,7 @@ def call_as_if_undispatched(op: Any, call: Callable[..., Any], /, *args: Any, **
 
     Another library's operator may be made of torch's. Unless it has a rule of its own, autocast applies to those.
     """
-    if getattr(op, "namespace", "aten") in _TORCHS_OWN:
+    if getattr(op, "_namespace", "aten") in _TORCHS_OWN:  # a higher-order operator has none
         return call(*args, **kwargs)
     with torch.overrides.enable_reentrant_dispatch():  # it shows the caller's state
         kinds = [kind for kind in _kinds_without_a_rule(op) if torch.is_autocast_enabled(kind)]

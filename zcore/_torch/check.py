@@ -67,7 +67,7 @@ NAMES = {
         _world.pg_map _world.pg_group_ranks ProcessGroup._device_types ProcessGroup._get_backend
     """,
     "torch._C._distributed_c10d": "Backend._get_sequence_number_for_group",
-    "an operator": "_op_dk _opname _schema",
+    "an operator": "_namespace _op_dk _opname _schema",
     "a module": """
         _apply _compiled_call_impl _forward_hooks _forward_pre_hooks _modules _parameters
         _state_dict_hooks _state_dict_pre_hooks

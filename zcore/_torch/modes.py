@@ -36,7 +36,7 @@ class EngineMode(DispatchMode):
 
     supports_higher_order_operators = True
     height = 0
-    """A higher one sees an operator first."""
+    """A higher one sees an operator first. One of height 0 leaves those on subclasses to the subclass."""
 
     @property
     def wanted(self) -> bool:
@@ -63,14 +63,14 @@ class EngineMode(DispatchMode):
         return False
 
 
-def hand_down(op: Any, args: Any, kwargs: Any) -> Any:
-    """Give an operator on plain tensors from one engine mode's handler straight to the next one's.
-
-    The dispatcher is slow to do that. Returns NotImplemented if there is no such mode.
-    """
+def next_mode() -> Any:
+    """The one that the next operator of this thread would reach first, if any."""
     depth = _C._len_torch_dispatch_stack()
-    if not depth or not isinstance(mode := _C._get_dispatch_stack_at(depth - 1), EngineMode):
-        return NotImplemented
+    return _C._get_dispatch_stack_at(depth - 1) if depth else None
+
+
+def hand_down(mode: EngineMode, op: Any, args: Any, kwargs: Any) -> Any:
+    """From inside a handler, give an operator on plain tensors straight to the `next_mode`."""
     _C._pop_torch_dispatch_stack(None)
     try:
         return mode.__torch_dispatch__(op, (), args, kwargs)

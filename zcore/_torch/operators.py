@@ -24,6 +24,28 @@ NORM_OF_EACH = torch.ops.aten._foreach_norm.Scalar
 MULTIPLY_EACH = torch.ops.aten._foreach_mul_.Tensor, torch.ops.aten._foreach_mul_.Scalar
 UNSCALE_EACH = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
+_aten, _Tensor = torch.ops.aten, torch.Tensor
+_VIEWS_WITH_A_METHOD: dict[Operator, Callable[..., torch.Tensor]] = {
+    _aten.detach.default: _Tensor.detach,
+    _aten.t.default: _Tensor.t,
+    _aten.transpose.int: _Tensor.transpose,
+    _aten.view.default: _Tensor.view,
+    _aten.expand.default: _Tensor.expand,
+    _aten.unsqueeze.default: _Tensor.unsqueeze,
+    _aten.squeeze.dim: _Tensor.squeeze,
+    _aten.select.int: _Tensor.select,
+    _aten.permute.default: _Tensor.permute,
+    _aten.as_strided.default: _Tensor.as_strided,
+}
+_OTHER_VIEWS = _aten._unsafe_view.default, _aten.slice.Tensor, _aten.alias.default
+COMMON_VIEWS: dict[int, Callable[..., torch.Tensor]] = {
+    id(op): _VIEWS_WITH_A_METHOD.get(op, op) for op in (*_VIEWS_WITH_A_METHOD, *_OTHER_VIEWS)
+}
+"""Half of all operators are these. Each takes one tensor and never copies it.
+
+The key is the operator's `id`, since its hash runs Python. The value is the quickest way to call it.
+"""
+
 
 def arguments_of(op: Operator) -> list[tuple[str, bool]]:
     """Each argument's name, and whether the schema says that it is written."""

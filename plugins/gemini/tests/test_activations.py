@@ -223,7 +223,7 @@ def test_what_the_host_has_no_room_for_is_recomputed():
         # The simulated device's own memory is in this process too.
         budget = resident_after_a_first_job("sim") + device + 64 * UNTOUCHED // 4
         engine, model, optimizer = prepared(net(), placement="auto", device_memory=device, host_memory=budget)
-        engine.activations._keeper._costs.seconds = lambda kind: float(kind != "move")
+        engine.activations._keeper._costs.seconds = lambda kind: float(kind[0] != "move")
         train(model, optimizer, "sim", rows=lambda step, rank: rows)
         assert ways(engine)["recomputed"] and 0 < ways(engine)["moved to host"] < 64 * UNTOUCHED // 2
 

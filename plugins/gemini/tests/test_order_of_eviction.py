@@ -1,12 +1,15 @@
 """On an accelerator, activations that are cheap to recompute make way for shards and for their transfers."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from activation_support import BUDGET, ROWS, UNTOUCHED, Places, batch, loose_layers, net, ways
+from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, Gated, Places, batch, loose_layers, net, ways
 from support import prepared, sgd, spawn_on_sim, spawn_on_strict_sim
+from zcore_gemini._activations.costs import Costs
 from zcore_zoo import simdevice
 
 SLOW_LINK = 10**6  # bytes a second
@@ -37,7 +40,7 @@ def trained(build=net, lengths=(ROWS,) * 3, change=lambda engine: None, **settin
 
 def recomputing_costs(seconds):
     def change(engine):
-        engine.activations._keeper._costs.seconds = lambda kind: 1e-3 if kind == "move" else seconds
+        engine.activations._keeper._costs.seconds = lambda kind: 1e-3 if kind[0] == "move" else seconds
 
     return change
 
@@ -164,5 +167,39 @@ def test_an_operator_that_cannot_be_run_again_keeps_the_room_that_it_needs():
 
         budget = need_of_the_first_step(build, placement="auto", activations="keep") + 20_000
         assert trained(build, device_memory=budget, change=recomputing_costs(0))[2]["recomputed"]
+
+    spawn_on_sim(rank, 1)
+
+
+def test_a_move_is_not_judged_by_the_latency_of_a_tiny_tensor_that_happens_to_be_the_oldest():
+    class Tiny(nn.Linear):
+        def forward(self, x):
+            return x + super().forward(x[:16].clone()).sin().sin().sin().mean()
+
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(Tiny(WIDTH, WIDTH), *(Gated() for _ in range(6)))
+
+    def change(engine):
+        """That is 50 ns for a byte of an MLP's tensors. Moving one takes about 1, and moving a tiny one 200."""
+        seconds = (costs := engine.activations._keeper._costs).seconds
+        costs.seconds = lambda kind: seconds(kind) if "move" in str(kind) else 0.05
+
+    def rank():
+        assert trained(build, change=change, device_memory=16 * 32 * HIDDEN)[2].keys() == {"moved to host"}
+
+    spawn_on_sim(rank, 1)
+
+
+def test_a_kind_of_work_is_timed_again_in_later_passes_and_then_never_waited_for():
+    def rank():
+        costs, waits = Costs(torch.device("sim")), []
+        for seconds in (0.2, 0, 0, 0):
+            costs.begin_pass()
+            before = simdevice.counts()
+            for _ in range(3):
+                costs.run("kind", lambda: [time.sleep(seconds)])  # noqa: B023
+            waits.append(simdevice.counts().since(before).waits)
+        assert waits == [4, 4, 4, 0] and costs.seconds("kind") < 0.2
 
     spawn_on_sim(rank, 1)

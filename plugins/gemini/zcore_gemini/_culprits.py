@@ -11,6 +11,7 @@ import torch
 
 import zcore
 from zcore import format_size
+from zcore_gemini import _torch_private as private
 
 _NAMED = 3  # kinds of tensor in one message
 _FEWEST = 1024  # notes that gather before those of dead tensors are thrown out
@@ -62,7 +63,7 @@ class Culprits:
     def note(self, op: Any, result: Any) -> None:
         """The first line to give a storage is the one that made it."""
         if type(result) is not torch.Tensor:
-            for each in result if isinstance(result, list | tuple) else ():
+            for each in result if isinstance(result, private.SEQUENCES) else ():
                 self.note(op, each)
         elif result.layout is torch.strided and result.nbytes >= self._smallest and not getattr(op, "is_view", True):
             self._notes.append((weakref.ref(result.untyped_storage()), result.dtype, _shape_of(result), calling_line()))

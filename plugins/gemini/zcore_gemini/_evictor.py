@@ -29,7 +29,7 @@ class Offer(NamedTuple):
     unit: int
     """Backward needs it with this unit's gradients."""
     beats_a_transfer: bool
-    """Whether having it again costs less than moving as many bytes away and back, or it is to find that out."""
+    """Whether having it again costs less than moving as many bytes away and back."""
     evict: Callable[[], int]
     """Returns the bytes that it freed."""
     has_come_back: bool = False

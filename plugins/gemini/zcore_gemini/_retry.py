@@ -17,6 +17,11 @@ def leaves_no_trace(op: Any) -> bool:
     return _kind(op) == "plain"
 
 
+@functools.cache
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
 def checkpoint(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> Undo | None:
     """For any other operator: the way back to now, so that it can be run again; or None if it must not be."""
     kind = _kind(op)
@@ -32,7 +37,7 @@ def _kind(op: Any) -> str:
     schema = private.schema_of(op)
     if schema is None or "c10d" in op.namespace or (op.namespace != "aten" and schema.is_mutable):
         return "unknown"
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if is_random(op):
         return "random"
     return "statistics" if "batch_norm" in schema.name and "backward" not in schema.name else "plain"
 

@@ -27,6 +27,7 @@ LAZY_VIEWS = {torch.ops.aten._conj.default, torch.ops.aten._neg_view.default}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+SEQUENCES = (list, tuple)  # `list | tuple` would be built at each test
 no_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 no_autocast: Any = torch._C._DisableAutocast
@@ -50,7 +51,7 @@ def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tenso
     for each in (*args, *kwargs.values()):
         if isinstance(each, torch.Tensor):
             found.append(each)
-        elif isinstance(each, list | tuple):
+        elif isinstance(each, SEQUENCES):
             found += [member for member in each if isinstance(member, torch.Tensor)]
     return found
 
@@ -59,14 +60,6 @@ def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tenso
 def declares_a_view(op: Any) -> bool:
     """`lift_fresh` does too, but wraps new memory."""
     return getattr(op, "is_view", False) and op is not torch.ops.aten.lift_fresh.default
-
-
-@functools.cache
-def views_one_tensor(op: Any) -> bool:
-    """Whether it takes no other tensor, and never copies, as a composite such as `reshape` may."""
-    if not declares_a_view(op) or op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
-        return False
-    return sum("Tensor" in str(each.type) for each in schema_of(op).arguments) == 1
 
 
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -30,6 +30,8 @@ _NOTABLE = 256  # a tensor that takes one part in this many of the device may be
 class MemoryWatcher(zcore.Watcher):
     """The `zcore.Watcher` of every placement in this package."""
 
+    sees_views = False
+
     def __init__(self, memory: zcore.Memory, evicts: bool, guards: bool) -> None:
         """One that `evicts` does so in the measuring step. One that `guards` does so in later steps too."""
         self.stats = MemStatsCollector(memory)

@@ -1,6 +1,6 @@
 """Finds and replaces the tensors among an operator's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,6 +22,19 @@ def _each(function: Callable[[Any], Any], values: Any, cls: type) -> list[Any]:
     return [
         function(v) if isinstance(v, cls) else _each(function, v, cls) if isinstance(v, _NESTED) else v for v in values
     ]
+
+
+def subclasses_in(values: Iterable[Any]) -> list[type]:
+    """Those of the tensors among an operator's arguments."""
+    found = []
+    for value in values:
+        if (kind := type(value)) is torch.Tensor:
+            continue
+        if isinstance(value, _NESTED):
+            found += subclasses_in(value)
+        elif isinstance(value, torch.Tensor):
+            found.append(kind)
+    return found
 
 
 def tensors_in(values: Arguments) -> list[torch.Tensor]:

@@ -18,15 +18,16 @@ from zcore._runtime.storage.sources import Copy, SharedCopy, Source
 from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.units import Gathering, MasterStore, UnitStore, WeightStore
 from zcore._runtime.tensor import averages, recurrent
-from zcore._runtime.tensor.arguments import substitute, tensors_in
+from zcore._runtime.tensor.arguments import subclasses_in, substitute, tensors_in
 from zcore._runtime.tensor.backing import Arguments, Keywords
 from zcore._runtime.tensor.on_shards import ON_SHARDS
 from zcore._runtime.tensor.paged import PagedTensor, paged, real, weight_of, whole_store
 from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.errors import is_about_sizes
 from zcore._torch.layout import Layout
-from zcore._torch.modes import unobserved
+from zcore._torch.modes import EngineMode, hand_down, makes_fake_tensors, next_mode, unobserved
 from zcore._torch.operators import (
+    COMMON_VIEWS,
     COPIES,
     FLATTEN_RNN,
     RUN_RNN,
@@ -73,6 +74,18 @@ def run_operator(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         raise
 
 
+def pass_on(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """`op(*args, **kwargs)` inside a handler. The dispatcher is slow to call Python, so the engine calls its own."""
+    mode = next_mode()
+    if isinstance(mode, EngineMode):
+        subclasses = subclasses_in((*args, *kwargs.values()) if kwargs else args)
+        if not subclasses:
+            return hand_down(mode, op, args, kwargs)
+        if not mode.height and all(issubclass(each, PagedTensor) for each in subclasses) and not makes_fake_tensors():
+            return run_operator(op, args, kwargs)
+    return call_as_if_undispatched(op, op, *args, **kwargs)
+
+
 def is_blank_for(tensor: torch.Tensor, weight: object) -> bool:
     """Whether a tensor came from `empty_like` of this weight's parameter, and has not been touched since."""
     return getattr(tensor, "_zcore_blank_for", None) == id(weight) and is_copy_on_write(tensor)
@@ -116,25 +129,19 @@ def _choose_handler(op: Operator) -> _Handler:
         return _recurrent
     if name == FLATTEN_RNN:
         return _flatten_recurrent
-    handler = functools.partial(_write, written) if written else _read if op.namespace == "aten" else _read_in_a_library
+    handler = functools.partial(_write, written) if written else _read
     if single_name(op) in ("lerp", "mul", "sub", "add") and not written:
         handler = _maybe_averaging
     return functools.partial(_one_at_a_time, handler) if is_foreach(op) else handler
 
 
 def _read(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    args, kwargs = substitute(real, args, kwargs)
-    return op(*args, **kwargs)
+    return pass_on(op, *substitute(real, args, kwargs))
 
 
 def _composite(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     """These arrive whole in inference mode, where they may return views, and if nested tensors have a kernel."""
     return decompose(op, args, kwargs) if can_decompose(op, args) else _read(op, args, kwargs)
-
-
-def _read_in_a_library(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    args, kwargs = substitute(real, args, kwargs)
-    return call_as_if_undispatched(op, op, *args, **kwargs)
 
 
 def _on_shards_or(otherwise: _Handler, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
@@ -158,15 +165,17 @@ def _blank(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _view(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    if not isinstance(args[0], PagedTensor):
+    if not isinstance(base := args[0], PagedTensor):
         return _read(op, args, kwargs)
     with no_torch_dispatch():
-        result = op(*args, **kwargs)
-        many = isinstance(result, list)
-        views = [as_subclass(PagedTensor, view) for view in (result if many else (result,))]
-    for view in views:
-        view._zcore_source, view._zcore_backing = args[0]._zcore_source, args[0]._zcore_backing
-    return views if many else views[0]
+        result = COMMON_VIEWS.get(id(op), op)(*args, **kwargs)
+        return [_paged_as(base, each) for each in result] if isinstance(result, list) else _paged_as(base, result)
+
+
+def _paged_as(base: PagedTensor, hollow: torch.Tensor) -> PagedTensor:
+    view = as_subclass(PagedTensor, hollow)
+    view._zcore_source, view._zcore_backing = base._zcore_source, base._zcore_backing
+    return view
 
 
 def _copy(op: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -1,7 +1,7 @@
 """Shows an activation strategy the forward passes that it follows: their modules, saved tensors and operators."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,16 +9,17 @@ import torch
 from zcore._kernel.activations import ActivationStrategy
 from zcore._kernel.placement import Memory, Watcher
 from zcore._runtime.divided.tensor import locals_of
+from zcore._runtime.tensor.dispatch import pass_on
 from zcore._runtime.training.graph import tensors_of
 from zcore._runtime.training.stash import EngineStash
 from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.autograd import in_backward, saved_tensor_hooks
 from zcore._torch.dynamo import uncompiled
-from zcore._torch.modes import EngineMode, hand_down
-from zcore._torch.operators import Operator, can_decompose, decompose
+from zcore._torch.modes import EngineMode
+from zcore._torch.operators import COMMON_VIEWS, Operator, can_decompose, decompose
 from zcore._torch.patches import let_saved_tensor_hooks_yield
 from zcore._torch.saving import EngineHooks, can_hook_saved_tensors, remove_engine_hooks
-from zcore._torch.tensors import has_own_dispatch, version_of, version_tracker
+from zcore._torch.tensors import has_own_dispatch, no_torch_dispatch, version_of, version_tracker
 
 CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -34,7 +35,10 @@ class Activations:
         """Whether `enter` and `leave` need be called in this pass."""
 
     def setup(self, memory: Memory, watcher: Watcher | None) -> Watcher | None:
-        return self._strategy.setup(memory, weakref.proxy(self._stash), watcher)
+        watcher = self._strategy.setup(memory, weakref.proxy(self._stash), watcher)
+        if not (self._strategy.sees_views or (watcher is not None and watcher.sees_views)):
+            self._mode.skipped = COMMON_VIEWS
+        return watcher
 
     def prepared(self, model: torch.nn.Module) -> None:
         self._strategy.prepared(model)
@@ -80,19 +84,25 @@ class _Operators(EngineMode):
     def __init__(self, strategy: ActivationStrategy) -> None:
         super().__init__()
         self._strategy, self._is_on = weakref.ref(strategy), False
+        self.skipped: Mapping[int, Callable[..., torch.Tensor]] = {}
+        """The views that neither the strategy nor the watcher is shown."""
 
     @uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (view := self.skipped.get(id(op))) is not None:
+            if type(args[0]) is not torch.Tensor:
+                return pass_on(op, args, kwargs)
+            with no_torch_dispatch():
+                return view(*args, **kwargs)
         strategy = self._strategy()
         if strategy is None or not self._is_on:
-            return call_as_if_undispatched(op, op, *args, **kwargs or {})
+            return pass_on(op, args, kwargs)
         if torch.is_inference_mode_enabled() and isinstance(op, Operator) and can_decompose(op, args):
             with self:  # in any other mode, autograd has taken it apart already
-                return decompose(op, args, kwargs or {})
-        result = call_as_if_undispatched(op, strategy.run, op, args, kwargs or {})
-        if result is NotImplemented and not types:
-            result = hand_down(op, args, kwargs)
-        return call_as_if_undispatched(op, op, *args, **kwargs or {}) if result is NotImplemented else result
+                return decompose(op, args, kwargs)
+        result = call_as_if_undispatched(op, strategy.run, op, args, kwargs)
+        return pass_on(op, args, kwargs) if result is NotImplemented else result
 
     @property
     def wanted(self) -> bool:

@@ -5,10 +5,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from zcore._kernel.placement import Watcher
 from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.dynamo import uncompiled
 from zcore._torch.modes import EngineMode, makes_fake_tensors
+from zcore._torch.operators import COMMON_VIEWS
 from zcore._torch.patches import let_modes_rest_in_backward, show_compiled_allocations
 from zcore._torch.tensors import has_own_dispatch
 
@@ -20,12 +23,15 @@ class Interceptor(EngineMode):
         super().__init__()
         self._watcher = weakref.ref(watcher) if watcher else lambda: None
         self._is_resting = False
+        self._skipped = {} if watcher is None or watcher.sees_views else COMMON_VIEWS
         if watcher is not None:
             let_modes_rest_in_backward()
             show_compiled_allocations()
 
     @uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (view := self._skipped.get(id(op))) is not None and type(args[0]) is torch.Tensor:
+            return view(*args, **kwargs or {})
         if makes_fake_tensors():
             return op(*args, **kwargs or {})
         if types and any(map(has_own_dispatch, types)):

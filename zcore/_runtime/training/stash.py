@@ -2,8 +2,9 @@
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import attrs
 import torch
@@ -15,6 +16,7 @@ from zcore._runtime.control.observers import Observers
 from zcore._runtime.storage.capacities import Capacities
 from zcore._runtime.storage.pinned import PinnedSlot, Staging
 from zcore._runtime.storage.tiers import describe
+from zcore._runtime.tensor.dispatch import pass_on
 from zcore._runtime.tensor.paged import PagedTensor, real
 from zcore._torch.modes import unobserved
 from zcore._torch.tensors import no_torch_dispatch
@@ -34,6 +36,7 @@ class EngineStash:
         self._reader = ThreadPoolExecutor(1, "zcore-stash")
 
     def put(self, values: torch.Tensor, name: str) -> Stashed | None:
+        self._forget_finished_copies()  # whose buffers can then be used again
         size, tier = values.nbytes, self._nearest_with_room(values.nbytes)
         if tier is None:
             return None
@@ -44,7 +47,7 @@ class EngineStash:
             else:
                 slot = self._capacities.tiers[tier].new_slot(describe("activations", name, values), values)
         if isinstance(slot, PinnedSlot) and slot.written is not None:
-            self._keep_until(slot.written, slot)
+            self._copying.append((slot.written, slot))
         self._observers.moved(f"to {tier}", size, name)
         self._held[tier] += size
         stashed = _Stashed(self, slot, tier, size, name)
@@ -56,6 +59,9 @@ class EngineStash:
 
     def gathered(self, weight: torch.Tensor) -> torch.Tensor:
         return real(weight) if isinstance(weight, PagedTensor) else weight.detach()
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return pass_on(op, args, dict(kwargs))
 
     def before_step(self) -> None:
         self._promised.clear()
@@ -91,7 +97,8 @@ class EngineStash:
             values.copy_(slot.tensor, non_blocking=True)
         values.record_stream(up)
         arrived = slot.uploaded = up.record_event()
-        self._keep_until(arrived, slot)
+        self._forget_finished_copies()
+        self._copying.append((arrived, slot))
 
         def finish() -> torch.Tensor:
             torch.accelerator.current_stream(device).wait_event(arrived)
@@ -99,10 +106,9 @@ class EngineStash:
 
         return finish
 
-    def _keep_until(self, event: torch.Event, slot: Slot) -> None:
+    def _forget_finished_copies(self) -> None:
         while self._copying and self._copying[0][0].query():
             self._copying.popleft()
-        self._copying.append((event, slot))
 
     def _nearest_with_room(self, size: int) -> str | None:
         capacities = self._capacities

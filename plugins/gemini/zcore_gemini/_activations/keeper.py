@@ -161,11 +161,10 @@ class Keeper:
     def next_to_go(self) -> Offer | None:
         cheapest = self._cheapest.first(_is_unused)
         oldest = self._oldest.first(_is_unused) if self._can_move else None
-        if cheapest is not None and (oldest is None or self._beats_a_transfer(cheapest)):
-            return Offer(cheapest.unit, self._beats_a_transfer(cheapest), functools.partial(self._drop, cheapest))
+        if cheapest is not None and ((is_cheap := self._beats_a_transfer(cheapest)) or oldest is None):
+            return Offer(cheapest.unit, is_cheap, functools.partial(self._drop, cheapest))
         if oldest is not None:
-            is_a_trial = cheapest is not None and not self._costs.is_known("move")  # which tells what recomputing beats
-            return Offer(oldest.unit, is_a_trial, functools.partial(self._move, oldest))
+            return Offer(oldest.unit, False, functools.partial(self._move, oldest))
         # What has come back is needed soon, so it goes last.
         for held in sorted(self._returned, key=lambda held: held.number):
             if held.arrival is not None or (held.memory is not None and _is_unused(held)):
@@ -214,9 +213,15 @@ class Keeper:
         return held.memory is not None and held not in self._returned
 
     def _beats_a_transfer(self, held: Held) -> bool:
-        assert held.cost is not None
-        there_and_back = 2 * self._costs.seconds("move") * self._costs.is_known("move")
-        return not self._can_move or held.cost < there_and_back
+        """A move is timed on this very tensor, unless one of about its size has been.
+
+        A small one's time is mostly latency. And only a second copy finds its buffer pinned, as later steps will.
+        """
+        assert held.cost is not None and held.memory is not None
+        kind, put = ("move", held.size.bit_length()), functools.partial(self._stash.put, held.memory, held.block)
+        while self._can_move and not self._costs.is_known(kind):
+            self._can_move = self._costs.run(kind, put, held.size) is not None
+        return not self._can_move or held.cost < 2 * self._costs.seconds(kind)
 
     def _drop(self, held: Held) -> int:
         if held.stashed is not None:
@@ -229,7 +234,7 @@ class Keeper:
 
     def _move(self, held: Held) -> int:
         assert held.memory is not None
-        held.stashed = self._costs.run("move", functools.partial(self._stash.put, held.memory, held.block), held.size)
+        held.stashed = self._stash.put(held.memory, held.block)
         if held.stashed is None:
             self._can_move = False
             return 0

@@ -26,6 +26,8 @@ _SLACK = 256  # one part in this many of the device: what may be in use beyond w
 class AutoActivations(zcore.ActivationStrategy):
     """Fits activations and logits to the budget. docs/activations.md tells how."""
 
+    sees_views = False
+
     def __init__(self) -> None:
         self._names = weakref.WeakKeyDictionary[torch.nn.Module, str]()
         self._blocks = weakref.WeakSet[torch.nn.Module]()
@@ -46,7 +48,6 @@ class AutoActivations(zcore.ActivationStrategy):
         self._watcher, self._memory, self._stash, self._costs = own, memory, stash, Costs(memory.device)
         self._keeper = own.evictor.activations = Keeper(own, stash, self._costs, memory.device, self._count)
         self._deferrer = Deferrer(self._keeper, stash, memory.device, self._count)
-        self._watches_alone = watcher is own or watcher is None
         return own if watcher is own else Beside(own, watcher)
 
     def prepared(self, model: torch.nn.Module) -> None:
@@ -65,6 +66,7 @@ class AutoActivations(zcore.ActivationStrategy):
         follows = self._is_pending() or not self._calm.is_known_to_fit(demand, gauge.capacity // _SLACK)
         if follows:
             self._calm.watch(demand)
+            self._costs.begin_pass()
             self._keeper.begin_pass()
             self._deferrer.begin_pass()
             if gauge.overhead:  # the budget is the process's
@@ -100,11 +102,6 @@ class AutoActivations(zcore.ActivationStrategy):
         return self._keeper.pack(tensor, None if self._tape is None else self._tape.saving(tensor))
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if private.views_one_tensor(op):  # half of all operators do
-            if not (self._watches_alone and type(args[0]) is torch.Tensor):
-                return NotImplemented
-            with private.no_dispatch():  # this package's watcher ignores them, so it is spared the call
-                return op(*args, **kwargs)
         deferrer, tape = self._deferrer, self._tape
         if deferrer.may_defer(op) and not self._memory.busy:
             deferred = deferrer.defer(op, args, kwargs, self._keeper.block, in_a_block=self._block is not None)

@@ -7,7 +7,7 @@ cannot be trusted to repeat is left off the tape, and its results are kept as th
 import enum
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.keeper import Keeper
 from zcore_gemini._activations.values import Operand, Result, Step, View
 from zcore_gemini._deferred.tiles import is_tiled
-from zcore_gemini._retry import random_state
+from zcore_gemini._retry import is_random, random_state
 
 _FILLS = {"bernoulli_", "uniform_", "normal_", "fill_", "zero_", "copy_"}
 _STATEFUL = (
@@ -38,6 +38,9 @@ class _Kind(enum.Enum):
     FILL = enum.auto()
     """In place, with no regard for what was there."""
     BATCH_NORM = enum.auto()
+
+
+_WRITING = (_Kind.IN_PLACE, _Kind.FILL)
 
 
 class Tape:
@@ -63,15 +66,12 @@ class Tape:
 
     def can_record(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """A custom Function runs with gradients off, so nothing in it is recorded."""
-        kind = _kind(op)
-        if not (is_repeatable(op, args) and torch.is_grad_enabled()):
+        if not (torch.is_grad_enabled() and is_repeatable(op, args)):
             return False
-        if op.namespace != "aten" and any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))):
-            return False  # autocast acts inside it, and would not when it ran again
         tensors = private.operands(args, kwargs)
         if not tensors or not all(map(self._can_keep, tensors)):
             return False
-        if kind in (_Kind.IN_PLACE, _Kind.FILL):
+        if (kind := _kind(op)) in _WRITING:
             target = args[0]
             return self._keeper.is_plain(target) and (_fills(kind, target) or target.untyped_storage() in self._results)
         return True
@@ -83,8 +83,8 @@ class Tape:
         if step.in_place:
             self._keeper.before_write(args[0])
             self.forget(args[0])
-        work = op, *((each.dtype, *map(int.bit_length, each.shape)) for each in tensors)
-        returned = self._costs.run(work, lambda: op(*args, **kwargs))
+        work = id(op), *[(each.dtype, *map(int.bit_length, each.shape)) for each in tensors]
+        returned = self._costs.run(work, lambda: self._stash.run(op, args, kwargs))
         step.seconds = self._costs.seconds(work)
         for index, output in enumerate(private.tensors_in(returned)):
             # Which index wins may hang on the last bit of a float, which some kernels do not repeat.
@@ -109,28 +109,32 @@ class Tape:
         return self._keeper.is_plain(tensor) or self._stash.is_weight(tensor)
 
     def _step(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step:
-        kind, reads = _kind(op), list[Result]()
-        kept = functools.partial(self._kept, reads)
+        kind = _kind(op)
+        reads: list[Result] = []
         if kind is _Kind.BATCH_NORM and args[5]:  # in training, the running statistics are only written
             args = [*args[:3], None, None, *args[5:]]
         if _fills(kind, args[0]):
-            first = Operand(Result(args[0].untyped_storage().nbytes()), View.of(args[0]))
+            blank = Operand(Result(args[0].untyped_storage().nbytes()), View.of(args[0]))
+            arguments = [blank, *self._kept(reads, args[1:])]
         else:
-            first = kept(args[0])
-        arguments, options = [first, *kept(args[1:])], {key: kept(value) for key, value in kwargs.items()}
-        rewind = random_state(args, kwargs, self._device) if torch.Tag.nondeterministic_seeded in op.tags else None
+            arguments = self._kept(reads, args)
+        options = dict(zip(kwargs, self._kept(reads, kwargs.values()), strict=True)) if kwargs else {}
+        rewind = random_state(args, kwargs, self._device) if is_random(op) else None
         self._steps += 1
-        return Step(self._steps, op, arguments, options, reads, kind in (_Kind.IN_PLACE, _Kind.FILL), rewind)
+        return Step(self._steps, op, arguments, options, reads, kind in _WRITING, rewind)
 
-    def _kept(self, reads: list[Result], argument: Any) -> Any:
-        if isinstance(argument, list | tuple):
-            return [self._kept(reads, each) for each in argument]
-        if not isinstance(argument, torch.Tensor):
-            return argument
-        if self._stash.is_weight(argument):
-            return self._keeper.as_weight(argument)
-        reads.append(self._results.get(argument.untyped_storage()) or self._keeper.as_input(argument))
-        return Operand(reads[-1], View.of(argument))
+    def _kept(self, reads: list[Result], arguments: Iterable[Any]) -> list[Any]:
+        kept = list(arguments)
+        for place, each in enumerate(kept):
+            if not isinstance(each, torch.Tensor):
+                if isinstance(each, private.SEQUENCES):
+                    kept[place] = self._kept(reads, each)
+            elif self._stash.is_weight(each):
+                kept[place] = self._keeper.as_weight(each)
+            else:
+                reads.append(self._results.get(each.untyped_storage()) or self._keeper.as_input(each))
+                kept[place] = Operand(reads[-1], View.of(each))
+        return kept
 
 
 def is_repeatable(op: Any, args: Sequence[Any]) -> bool:
@@ -143,7 +147,7 @@ def is_repeatable(op: Any, args: Sequence[Any]) -> bool:
 
 def builds_on_its_target(op: Any, target: torch.Tensor) -> bool:
     """Such an operator can be run again only if what it writes to can be made again first."""
-    return (kind := _kind(op)) in (_Kind.IN_PLACE, _Kind.FILL) and not _fills(kind, target)
+    return (kind := _kind(op)) in _WRITING and not _fills(kind, target)
 
 
 @functools.cache
