@@ -4,6 +4,7 @@ import collections
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import zcore
@@ -75,7 +76,7 @@ def test_views_are_shown_to_whichever_asks_for_them(strategy_sees, watcher_sees)
         output = model(torch.ones(2, 8))
         assert_close(output.permute(1, 0), stack(3)(torch.ones(2, 8)).T)
         assert bool(watcher.seen[aten.permute.default]) == watcher_sees
-        assert bool(strategy.seen[aten.permute.default]) == (strategy_sees or watcher_sees)
+        assert bool(strategy.seen[aten.permute.default]) == strategy_sees
 
     spawn(rank, 1)
 
@@ -89,5 +90,50 @@ def test_the_strategies_of_two_engines_both_see_an_operator_on_a_weight():
         for model in models:
             model[0][0].weight.cos()
         assert [strategy.with_weights[aten.cos.default] for strategy in strategies] == [2, 2]
+
+    spawn(rank, 1)
+
+
+def test_views_that_one_engine_does_without_reach_another_engines_watcher():
+    def rank():
+        strategies = [Following(Watching(sees_views), sees_views=False) for sees_views in (True, False)]
+        models = [prepared(stack(1), activations=strategy)[1] for strategy in strategies]
+        for model in models:
+            output = model(torch.ones(2, 8))
+        output.unsqueeze(0)
+        assert [strategy.watcher.seen[aten.unsqueeze.default] for strategy in strategies] == [1, 0]
+
+    spawn(rank, 1)
+
+
+@pytest.mark.parametrize("intercepts", [True, False])
+def test_a_function_that_is_traced_while_a_pass_is_followed_keeps_its_views(intercepts):
+    def function(x):
+        return x.t().sin()
+
+    def rank():
+        watcher = Watching(sees_views=False)
+        watcher.intercepts = intercepts
+        _, model, _ = prepared(stack(1), activations=Following(watcher, sees_views=False))
+        model(torch.ones(2, 8))
+        example, other = torch.randn(2, 3, 4)
+        assert_close(make_fx(function)(example)(other), function(other))
+
+    spawn(rank, 1)
+
+
+def test_a_watcher_needs_only_the_members_that_the_first_release_had():
+    class Unrelated:
+        intercepts = True
+        __init__, run, before_step, reserved = Watching.__init__, Watching.run, Watching.before_step, Watching.reserved
+
+        def enter(self, period):
+            pass
+
+    def rank():
+        del (watcher := Unrelated()).sees_views
+        _, model, optimizer = prepared(stack(3), activations=Following(watcher))
+        train(model, optimizer)
+        assert watcher.seen[aten.addmm.default] == 3 and watcher.seen[aten.t.default]
 
     spawn(rank, 1)

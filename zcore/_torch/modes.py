@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ class EngineMode(DispatchMode):
     supports_higher_order_operators = True
     height = 0
     """A higher one sees an operator first. One of height 0 leaves those on subclasses to the subclass."""
+    skipped: Mapping[int, Callable[..., torch.Tensor]] = {}
+    """The views that it need not see, each with the quickest way to make it."""
 
     @property
     def wanted(self) -> bool:
@@ -67,6 +69,12 @@ def next_mode() -> Any:
     """The one that the next operator of this thread would reach first, if any."""
     depth = _C._len_torch_dispatch_stack()
     return _C._get_dispatch_stack_at(depth - 1) if depth else None
+
+
+def are_views_watched() -> bool:
+    """From inside a handler, whether a mode beneath may want them. torch's own, such as `make_fx`'s, lie lowest."""
+    depth = _C._len_torch_dispatch_stack()
+    return depth > 1 or (depth == 1 and not getattr(_C._get_dispatch_stack_at(0), "skipped", None))
 
 
 def hand_down(mode: EngineMode, op: Any, args: Any, kwargs: Any) -> Any:

@@ -271,13 +271,13 @@ def test_the_graph_that_modules_keep_of_a_refused_batch_does_not_bar_a_smaller_o
 
 def test_a_graph_from_before_a_refusal_is_kept_while_anything_else_can_be_evicted():
     def rank():
-        reference = net()
-        (reference(batch(0)) * reference(batch(1))).sum().backward()
-        _, model, _ = prepared(net(), placement="auto", device_memory=BUDGET)
-        first = model(batch(0))
+        reference = net().double()  # an MLP runs in tiles, and in fp32 the order of these long sums shows
+        (reference(batch(0).double()) * reference(batch(1).double())).sum().backward()
+        _, model, _ = prepared(net().double(), placement="auto", device_memory=2 * BUDGET)
+        first = model(batch(0).double())
         with pytest.raises(zcore.ZcoreError, match="too small"):
-            torch.ones(BUDGET)
-        (first * model(batch(1))).sum().backward()
+            torch.ones(2 * BUDGET)
+        (first * model(batch(1).double())).sum().backward()
         assert_close([p.grad.clone() for p in model.parameters()], [p.grad for p in reference.parameters()])
 
     spawn(rank, 1)

@@ -146,6 +146,13 @@ def test_what_reduces_over_the_last_dimension_gives_the_plain_loss_and_gradients
     (spawn_on_sim if device == "sim" else spawn)(rank, 1)
 
 
+def test_a_conjugate_view_of_them_has_its_sign():
+    def loss(logits, tokens):
+        return torch.view_as_complex(logits.unflatten(-1, (-1, 2))).conj().imag.sigmoid().mean()
+
+    spawn(lambda: compare(loss, budget=FITS_ONCE_OR_TWICE, tiled=False), 1)
+
+
 def test_a_head_may_be_tied_and_need_not_be_called():
     def rank():
         each_of(HEADS, lambda head: compare(cross_entropy, lambda: Model(head, tied=True)))

@@ -1,13 +1,18 @@
 """Saved tensors that move to the host and come back, also beside the user's own checkpointing and hooks."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from activation_support import HIDDEN, Block, batch, compare, net, ways
-from support import guide, prepared, spawn_on_sim
-from zcore_zoo import simdevice
+import zcore
+from activation_support import HIDDEN, WIDTH, Block, batch, compare, net, train, ways
+from support import guide, prepared, sgd, spawn_on_sim
+from zcore_zoo import simdevice, spawn
 
 
 class Viewed(nn.Module):
@@ -49,6 +54,33 @@ def test_they_come_back_before_backward_needs_them():
         assert downloads > 0 and uploads == [simdevice.moved()]
 
     spawn_on_sim(rank, 1)
+
+
+class Repeating(nn.Sequential):
+    """It saves one tensor of 20 times its input, which is cheap to recompute."""
+
+    def forward(self, x):
+        return x + super().forward(x).repeat(1, 20).tanh().view(len(x), 20, WIDTH).mean(1)
+
+
+@pytest.mark.needs("zcore-optim-nvme")
+def test_a_tensor_that_is_too_large_for_the_disk_does_not_keep_smaller_ones_from_moving(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        loose = [layer for _ in range(100) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
+        return nn.Sequential(*loose[:40], Repeating(nn.Linear(WIDTH, WIDTH)), *loose[40:])
+
+    def rank():
+        model, reference = build(), build()
+        expected = train(reference, sgd(reference))
+        with mock.patch("os.fstatvfs", return_value=os.statvfs_result((1, 1, 0, 0, 18 * HIDDEN, 0, 0, 0, 0, 0))):
+            engine = zcore.launch(
+                placement="auto", device_memory=100 * HIDDEN, offload={"name": "nvme", "dir": tmp_path}
+            )
+        assert_close(train(*engine.prepare(model, sgd(model))), expected)
+        assert ways(engine)["recomputed"] == 20 * HIDDEN and ways(engine)["moved to disk"]
+
+    spawn(rank, 1)
 
 
 class Checkpointed(Block):

@@ -1,7 +1,7 @@
 """Shows an activation strategy the forward passes that it follows: their modules, saved tensors and operators."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from zcore._runtime.training.stash import EngineStash
 from zcore._torch.autocast import call_as_if_undispatched
 from zcore._torch.autograd import in_backward, saved_tensor_hooks
 from zcore._torch.dynamo import uncompiled
-from zcore._torch.modes import EngineMode
+from zcore._torch.modes import EngineMode, are_views_watched
 from zcore._torch.operators import COMMON_VIEWS, Operator, can_decompose, decompose
 from zcore._torch.patches import let_saved_tensor_hooks_yield
 from zcore._torch.saving import EngineHooks, can_hook_saved_tensors, remove_engine_hooks
@@ -35,10 +35,7 @@ class Activations:
         """Whether `enter` and `leave` need be called in this pass."""
 
     def setup(self, memory: Memory, watcher: Watcher | None) -> Watcher | None:
-        watcher = self._strategy.setup(memory, weakref.proxy(self._stash), watcher)
-        if not (self._strategy.sees_views or (watcher is not None and watcher.sees_views)):
-            self._mode.skipped = COMMON_VIEWS
-        return watcher
+        return self._strategy.setup(memory, weakref.proxy(self._stash), watcher)
 
     def prepared(self, model: torch.nn.Module) -> None:
         self._strategy.prepared(model)
@@ -84,14 +81,13 @@ class _Operators(EngineMode):
     def __init__(self, strategy: ActivationStrategy) -> None:
         super().__init__()
         self._strategy, self._is_on = weakref.ref(strategy), False
-        self.skipped: Mapping[int, Callable[..., torch.Tensor]] = {}
-        """The views that neither the strategy nor the watcher is shown."""
+        self.skipped = {} if strategy.sees_views else COMMON_VIEWS
 
     @uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (view := self.skipped.get(id(op))) is not None:
-            if type(args[0]) is not torch.Tensor:
+            if type(args[0]) is not torch.Tensor or are_views_watched():
                 return pass_on(op, args, kwargs)
             with no_torch_dispatch():
                 return view(*args, **kwargs)

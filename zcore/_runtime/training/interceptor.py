@@ -23,14 +23,16 @@ class Interceptor(EngineMode):
         super().__init__()
         self._watcher = weakref.ref(watcher) if watcher else lambda: None
         self._is_resting = False
-        self._skipped = {} if watcher is None or watcher.sees_views else COMMON_VIEWS
+        # A watcher that was written for 0.1, and does not inherit from `Watcher`, has neither of these.
+        self.skipped = {} if getattr(watcher, "sees_views", True) else COMMON_VIEWS
+        self._may_rest = hasattr(watcher, "rests")
         if watcher is not None:
             let_modes_rest_in_backward()
             show_compiled_allocations()
 
     @uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (view := self._skipped.get(id(op))) is not None and type(args[0]) is torch.Tensor:
+        if (view := self.skipped.get(id(op))) is not None and type(args[0]) is torch.Tensor:
             return view(*args, **kwargs or {})
         if makes_fake_tensors():
             return op(*args, **kwargs or {})
@@ -49,7 +51,7 @@ class Interceptor(EngineMode):
     def rest(self) -> None:
         """Leave this thread until `wake`, if the watcher has no use for the work that is about to start."""
         watcher = self._watcher()
-        self._is_resting = watcher is not None and watcher.intercepts and watcher.rests()
+        self._is_resting = watcher is not None and watcher.intercepts and self._may_rest and watcher.rests()
         self.update()
 
     def wake(self) -> None:

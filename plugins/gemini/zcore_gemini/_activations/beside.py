@@ -12,7 +12,7 @@ class Beside(zcore.Watcher):
 
     def __init__(self, own: MemoryWatcher, other: zcore.Watcher | None) -> None:
         self._own, self._other = own, other
-        self.sees_views = other is not None and other.sees_views
+        self.sees_views = other is not None and getattr(other, "sees_views", True)  # 0.1 had none
 
     @property
     def intercepts(self) -> bool:  # type: ignore[override]

@@ -3,6 +3,7 @@
 import functools
 import heapq
 import itertools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -73,7 +74,7 @@ class Keeper:
         self._cheapest = _Queue(lambda held: self._is_untouched(held) and held.cost is not None)
         self._oldest = _Queue(self._is_untouched)
         self._newest_away = _Queue(lambda held: held.memory is None and held.arrival is None)
-        self._can_move = True
+        self._too_large = math.inf  # the least size that no other tier has had room for
         self._leftovers = weakref.WeakSet[Held]()  # from before the last refusal
         self._refusals = 0  # the watcher's count, as the last pass began
         self.block = ""
@@ -95,7 +96,7 @@ class Keeper:
     def begin_pass(self) -> None:
         if self._refusals != self._watcher.refusals:
             self._refusals, self._leftovers = self._watcher.refusals, self._all.copy()
-        self._can_move = True
+        self._too_large = math.inf
         for queue in (self._cheapest, self._oldest, self._newest_away):
             queue.tidy()
 
@@ -160,15 +161,17 @@ class Keeper:
 
     def next_to_go(self) -> Offer | None:
         cheapest = self._cheapest.first(_is_unused)
-        oldest = self._oldest.first(_is_unused) if self._can_move else None
-        if cheapest is not None and ((is_cheap := self._beats_a_transfer(cheapest)) or oldest is None):
-            return Offer(cheapest.unit, is_cheap, functools.partial(self._drop, cheapest))
+        if cheapest is not None and self._beats_a_transfer(cheapest):
+            return Offer(cheapest.unit, True, functools.partial(self._drop, cheapest))
+        oldest = self._oldest.first(lambda held: self._can_move(held) and _is_unused(held))
         if oldest is not None:
             return Offer(oldest.unit, False, functools.partial(self._move, oldest))
+        if cheapest is not None:
+            return Offer(cheapest.unit, False, functools.partial(self._drop, cheapest))
         # What has come back is needed soon, so it goes last.
         for held in sorted(self._returned, key=lambda held: held.number):
             if held.arrival is not None or (held.memory is not None and _is_unused(held)):
-                if held.stashed is None and self._can_move:
+                if held.stashed is None and self._can_move(held):
                     return Offer(held.unit, False, functools.partial(self._move, held), has_come_back=True)
                 if held.stashed is not None or held.cost is not None:
                     return Offer(held.unit, False, functools.partial(self._drop, held), has_come_back=True)
@@ -192,8 +195,9 @@ class Keeper:
 
     def _evictable(self) -> int:
         """The bytes that could leave the device, if nothing else were using them."""
-        can_move = self._can_move and self._watcher.evictor.has_a_refuge()
-        return sum(held.size for held in self._all if held.memory is not None and (can_move or held.cost is not None))
+        too_large = self._too_large if self._watcher.evictor.has_a_refuge() else 0
+        present = (held for held in self._all if held.memory is not None)
+        return sum(held.size for held in present if held.size < too_large or held.cost is not None)
 
     def _hold(self, tensor: torch.Tensor) -> Held:
         storage = tensor.untyped_storage()
@@ -212,16 +216,26 @@ class Keeper:
     def _is_untouched(self, held: Held) -> bool:
         return held.memory is not None and held not in self._returned
 
+    def _can_move(self, held: Held) -> bool:
+        return held.size < self._too_large
+
+    def _put(self, held: Held) -> zcore.Stashed | None:
+        assert held.memory is not None
+        stashed = self._stash.put(held.memory, held.block)
+        if stashed is None:
+            self._too_large = held.size
+        return stashed
+
     def _beats_a_transfer(self, held: Held) -> bool:
         """A move is timed on this very tensor, unless one of about its size has been.
 
         A small one's time is mostly latency. And only a second copy finds its buffer pinned, as later steps will.
         """
-        assert held.cost is not None and held.memory is not None
-        kind, put = ("move", held.size.bit_length()), functools.partial(self._stash.put, held.memory, held.block)
-        while self._can_move and not self._costs.is_known(kind):
-            self._can_move = self._costs.run(kind, put, held.size) is not None
-        return not self._can_move or held.cost < 2 * self._costs.seconds(kind)
+        assert held.cost is not None
+        kind = "move", held.size.bit_length()
+        while self._can_move(held) and not self._costs.is_known(kind):
+            self._costs.run(kind, functools.partial(self._put, held), held.size)
+        return not self._can_move(held) or held.cost < 2 * self._costs.seconds(kind)
 
     def _drop(self, held: Held) -> int:
         if held.stashed is not None:
@@ -233,10 +247,8 @@ class Keeper:
         return held.size
 
     def _move(self, held: Held) -> int:
-        assert held.memory is not None
-        held.stashed = self._stash.put(held.memory, held.block)
+        held.stashed = self._put(held)
         if held.stashed is None:
-            self._can_move = False
             return 0
         self._count(held.block, f"moved to {held.stashed.tier}", held.size)
         return self._drop(held)
@@ -263,7 +275,7 @@ class Keeper:
         return alias(held.memory)  # which keeps it from being evicted
 
     def _put_back(self, held: Held, memory: torch.Tensor) -> None:
-        held.memory, self._can_move = alias(memory), True
+        held.memory, self._too_large = alias(memory), math.inf
         self._watcher.gauge.note(memory)
         self._returned.add(held)
 

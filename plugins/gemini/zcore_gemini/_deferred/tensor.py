@@ -57,7 +57,8 @@ class Deferred(torch.Tensor):
         kwargs = kwargs or {}
         with private.no_subclass_functions():
             is_view = op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS
-            if is_view and len(private.operands(args, kwargs)) == 1:  # a nested view hangs on other tensors too
+            # A conjugate is more than a layout, and a nested view hangs on other tensors too.
+            if is_view and op not in private.LAZY_VIEWS and len(private.operands(args, kwargs)) == 1:
                 return _views(op, args, kwargs)
             if torch.Tag.inplace_view in op.tags:
                 private.restride(args[0], op(args[0].layout_only(), *args[1:], **kwargs))
