@@ -94,7 +94,7 @@ class Deferrer:
 
     def is_pending(self) -> bool:
         """Whether any deferred tensor may yet be computed."""
-        return any(matrix.is_pending() for matrix in self._matrices.values())
+        return any(matrix.has_a_formula() for matrix in self._matrices.values())
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Whatever still needs the tensor's old values is made now, or else can no longer be."""
@@ -104,6 +104,8 @@ class Deferrer:
         for tiling, storages in self._tilings.items():
             tiling.is_spoiled |= storage in storages
         for matrix in list(self._matrices.values()):
+            if matrix.values is not None and matrix.values.untyped_storage() is storage:
+                matrix.formula = None
             if matrix.formula is not None and any(each.storage is storage for each in matrix.formula.given.values()):
                 if matrix.is_pending() and not any(origin.was_tiled for origin in matrix.origins):
                     with contextlib.suppress(torch.OutOfMemoryError):
@@ -117,6 +119,9 @@ class Deferrer:
                 matrix.formula = None
             elif matrix.is_pending():
                 self.make_if_it_fits(matrix.valid_formula())
+        for matrix in self._matrices.values():
+            if matrix.values is not None:
+                matrix.formula = None
 
     def tiling(self, formula: Formula, rows: int) -> Tiling:
         at_once = _rows_at_once(self._space.capacity, formula.widest, formula.stages)
@@ -127,16 +132,23 @@ class Deferrer:
     def make_if_it_fits(self, formula: Formula) -> bool:
         if any(origin.was_tiled for origin in formula.origins):
             return False
-        rows = max(origin.rows for origin in formula.origins)
-        copies = formula.stages + (_LOSS_COPIES if torch.is_grad_enabled() else 1)
-        if not self._space.has_room(rows * formula.widest * formula.itemsize * copies):
+        related = [matrix for matrix in self._matrices.values() if matrix.origins <= formula.origins]
+        pending = [matrix for matrix in related if matrix.is_pending()]
+        copies = 1
+        if torch.is_grad_enabled():  # an earlier term's gradient is added to this one's
+            copies = _LOSS_COPIES + any(matrix.values is not None for matrix in related)
+        casts = torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type)
+        itemsize = max(formula.itemsize, 4 if casts else 0)  # autocast computes losses in fp32
+        size = max(origin.rows for origin in formula.origins) * formula.widest * itemsize
+        if not self._space.has_room(sum(matrix.size for matrix in pending) + copies * size):
             return False
-        made: dict[Node, torch.Tensor] = {}
-        for matrix in list(self._matrices.values()):  # the earlier ones first, since the later follow from them
-            if matrix.origins <= formula.origins and matrix.is_pending():
-                node = matrix.valid_formula().node
-                made[node] = matrix.make(made)
+        for matrix in pending:  # the earlier ones first, since the later follow from them
+            matrix.make(keeps_formula=True)
         return True
+
+    def known_values(self) -> Mapping[Node, torch.Tensor]:
+        matrices = list(self._matrices.values())
+        return {each.formula.node: each.values for each in matrices if each.formula and each.values is not None}
 
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None:
         self._tilings[tiling] = weakref.WeakSet(each.untyped_storage() for each in tensors)
@@ -284,7 +296,9 @@ def _keeps_the_rows(op: Any, wide: Deferred, args: Sequence[Any], kwargs: Mappin
 
 def _may_be_replaced(target: torch.Tensor) -> bool:
     """Whether a write to it is one to its whole matrix, and is seen by any graph that the matrix has."""
-    if not isinstance(target, Deferred) or (formula := target.matrix.formula) is None:
+    if not isinstance(target, Deferred) or target.matrix.values is not None:
+        return False
+    if (formula := target.matrix.formula) is None:
         return False
     rows, width = target.matrix.rows, target.matrix.width
     is_all = target.is_contiguous() and target.numel() == rows * width and target.shape[-1] == width

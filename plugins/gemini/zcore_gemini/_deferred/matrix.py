@@ -32,42 +32,59 @@ class Room(Protocol):
     def made(self, origins: frozenset[Origin]) -> None:
         """All the values that follow from these were needed after all."""
 
+    def known_values(self) -> Mapping[Node, torch.Tensor]:
+        """Those of the matrices that have both a formula and values."""
+
 
 @attrs.define(eq=False)
 class Matrix:
-    """Its rows lie one after another."""
+    """Its rows lie one after another.
+
+    One that was made because it fitted has both values and its formula. A further term of the loss may not fit, and can
+    then still be computed in tiles.
+    """
 
     rows: int
     width: int
     dtype: torch.dtype
     room: Room
     formula: Formula | None
-    """None once it has been made, or can no longer be."""
+    """None once it no longer gives the values, or once they had to be made."""
     origins: frozenset[Origin]
     values: torch.Tensor | None = None
 
-    def make(self, made: Mapping[Node, torch.Tensor] | None = None) -> torch.Tensor:
+    @property
+    def size(self) -> int:
+        return self.rows * self.width * self.dtype.itemsize
+
+    def make(self, keeps_formula: bool = False) -> torch.Tensor:
         if self.values is None:
-            self.values, self.formula = self.compute(self.valid_formula(), self.rows, made), None
+            self.values = self.compute(self.valid_formula(), self.rows)
+            self.formula = self.formula if keeps_formula else None
             self.room.made(self.origins)
         return self.values
 
-    def compute(self, formula: Formula, rows: int, made: Mapping[Node, torch.Tensor] | None = None) -> torch.Tensor:
+    def compute(self, formula: Formula, rows: int) -> torch.Tensor:
+        tensors = [each.tensor for each in formula.given.values()]
         with torch.inference_mode(False), torch.no_grad():
-            return self.room.tiling(formula, rows).compute([each.tensor for each in formula.given.values()], made)[0]
+            return self.room.tiling(formula, rows).compute(tensors, self.room.known_values())[0]
+
+    def has_a_formula(self) -> bool:
+        """One that still gives its values."""
+        return self.formula is not None and not any(each.has_changed() for each in self.formula.given.values())
 
     def is_pending(self) -> bool:
         """Whether it has not been made, and still could be."""
-        return self.formula is not None and not any(each.has_changed() for each in self.formula.given.values())
+        return self.values is None and self.has_a_formula()
 
     def valid_formula(self) -> Formula:
-        if self.formula is None or not self.is_pending():
+        if self.formula is None or not self.has_a_formula():
             raise zcore.ZcoreError(STALE)
         return self.formula
 
     def formula_for(self, view: torch.Tensor, device: torch.device) -> Formula | None:
         """For a view whose last dimension lies within one row. Its other dimensions, flattened, are the rows."""
-        if self.values is not None or not view.dim() or not view.numel():
+        if (self.values is not None and not self.has_a_formula()) or not view.dim() or not view.numel():
             return None
         *leading, width = view.shape
         strides = [stride * (size > 1) for size, stride in zip(view.shape, view.stride(), strict=True)]

@@ -74,7 +74,7 @@ class Deferred(torch.Tensor):
 
     def layout_only(self) -> torch.Tensor:
         with private.no_dispatch():
-            size = self.matrix.rows * self.matrix.width * self.matrix.dtype.itemsize // self.itemsize
+            size = self.matrix.size // self.itemsize
             flat = torch.empty(size, dtype=self.dtype, device="meta")
             return flat.as_strided(self.shape, self.stride(), self.storage_offset())
 
@@ -85,20 +85,25 @@ class Deferred(torch.Tensor):
         return formula if formula is None or has_a_graph else formula.detached()
 
     def made(self) -> torch.Tensor:
-        """Its values, in the memory that its other views have too."""
-        flat = self.matrix.make().view(-1).view(self.dtype)
-        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+        """Its values, in the memory that its other views have too. They may be written to."""
+        values = self._of_the_whole()
+        self.matrix.formula = None
+        return values
 
     def read(self) -> torch.Tensor:
         """Its values, only to be read. A small part, such as the last token's, is computed by itself."""
         matrix = self.matrix
-        if 2 * self.numel() <= matrix.rows * matrix.width and self.dtype == matrix.dtype:
+        if matrix.values is None and 2 * self.numel() <= matrix.rows * matrix.width and self.dtype == matrix.dtype:
             with private.no_dispatch():
                 layouts = self.layout_only(), self.layout_only().unsqueeze(-1)  # a column is rows of one element
             for layout in layouts:
                 if (formula := matrix.formula_for(layout, self.device)) is not None:
                     return matrix.compute(formula, layout.numel() // layout.shape[-1]).view(self.shape)
-        return self.made()
+        return self._of_the_whole()
+
+    def _of_the_whole(self) -> torch.Tensor:
+        flat = self.matrix.make().view(-1).view(self.dtype)
+        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
 
 
 def _views(op: Any, args: Any, kwargs: Any) -> Any:
