@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, Gated, Places, batch, loose_layers, net, ways
+from activation_support import BUDGET, HIDDEN, ROWS, UNTOUCHED, WIDTH, Gated, Places, batch, net, ways
 from support import prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 from zcore_gemini._activations.costs import Costs
 from zcore_zoo import simdevice
@@ -85,9 +85,13 @@ def test_activations_move_after_all_where_recomputing_proves_dearer():
 
 
 def test_the_state_leaves_where_nothing_can_be_recomputed():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(*(layer for _ in range(40) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+
     def rank():
-        places, _, _ = trained(loose_layers, device_memory=BUDGET // 2, change=recomputing_costs(0))
-        assert all(place.optimizer == "host" for place in places)
+        places, _, done = trained(build, device_memory=BUDGET // 2, change=recomputing_costs(0))
+        assert done.keys() == {"moved to host"} and all(place.optimizer == "host" for place in places)
 
     spawn_on_sim(rank, 1)
 

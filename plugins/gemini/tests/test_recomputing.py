@@ -204,3 +204,22 @@ def test_a_graph_that_is_kept_can_be_gone_through_again_and_differentiated_again
         assert_close(gradients(prepared(net(), placement="auto", device_memory=BUDGET)[1]), expected)
 
     spawn(rank, 1)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_parts_of_a_model_that_has_no_list_are_its_blocks(is_wrapped):
+    class Staged(nn.Module):
+        def __init__(self, stages):
+            super().__init__()
+            for number, stage in enumerate(stages):
+                self.add_module(f"stage{number}", stage)
+
+        def forward(self, x):
+            for stage in self.children():
+                x = stage(x)
+            return x
+
+    def rank():
+        assert compare(lambda: Staged([Staged(net())] if is_wrapped else net()))["recomputed"]
+
+    spawn(rank, 1)

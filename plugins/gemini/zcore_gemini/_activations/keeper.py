@@ -81,6 +81,8 @@ class Keeper:
         """The name of the one that is running."""
         self.saved_bytes = 0
         """A running total."""
+        self.first_to_go: Callable[[], Callable[[], int] | None] = lambda: None
+        """Gives what to evict before any saved tensor, if there is anything."""
 
     def __bool__(self) -> bool:
         """Whether any backward is still to come."""
@@ -160,6 +162,8 @@ class Keeper:
         self._watcher.allow_for(size, only_activations=True)
 
     def next_to_go(self) -> Offer | None:
+        if (evict := self.first_to_go()) is not None:
+            return Offer(self._watcher.unit, True, evict)
         cheapest = self._cheapest.first(_is_unused)
         if cheapest is not None and self._beats_a_transfer(cheapest):
             return Offer(cheapest.unit, True, functools.partial(self._drop, cheapest))

@@ -48,6 +48,7 @@ class AutoActivations(zcore.ActivationStrategy):
         self._watcher, self._memory, self._stash, self._costs = own, memory, stash, Costs(memory.device)
         self._keeper = own.evictor.activations = Keeper(own, stash, self._costs, memory.device, self._count)
         self._deferrer = Deferrer(self._keeper, stash, memory.device, self._count)
+        self._keeper.first_to_go = self._deferrer.next_to_go
         return own if watcher is own else Beside(own, watcher)
 
     def prepared(self, model: torch.nn.Module) -> None:
@@ -155,13 +156,24 @@ class AutoActivations(zcore.ActivationStrategy):
             self._watcher.make_room(self._growth + early, only_activations=True)
 
 
-def blocks_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The modules that are recomputed one at a time: the outermost members of a list that are more than one layer."""
+def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules that are recomputed one at a time. Each is more than one layer."""
+    return list(_in_lists(model)) or _in_attributes(model)
+
+
+def _in_attributes(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The outermost that have another beside them, as the stages of a U-Net do."""
+    parts = list(filter(_has_children, module.children()))
+    return _in_attributes(parts[0]) if len(parts) == 1 else parts
+
+
+def _in_lists(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The outermost members of a list."""
     for child in module.children():
         if isinstance(module, _LISTS) and _has_children(child) and not _is_a_list_of_blocks(child):
             yield child
         else:
-            yield from blocks_of(child)
+            yield from _in_lists(child)
 
 
 def _has_children(module: torch.nn.Module) -> bool:

@@ -24,6 +24,7 @@ _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
 _OVER_A_ROW = {aten._softmax.default, aten._log_softmax.default}
 _COPIES = {aten._to_copy.default, aten.clone.default}
 _PICKS = {aten.index.Tensor, aten.index_select.default}
+_LEAN = {*_OVER_A_ROW, *_COPIES, aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.tanh.default}
 _MASKS = (torch.bool, torch.uint8)
 
 _HEAD_COPIES = 8
@@ -64,7 +65,7 @@ class Deferrer:
         self._space, self._stash, self._device, self._count = space, stash, device, count
         self._matrices, self._numbers = weakref.WeakValueDictionary[int, Matrix](), itertools.count()
         self._tilings = weakref.WeakKeyDictionary[Tiling, weakref.WeakSet[torch.UntypedStorage]]()
-        self._is_computing = False
+        self._is_computing = self._has_dropped = False
         self._in_vain: set[Layer | None] = set()  # those whose deferred products this pass has needed whole
         self._copies: dict[Layer, int] = {}
         self._positions = itertools.count()
@@ -134,17 +135,18 @@ class Deferrer:
             return False
         related = [matrix for matrix in self._matrices.values() if matrix.origins <= formula.origins]
         pending = [matrix for matrix in related if matrix.is_pending()]
-        copies = 1
-        if torch.is_grad_enabled():  # an earlier term's gradient is added to this one's
-            copies = _LOSS_COPIES + any(matrix.values is not None for matrix in related)
-        casts = torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type)
-        itemsize = max(formula.itemsize, 4 if casts else 0)  # autocast computes losses in fp32
-        size = max(origin.rows for origin in formula.origins) * formula.widest * itemsize
-        if not self._space.has_room(sum(matrix.size for matrix in pending) + copies * size):
+        if not self._space.has_room(self._need(formula, sum(matrix.size for matrix in pending))):
             return False
+        for origin in formula.origins:
+            origin.has_fitted = True
         for matrix in pending:  # the earlier ones first, since the later follow from them
-            matrix.make(keeps_formula=True)
+            matrix.make()
         return True
+
+    def next_to_go(self) -> Callable[[], int] | None:
+        """A function that drops values which were made because they seemed to fit, and returns their bytes."""
+        spare = next(filter(Matrix.is_spare, self._matrices.values()), None) if self._matrices else None
+        return None if spare is None else functools.partial(self._drop, spare)
 
     def known_values(self) -> Mapping[Node, torch.Tensor]:
         matrices = list(self._matrices.values())
@@ -163,6 +165,25 @@ class Deferrer:
     def made(self, origins: frozenset[Origin]) -> None:
         """As with attention's joint projection. Autograd keeps the deferred tensor, which cannot be evicted."""
         self._in_vain |= {origin.layer for origin in origins if origin.layer and origin.has_a_graph}
+
+    def _need(self, formula: Formula, pending: int) -> int:
+        """The room for a reduction with no tiles, and for its backward. `pending` bytes are to be made for it."""
+        casts = torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type)
+        itemsize = max(formula.itemsize, 4 if casts else 0)  # autocast computes losses in fp32
+        size = max(origin.rows for origin in formula.origins) * formula.widest * itemsize
+        if not torch.is_grad_enabled():
+            return pending + size
+        if any(origin.has_fitted for origin in formula.origins):  # an earlier term's gradient is added to this one's
+            return pending + (_LOSS_COPIES + 1) * size
+        if self._has_dropped or not all(origin.is_lean for origin in formula.origins):
+            return pending + _LOSS_COPIES * size
+        # What is pending may well be gone by backward. If the user or the graph still has it, it is dropped.
+        return max(pending + size, _LOSS_COPIES * size)
+
+    def _drop(self, matrix: Matrix) -> int:
+        matrix.values, self._has_dropped = None, True
+        self._count(next(iter(matrix.origins)).block, "recomputed", matrix.size)
+        return matrix.size
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -220,6 +241,8 @@ class Deferrer:
             constants[1] = -1
         function = without_autocast(functools.partial(_on_a_tile, op, constants, places, dict(kwargs)))
         formula = call(function, list(filter(None, operands)), wide.shape[-1])
+        for origin in formula.origins:
+            origin.is_lean &= len(places) == 1 and op in _LEAN
         with private.no_dispatch():
             dtype = function(*(_like(args[place]) for place in places)).dtype
         if not in_place:

@@ -113,6 +113,10 @@ class Origin:
     """None outside a block."""
     is_watched: bool = False
     """Whether the user has asked for a gradient that would not exist in tiles."""
+    is_lean: bool = True
+    """Whether each operator since then makes only one wide tensor in backward, as those of a usual loss do."""
+    has_fitted: bool = False
+    """Whether it was made after all, since there was room."""
     was_tiled: bool = False
     was_bypassed: bool = False
     """Whether a loss leads past its nodes in the graph, straight to the leaves."""

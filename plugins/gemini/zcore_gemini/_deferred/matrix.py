@@ -40,8 +40,8 @@ class Room(Protocol):
 class Matrix:
     """Its rows lie one after another.
 
-    One that was made because it fitted has both values and its formula. A further term of the loss may not fit, and can
-    then still be computed in tiles.
+    One that was made because it fitted has both values and its formula. If the rest of the loss does not fit after all,
+    a further term can still be computed in tiles, and the values can be dropped.
     """
 
     rows: int
@@ -57,10 +57,11 @@ class Matrix:
     def size(self) -> int:
         return self.rows * self.width * self.dtype.itemsize
 
-    def make(self, keeps_formula: bool = False) -> torch.Tensor:
+    def make(self) -> torch.Tensor:
         if self.values is None:
             self.values = self.compute(self.valid_formula(), self.rows)
-            self.formula = self.formula if keeps_formula else None
+            if not all(origin.has_fitted for origin in self.origins):
+                self.formula = None
             self.room.made(self.origins)
         return self.values
 
@@ -76,6 +77,10 @@ class Matrix:
     def is_pending(self) -> bool:
         """Whether it has not been made, and still could be."""
         return self.values is None and self.has_a_formula()
+
+    def is_spare(self) -> bool:
+        """Whether dropping its values would free their memory, and lose nothing."""
+        return self.values is not None and self.has_a_formula() and not private.memory_is_shared(self.values)
 
     def valid_formula(self) -> Formula:
         if self.formula is None or not self.has_a_formula():

@@ -39,6 +39,8 @@ def _in_tiles(
     if None in operands:
         return None
     formula = call(_with_this_autocast(function, wide.device.type), [*filter(None, operands), *map(given, whole)])
+    for origin in formula.origins:
+        origin.is_lean &= not any(isinstance(each, Deferred) for each in rows)
     room = wide.matrix.room
     is_an_mlp = any(origin.layer for origin in formula.origins)  # made now, its tensors could never be evicted
     if (not is_an_mlp and room.make_if_it_fits(formula)) or not _may_bypass(formula, [wide, *rows]):

@@ -60,7 +60,7 @@ class Deferred(torch.Tensor):
             # A conjugate is more than a layout, and a nested view hangs on other tensors too.
             if is_view and op not in private.LAZY_VIEWS and len(private.operands(args, kwargs)) == 1:
                 return _views(op, args, kwargs)
-            if torch.Tag.inplace_view in op.tags:
+            if torch.Tag.inplace_view in op.tags and isinstance(args[0], Deferred):
                 private.restride(args[0], op(args[0].layout_only(), *args[1:], **kwargs))
                 return args[0]
             written = private.may_write_to(op, args, kwargs)
