@@ -24,6 +24,7 @@ from zcore._torch.interrupts import UnraisableHook
 from zcore._torch.modes import letting_modes_rest
 from zcore._torch.operators import decompose
 from zcore._torch.saving import after_removing_engine_hooks
+from zcore._torch.tensors import has_own_dispatch, is_a_wrapper
 from zcore._torch.tidying import noting_apply, noting_zero_grad
 from zcore._torch.waits import noting_waits
 
@@ -111,11 +112,15 @@ def before_data_assignment(accepts: Callable[[torch.Tensor, torch.Tensor], bool]
 
     That assignment reaches no subclass's code, but it first asks an operator whether the two are compatible.
     So does `Module.to`, which replaces a parameter if they are not. Where `accepts` returns False, torch decides.
+    But a plain tensor never takes the place of a wrapper, which has no memory. torch allows that, and crashes later.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(tensor: torch.Tensor, source: torch.Tensor) -> bool:
-        return accepts(tensor, source) or decompose(op, (tensor, source), {})
+        if accepts(tensor, source):
+            return True
+        would_lose_its_values = not has_own_dispatch(type(tensor)) and is_a_wrapper(source)
+        return not would_lose_its_values and decompose(op, (tensor, source), {})
 
     _overrides.impl(op, kernel, "PythonTLSSnapshot")
 

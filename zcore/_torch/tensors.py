@@ -25,6 +25,13 @@ def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def is_a_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it has elements, and no memory for them."""
+    with _C.DisableTorchFunction():
+        is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+        return is_dense and tensor.numel() > 0 and _C._has_storage(tensor) and not _C._data_address(tensor)
+
+
 def make_wrapper(cls: type[_T], shape: Sequence[int], strides: Sequence[int] | None, **options: Any) -> _T:
     return torch.Tensor._make_wrapper_subclass(cls, shape, strides, **options)
 

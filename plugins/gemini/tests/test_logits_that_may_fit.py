@@ -4,10 +4,12 @@ import gc
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
+import zcore
 from activation_support import ways
-from logits_support import LOGITS, LOSSES, Model, batch, cross_entropy, each_of, entropy, gradients
+from logits_support import LOGITS, LOSSES, VOCABULARY, WIDTH, Model, batch, cross_entropy, each_of, entropy, gradients
 from support import prepared, sgd, spawn_on_sim
 from zcore_zoo import simdevice, spawn
 
@@ -98,12 +100,101 @@ def test_a_further_term_sees_the_logits_as_they_are_after_a_write(write):
     spawn(rank, 1)
 
 
-def test_logits_that_were_made_are_the_old_ones_after_the_step():
+@pytest.mark.parametrize("copies", [4.5, 5.5])
+def test_room_is_kept_for_a_loss_in_fp32_on_logits_in_bf16(copies):
+    def step(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(batch())
+        (loss := OF_TWO_TERMS["z-loss"](logits.float(), batch())).backward()
+        return loss.detach()
+
     def rank():
-        expected = Model()(batch()).logsumexp(-1).detach()
-        _, model, optimizer = prepared(Model(), sgd, placement="auto", device_memory=5 * LOGITS)
-        cross_entropy(logits := model(batch()), batch()).backward()
+        expected = step(Model())
+        assert_close(step(prepared(Model(), placement="auto", device_memory=int(copies * LOGITS))[1]), expected)
+
+    spawn(rank, 1)
+
+
+def kept_for_after_the_step(model, optimizer):
+    loss, accuracy = cross_entropy(logits := model(batch()), batch()), logits.argmax(-1)
+    last, probabilities = logits.detach()[:, -1].clone(), logits.detach().softmax(-1)
+    loss.backward()
+    optimizer.step()
+    return accuracy, last, probabilities.amax(-1), logits.detach().amax(-1)
+
+
+def gradient_after_an_accuracy(model, optimizer):
+    loss, _ = cross_entropy(logits := model(batch()), batch()), logits.argmax(-1)
+    return torch.autograd.grad(loss, logits)[0].amax(-1)
+
+
+def operand_that_numpy_fills_again(model, optimizer):
+    prior = torch.ones(VOCABULARY).numpy()
+    scaled = model(batch()).detach() * torch.from_numpy(prior)
+    prior *= 2
+    return scaled.amax(-1)
+
+
+def head_frozen_for_a_further_term(model, optimizer):
+    first = cross_entropy(logits := model(batch()), batch())
+    model.head.requires_grad_(False)
+    second = logits.logsumexp(-1).mean()
+    model.head.requires_grad_(True)
+    (first + second).backward()
+    return gradients(model)
+
+
+def data_overwritten(model, optimizer):
+    logits = model(batch())
+    logits.data.copy_(logits.data * 2)
+    cross_entropy(logits, batch()).backward()
+    return gradients(model)
+
+
+def assigned_to_a_weight(model, optimizer):
+    model.head.bias.data = model(batch()).data[0, 0]
+    return model.head.bias.detach().clone()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        kept_for_after_the_step,
+        gradient_after_an_accuracy,
+        operand_that_numpy_fills_again,
+        head_frozen_for_a_further_term,
+        data_overwritten,
+        assigned_to_a_weight,
+    ],
+)
+def test_they_can_be_used_as_plain_ones(use):
+    def rank():
+        expected = use(reference := Model(), sgd(reference))
+        _, model, optimizer = prepared(Model(), placement="auto", device_memory=int(5.5 * LOGITS))
+        assert_close(use(model, optimizer), expected)
+
+    spawn(rank, 1)
+
+
+def test_a_head_that_is_a_block_is_left_alone_too():
+    def rank():
+        body = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), nn.Tanh())
+        head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
+        engine, model, optimizer = prepared(nn.Sequential(body, head), placement="auto", device_memory=5 * LOGITS)
+        cross_entropy(model(batch()), batch()).backward()
         optimizer.step()
-        assert_close(logits.logsumexp(-1), expected)
+        assert not ways(engine)
+
+    spawn(rank, 1)
+
+
+def test_an_assignment_to_or_from_their_data_is_an_error():
+    def rank():
+        _, model, _ = prepared(Model(), placement="auto", device_memory=5 * LOGITS)
+        logits = model(batch())
+        with pytest.raises(zcore.ZcoreError, match=r"assignment to `\.data`"):
+            logits.data = logits.data * 2
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            torch.empty(0).data = logits.data
 
     spawn(rank, 1)

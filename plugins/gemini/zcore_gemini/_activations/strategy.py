@@ -92,6 +92,7 @@ class AutoActivations(zcore.ActivationStrategy):
         if module is self._block:
             tape, self._block, self._tape = self._tape, None, None
             self._growth = self._keeper.saved_bytes - self._saved_before
+            self._deferrer.end_block(output)
             if tape is not None:
                 tape.end(output)
         if self._block is None and self._running:

@@ -28,7 +28,7 @@ _LEAN = {*_OVER_A_ROW, *_COPIES, aten.mul.Tensor, aten.div.Tensor, aten.add.Tens
 _MASKS = (torch.bool, torch.uint8)
 
 _HEAD_COPIES = 8
-"""A loss may need this many tensors of the logits' size. Until it is seen, they are deferred if those would not fit."""
+"""A loss may need this many of the logits in fp32. Until it is seen, they are deferred if those would not fit."""
 _FEWEST_COPIES, _MOST_COPIES = 5, 8
 """How many of its widest tensor an MLP needs at once. It is the most until its activation has been seen."""
 _LOSS_COPIES = 3
@@ -76,6 +76,12 @@ class Deferrer:
     def begin_block(self) -> None:
         self._positions = itertools.count()
 
+    def end_block(self, output: Any) -> None:
+        """A wide tensor that a block returns is no MLP's. That block is a head."""
+        for tensor in private.tensors_in(output) if self._matrices else ():
+            for origin in tensor.matrix.origins if isinstance(tensor, Deferred) else ():
+                origin.layer = None
+
     def may_defer(self, op: Any) -> bool:
         """Every operator is asked, so this is quick."""
         return op in _PRODUCTS or (bool(self._matrices) and _works_by_rows(op))
@@ -89,7 +95,8 @@ class Deferrer:
         with private.no_subclass_functions():
             if op in _PRODUCTS:
                 return self._product(op, args, kwargs, block, in_a_block)
-            if any(isinstance(each, Deferred) for each in args):
+            wide = [each for each in args if isinstance(each, Deferred)]
+            if wide and not self._may_run_at_once(wide, args):
                 return self._pick(op, args) if op in _PICKS else self._by_rows(op, args, kwargs)
         return None
 
@@ -119,7 +126,7 @@ class Deferrer:
             if any(origin.was_bypassed for origin in matrix.origins):
                 matrix.formula = None
             elif matrix.is_pending():
-                self.make_if_it_fits(matrix.valid_formula())
+                self.make_if_it_fits(matrix.valid_formula(), needs_gradient=False)
         for matrix in self._matrices.values():
             if matrix.values is not None:
                 matrix.formula = None
@@ -130,12 +137,12 @@ class Deferrer:
             formula.node, list(formula.given), rows, at_once, self._device, self._stash.gathered, self._computing
         )
 
-    def make_if_it_fits(self, formula: Formula) -> bool:
+    def make_if_it_fits(self, formula: Formula, needs_gradient: bool) -> bool:
         if any(origin.was_tiled for origin in formula.origins):
             return False
         related = [matrix for matrix in self._matrices.values() if matrix.origins <= formula.origins]
         pending = [matrix for matrix in related if matrix.is_pending()]
-        if not self._space.has_room(self._need(formula, sum(matrix.size for matrix in pending))):
+        if not self._space.has_room(self._need(formula, sum(matrix.size for matrix in pending), needs_gradient)):
             return False
         for origin in formula.origins:
             origin.has_fitted = True
@@ -150,7 +157,8 @@ class Deferrer:
 
     def known_values(self) -> Mapping[Node, torch.Tensor]:
         matrices = list(self._matrices.values())
-        return {each.formula.node: each.values for each in matrices if each.formula and each.values is not None}
+        pairs = [(each.formula.node, each.values) for each in matrices if each.formula and each.values is not None]
+        return weakref.WeakValueDictionary(pairs)  # so that dropping one meanwhile frees it
 
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None:
         self._tilings[tiling] = weakref.WeakSet(each.untyped_storage() for each in tensors)
@@ -166,19 +174,26 @@ class Deferrer:
         """As with attention's joint projection. Autograd keeps the deferred tensor, which cannot be evicted."""
         self._in_vain |= {origin.layer for origin in origins if origin.layer and origin.has_a_graph}
 
-    def _need(self, formula: Formula, pending: int) -> int:
+    def _need(self, formula: Formula, pending: int, needs_gradient: bool) -> int:
         """The room for a reduction with no tiles, and for its backward. `pending` bytes are to be made for it."""
         casts = torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type)
         itemsize = max(formula.itemsize, 4 if casts else 0)  # autocast computes losses in fp32
         size = max(origin.rows for origin in formula.origins) * formula.widest * itemsize
-        if not torch.is_grad_enabled():
+        is_a_further_term = any(origin.has_fitted for origin in formula.origins)
+        if not torch.is_grad_enabled() or (is_a_further_term and not needs_gradient):
             return pending + size
-        if any(origin.has_fitted for origin in formula.origins):  # an earlier term's gradient is added to this one's
-            return pending + (_LOSS_COPIES + 1) * size
-        if self._has_dropped or not all(origin.is_lean for origin in formula.origins):
+        if is_a_further_term or self._has_dropped or not all(origin.is_lean for origin in formula.origins):
             return pending + _LOSS_COPIES * size
         # What is pending may well be gone by backward. If the user or the graph still has it, it is dropped.
         return max(pending + size, _LOSS_COPIES * size)
+
+    def _may_run_at_once(self, wide: Sequence[Deferred], args: Sequence[Any]) -> bool:
+        """As a metric or a copy does, on logits that have been made."""
+        if any(each.matrix.values is None for each in wide):
+            return False
+        if torch.is_grad_enabled() and any(each.requires_grad for each in private.operands(args, {})):
+            return False
+        return self._space.has_room(_LOSS_COPIES * max(each.numel() * max(each.itemsize, 4) for each in wide))
 
     def _drop(self, matrix: Matrix) -> int:
         matrix.values, self._has_dropped = None, True
@@ -201,7 +216,7 @@ class Deferrer:
         size = math.prod(leading) * width * left.itemsize
         if width <= left.shape[-1] or not size or kwargs:
             return None
-        if layer in self._in_vain or not self._is_too_large(size, layer):
+        if layer in self._in_vain or not self._is_too_large(size, left.itemsize, layer):
             return None
         if not all(map(self._is_ordinary, args)) or any(each.dim() != 1 or len(each) != width for each in bias):
             return None
@@ -217,13 +232,13 @@ class Deferrer:
         origin = Origin(block, math.prod(leading), size, private.next_node_number() - 1, torch.is_grad_enabled(), layer)
         return self._new(attrs.evolve(formula, origins=frozenset([origin])), (*leading, width), left.dtype)
 
-    def _is_too_large(self, size: int, layer: Layer | None) -> bool:
+    def _is_too_large(self, size: int, itemsize: int, layer: Layer | None) -> bool:
         """Tiles cost a head little for what they save. In a block they come last, after everything has been evicted."""
         space = self._space
         if size < space.capacity // _NEGLIGIBLE:
             return False
         if layer is None:
-            return not space.has_room(_HEAD_COPIES * size)
+            return not space.has_room(_HEAD_COPIES * size * max(4 // itemsize, 1))
         copies = self._copies.get(layer, _MOST_COPIES)
         return not space.has_room(copies * size + space.capacity // _TILE_SHARE, after_evicting=True)
 
@@ -253,6 +268,9 @@ class Deferrer:
     def _operand(self, tensor: torch.Tensor, shape: torch.Size) -> Formula | None:
         if isinstance(tensor, Deferred):
             return tensor.formula() if tensor.shape == shape else None
+        is_small = tensor.numel() <= max(math.prod(shape[:-1]), shape[-1])
+        if is_small and type(tensor) is torch.Tensor and not tensor.requires_grad:
+            tensor = tensor.clone()  # the user may fill it again, even through numpy
         if not tensor.dim() and type(tensor) is torch.Tensor:
             return given(tensor)
         sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)

@@ -80,10 +80,11 @@ class Given(NamedTuple):
     tensor: torch.Tensor
     version: int
     storage: torch.UntypedStorage
+    required_grad: bool
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Given":
-        return Given(tensor, private.version_of(tensor), tensor.untyped_storage())
+        return Given(tensor, private.version_of(tensor), tensor.untyped_storage(), tensor.requires_grad)
 
     def has_changed(self) -> bool:
         """In place, or by an assignment to its `.data`."""

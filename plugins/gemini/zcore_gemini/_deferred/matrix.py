@@ -24,8 +24,8 @@ class Room(Protocol):
 
     def tiling(self, formula: Formula, rows: int) -> Tiling: ...
 
-    def make_if_it_fits(self, formula: Formula) -> bool:
-        """Make all that leads to it, if that could be differentiated with nothing evicted. Returns whether it did."""
+    def make_if_it_fits(self, formula: Formula, needs_gradient: bool) -> bool:
+        """Make all that leads to it, if it could then be reduced with nothing evicted. Returns whether it did."""
 
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None: ...
 

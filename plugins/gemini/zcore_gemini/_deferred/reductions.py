@@ -18,6 +18,8 @@ from zcore_gemini._deferred.matrix import given
 from zcore_gemini._deferred.tensor import Deferred
 from zcore_gemini._deferred.tiles import Tiled, TiledSum, exact_sum
 
+_WITHOUT_GRADIENTS = {"argmax", "argmin", "any", "all"}
+
 
 def _in_tiles(
     function: Callable[..., Any],
@@ -25,6 +27,7 @@ def _in_tiles(
     rows: Sequence[Any] = (),
     whole: Sequence[torch.Tensor | None] = (),
     summed: bool = False,
+    has_a_gradient: bool = True,
 ) -> list[torch.Tensor] | None:
     """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`.
 
@@ -41,15 +44,15 @@ def _in_tiles(
     formula = call(_with_this_autocast(function, wide.device.type), [*filter(None, operands), *map(given, whole)])
     for origin in formula.origins:
         origin.is_lean &= not any(isinstance(each, Deferred) for each in rows)
+    needs_gradient = has_a_gradient and torch.is_grad_enabled() and any(t.requires_grad for t in (wide, *rows, *whole))
     room = wide.matrix.room
     is_an_mlp = any(origin.layer for origin in formula.origins)  # made now, its tensors could never be evicted
-    if (not is_an_mlp and room.make_if_it_fits(formula)) or not _may_bypass(formula, [wide, *rows]):
+    if (not is_an_mlp and room.make_if_it_fits(formula, needs_gradient)) or not _may_bypass(formula, [wide, *rows]):
         return None
     tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
     # A copy of what is small leaves the user free to change it before backward, as a running mean is.
     tensors = [t.clone() if t.numel() <= small else t for t in (each.tensor for each in formula.given.values())]
     room.tiled(formula, tiling, tensors)
-    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in (wide, *rows, *whole))
     for origin in formula.origins:
         origin.was_bypassed |= needs_gradient
     # In fp16, gradients vanish unless the loss's scale is known first.
@@ -65,6 +68,8 @@ def _may_bypass(formula: Formula, operands: Sequence[torch.Tensor]) -> bool:
     if not torch.is_grad_enabled():
         return True
     if private.is_under_checkpoint() or any(origin.is_watched for origin in formula.origins):
+        return False
+    if any(each.tensor.requires_grad != each.required_grad for each in formula.given.values()):
         return False
     deferred = [each for each in operands if isinstance(each, Deferred)]
     if any(each.requires_grad and each.grad_fn is None for each in deferred):
@@ -108,7 +113,7 @@ def _over_one_dimension(name: str, input: Any, dim: Any = None, keepdim: Any = F
         kinds[:] = [type(result := function(tile, -1))]
         return result
 
-    if (results := _in_tiles(reduce, _with_last(input, dim))) is None:
+    if (results := _in_tiles(reduce, _with_last(input, dim), has_a_gradient=name not in _WITHOUT_GRADIENTS)) is None:
         return None
     if keepdim:
         results = [each.unsqueeze(dim if isinstance(dim, int) else dim[0]) for each in results]

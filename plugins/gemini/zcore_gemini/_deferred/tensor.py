@@ -20,6 +20,7 @@ _READ_VALUES = {
     getattr(_Tensor, name) for name in ("tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__")
 }
 _TAKE_MEMORY = {getattr(_Tensor, name) for name in ("numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__")}
+_SET_DATA = _Tensor.data.__set__
 _WANT_GRADIENTS = {_Tensor.register_hook, _Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
 
 
@@ -46,6 +47,11 @@ class Deferred(torch.Tensor):
             if function in _READ_VALUES or function in _TAKE_MEMORY:
                 values = args[0].read() if function in _READ_VALUES else args[0].made()
                 return function(values.requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
+            if function == _SET_DATA:
+                raise zcore.ZcoreError(
+                    "An assignment to `.data` cannot replace logits that were deferred for lack of room. "
+                    'Write `logits.data.copy_(values)`, or use activations="keep".'
+                )
             if function in _WANT_GRADIENTS:
                 for tensor in private.tensors_in((args, kwargs)):
                     _before_its_gradient_is_asked_for(tensor)
