@@ -13,6 +13,7 @@ import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred import rowwise
 from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin, call
 from zcore_gemini._deferred.matrix import Matrix, given, without_autocast
 from zcore_gemini._deferred.reductions import reductions
@@ -21,10 +22,6 @@ from zcore_gemini._deferred.tiles import Tiling
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
-_OVER_A_ROW = {aten._softmax.default, aten._log_softmax.default}
-_COPIES = {aten._to_copy.default, aten.clone.default}
-_PICKS = {aten.index.Tensor, aten.index_select.default}
-_LEAN = {*_OVER_A_ROW, *_COPIES, aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.tanh.default}
 _MASKS = (torch.bool, torch.uint8)
 
 _HEAD_COPIES = 8
@@ -84,7 +81,7 @@ class Deferrer:
 
     def may_defer(self, op: Any) -> bool:
         """Every operator is asked, so this is quick."""
-        return op in _PRODUCTS or (bool(self._matrices) and _works_by_rows(op))
+        return op in _PRODUCTS or (bool(self._matrices) and rowwise.works_by_rows(op))
 
     def defer(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
         """The deferred result of an operator that it `may_defer`, or None if that is to run after all."""
@@ -97,7 +94,7 @@ class Deferrer:
                 return self._product(op, args, kwargs, block, in_a_block)
             wide = [each for each in args if isinstance(each, Deferred)]
             if wide and not self._may_run_at_once(wide, args):
-                return self._pick(op, args) if op in _PICKS else self._by_rows(op, args, kwargs)
+                return self._pick(op, args) if op in rowwise.PICKS else self._by_rows(op, args, kwargs)
         return None
 
     def is_pending(self) -> bool:
@@ -246,20 +243,20 @@ class Deferrer:
         places = [place for place, each in enumerate(args) if isinstance(each, torch.Tensor)]
         wide = next(each for each in args if isinstance(each, Deferred))
         in_place = private.schema_of(op).is_mutable
-        if not _keeps_the_rows(op, wide, args, kwargs) or (in_place and not _may_be_replaced(args[0])):
+        if not rowwise.keeps_the_rows(op, wide, args, kwargs) or (in_place and not rowwise.may_be_replaced(args[0])):
             return None
         operands = [self._operand(args[place], wide.shape) for place in places]
         if None in operands:
             return None
         constants = [None if place in places else each for place, each in enumerate(args)]
-        if op in _OVER_A_ROW:
+        if op in rowwise.OVER_A_ROW:
             constants[1] = -1
-        function = without_autocast(functools.partial(_on_a_tile, op, constants, places, dict(kwargs)))
+        function = without_autocast(functools.partial(rowwise.on_a_tile, op, constants, places, dict(kwargs)))
         formula = call(function, list(filter(None, operands)), wide.shape[-1])
         for origin in formula.origins:
-            origin.is_lean &= len(places) == 1 and op in _LEAN
+            origin.is_lean &= len(places) == 1 and op in rowwise.LEAN
         with private.no_dispatch():
-            dtype = function(*(_like(args[place]) for place in places)).dtype
+            dtype = function(*(rowwise.stand_in(args[place]) for place in places)).dtype
         if not in_place:
             return self._new(formula, wide.shape, dtype)
         args[0].matrix.formula, args[0].matrix.origins = formula, formula.origins
@@ -311,55 +308,5 @@ class Deferrer:
         return Deferred.of(matrix, like, self._device)
 
 
-@functools.cache
-def _works_by_rows(op: Any) -> bool:
-    if op in _OVER_A_ROW or op in _COPIES or op in _PICKS:
-        return True
-    if not private.name_of(op) or torch.Tag.pointwise not in op.tags or torch.Tag.nondeterministic_seeded in op.tags:
-        return False
-    schema = private.schema_of(op)
-    return len(schema.returns) == 1 and not any(each.is_out for each in schema.arguments)
-
-
-def _keeps_the_rows(op: Any, wide: Deferred, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether the real result would lie row after row, on this device."""
-    if not wide.dim() or private.operands((), kwargs) or kwargs.get("pin_memory"):
-        return False
-    if (kwargs.get("device") or wide.device) != wide.device or kwargs.get("layout") not in (None, torch.strided):
-        return False
-    if op in _OVER_A_ROW:
-        return args[1] in (-1, wide.dim() - 1)
-    if (order := kwargs.get("memory_format")) not in (None, torch.preserve_format):
-        return order is torch.contiguous_format
-    strides = [stride for size, stride in zip(wide.shape, wide.stride(), strict=True) if size > 1]
-    return strides == sorted(strides, reverse=True)
-
-
-def _may_be_replaced(target: torch.Tensor) -> bool:
-    """Whether a write to it is one to its whole matrix, and is seen by any graph that the matrix has."""
-    if not isinstance(target, Deferred) or target.matrix.values is not None:
-        return False
-    if (formula := target.matrix.formula) is None:
-        return False
-    rows, width = target.matrix.rows, target.matrix.width
-    is_all = target.is_contiguous() and target.numel() == rows * width and target.shape[-1] == width
-    has_no_graph = not any(origin.has_a_graph for origin in formula.origins)
-    return is_all and (target.requires_grad if torch.is_grad_enabled() else has_no_graph)
-
-
-def _on_a_tile(op: Any, constants: list[Any], places: list[int], kwargs: dict[str, Any], *tiles: torch.Tensor) -> Any:
-    args = list(constants)
-    for place, tile in zip(places, tiles, strict=True):
-        args[place] = tile
-    if private.schema_of(op).is_mutable:
-        args[0] = args[0].clone()
-    return op(*args, **kwargs)
-
-
 def _times_the_first(rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
     return rows @ matrices[0]
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    """One that takes no memory, and gives a result of the same dtype."""
-    return torch.ones([0, 1] if tensor.dim() else [], dtype=tensor.dtype, device=tensor.device)
