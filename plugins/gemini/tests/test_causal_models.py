@@ -1,7 +1,6 @@
 """transformers' causal language models, shrunk and otherwise unchanged, under a budget that their logits do not fit."""
 
 import collections
-import contextlib
 import functools
 import warnings
 
@@ -28,10 +27,14 @@ def loss_and_gradients(model):
 def within(budget, kind):
     """The result, and the bytes that were tiled. None if it is refused."""
     model = build(kind)
-    with zcore.launch(placement="auto", device_memory=budget) as engine, contextlib.suppress(torch.OutOfMemoryError):
-        _, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters()))
-        result = loss_and_gradients(model)
-        optimizer.step()
+    with zcore.launch(placement="auto", device_memory=budget) as engine:
+        try:
+            _, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters()))
+            result = loss_and_gradients(model)
+            optimizer.step()
+        except zcore.ZcoreError as error:
+            assert "is too small" in str(error)
+            return None
         return result, sum(ways.get("tiled", 0) for ways in engine.report()["activations"].values())
 
 
@@ -43,9 +46,10 @@ def outcome(kind):
         assert expected[0].isfinite()
     except Exception:
         return "does not run in plain PyTorch once it is shrunk"
-    state = 5 * sum(each.nbytes for each in reference.parameters())
+    weights = sum(each.nbytes for each in reference.parameters())
     largest = max(each.abs().max().item() for each in expected[1].values())
-    budgets = state + 2 * LOGITS, state + 7 * LOGITS, None
+    # The first leaves no room for the three copies of the logits that a loss needs, or they would be left alone.
+    budgets = weights + 5 * LOGITS // 2, 5 * weights + 2 * LOGITS, 5 * weights + 7 * LOGITS, None
     actual, tiled = next(filter(None, (within(budget, kind) for budget in budgets)))
     assert_close(actual, expected, rtol=1e-4, atol=1e-5 * largest)
     return "tiled" if tiled > LOGITS / 2 else "whole"
