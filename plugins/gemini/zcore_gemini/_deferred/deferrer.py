@@ -137,8 +137,7 @@ class Deferrer:
     def make_if_it_fits(self, formula: Formula, needs_gradient: bool) -> bool:
         if any(origin.was_tiled for origin in formula.origins):
             return False
-        related = [matrix for matrix in self._matrices.values() if matrix.origins <= formula.origins]
-        pending = [matrix for matrix in related if matrix.is_pending()]
+        pending = [each for each in self._matrices.values() if each.origins <= formula.origins and each.is_pending()]
         if not self._space.has_room(self._need(formula, sum(matrix.size for matrix in pending), needs_gradient)):
             return False
         for origin in formula.origins:

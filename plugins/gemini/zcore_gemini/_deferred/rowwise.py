@@ -8,6 +8,7 @@ import torch
 
 from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.tensor import Deferred
+from zcore_gemini._retry import is_random
 
 aten = torch.ops.aten
 OVER_A_ROW = {aten._softmax.default, aten._log_softmax.default}
@@ -21,7 +22,7 @@ LEAN = {*OVER_A_ROW, *_COPIES, aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor
 def works_by_rows(op: Any) -> bool:
     if op in OVER_A_ROW or op in _COPIES or op in PICKS:
         return True
-    if not private.name_of(op) or torch.Tag.pointwise not in op.tags or torch.Tag.nondeterministic_seeded in op.tags:
+    if not private.name_of(op) or torch.Tag.pointwise not in op.tags or is_random(op):
         return False
     schema = private.schema_of(op)
     return len(schema.returns) == 1 and not any(each.is_out for each in schema.arguments)
