@@ -43,6 +43,26 @@ def scaled_in_place(logits, tokens):
     return cross_entropy(logits.add_(class_weights(tokens)), tokens)
 
 
+def a_slice_scaled_in_place(logits, tokens):
+    return cross_entropy(logits[:, :-1].div_(0.7), tokens[:, 1:])
+
+
+def parts_written(logits, tokens):
+    before = logits[:, 1:]
+    logits[..., 5] = -3.0
+    logits[1:3, 4:, 10:500] /= 1 + tokens[1:3, 4:, None] / 999
+    logits.transpose(1, 2)[0].mul_(0.5)
+    logits[..., 6] = tokens / 999
+    logits[2, :, 7] += logits[3, :, 8]
+    return cross_entropy(before, tokens[:, 1:])
+
+
+def entropy_by_products(logits, tokens):
+    probabilities = logits.softmax(-1)
+    first = torch.einsum("btv, btv -> bt", probabilities, logits.log_softmax(-1))
+    return (torch.linalg.vecdot(probabilities, logits) - first).mean()
+
+
 def centred(logits, tokens):
     centre = class_weights(tokens)
     loss = (logits - centre).logsumexp(-1).mean()
@@ -71,6 +91,11 @@ LOSSES = {
     "shifted": lambda x, t: cross_entropy(x[..., :-1, :].contiguous(), t[..., 1:]),
     "cast, scaled and capped": lambda x, t: cross_entropy((x.double() / 2).tanh().mul(2).float(), t),
     "scaled in place": scaled_in_place,
+    "a slice scaled in place": a_slice_scaled_in_place,
+    "parts written": parts_written,
+    "scaled with classes second": lambda x, t: F.cross_entropy(x.mT.double() * class_weights(t)[:, None], t).float(),
+    "scaled with the sequence first": lambda x, t: cross_entropy((x.transpose(0, 1) * 2).transpose(0, 1), t),
+    "beside new tensors": lambda x, t: x.new_ones(()) * cross_entropy(x + torch.ones_like(x[0, 0]), t),
     "a part of the vocabulary": lambda x, t: cross_entropy(x[..., 10:900], t % 890),
     "masked rows": lambda x, t: F.cross_entropy(x[t % 5 > 0], t[t % 5 > 0]),
     "masked columns": lambda x, t: cross_entropy(x.masked_fill(class_weights(t) > 1.9, -1e4), t % 900),
@@ -83,6 +108,7 @@ LOSSES = {
     "argmax": lambda x, t: cross_entropy(x, t) + x.argmax(-1).float().mean() + x.max(-1).values.mean(),
     "top k": lambda x, t: x.topk(3).values.mean() + x.mean(),
     "entropy": entropy,
+    "entropy by products": entropy_by_products,
     "nothing but ignored targets": lambda x, t: cross_entropy(x, torch.full_like(t, -100)).nan_to_num(),
     "squared error": lambda x, t: F.mse_loss(x, x.detach().tanh()),
     "a centre that moves before backward": centred,

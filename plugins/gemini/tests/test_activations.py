@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import zcore
@@ -12,6 +13,7 @@ from activation_support import (
     HIDDEN,
     ROWS,
     UNTOUCHED,
+    WIDTH,
     Gated,
     batch,
     compare,
@@ -113,6 +115,20 @@ def test_an_mlp_that_does_not_fit_by_itself_runs_in_tiles():
         assert done["tiled"] == 2 * 2 * 32 * HIDDEN
 
     spawn(rank, 1)
+
+
+@pytest.mark.parametrize(("device", "copies"), [("cpu", 2.5), pytest.param("sim", 3.2, marks=pytest.mark.slow)])
+def test_an_mlp_with_dropout_runs_in_tiles_with_the_same_random_numbers(device, copies):
+    """An accelerator has a fused kernel for it."""
+
+    def block():
+        return nn.Sequential(nn.Linear(WIDTH, 32 * WIDTH), nn.GELU(), nn.Dropout(0.2), nn.Linear(32 * WIDTH, WIDTH))
+
+    def rank():
+        done = compare(lambda: net(block, 3), device, device_memory=int(copies * 32 * HIDDEN))
+        assert done["tiled"] == 3 * 32 * HIDDEN
+
+    (spawn_on_sim if device == "sim" else spawn)(rank, 1)
 
 
 @pytest.mark.parametrize("copies", [7, 8, 9, 10, 11])

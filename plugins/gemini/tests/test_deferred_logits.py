@@ -21,6 +21,7 @@ from logits_support import (
     VOCABULARY,
     Model,
     batch,
+    class_weights,
     cross_entropy,
     each_of,
     gradients,
@@ -28,11 +29,18 @@ from logits_support import (
 from support import prepared, sgd, spawn_on_sim
 from zcore_zoo import live_bytes, simdevice, spawn
 
+
+def scaled_after_the_first(logits, temperature):
+    logits[:, 1:] /= temperature
+    return logits
+
+
 HEADS = {
     "by its weight": lambda model, hidden: hidden @ model.head.weight.T,
     "by F.linear": lambda model, hidden: F.linear(hidden, model.head.weight) + model.head.bias,
     "by einsum": lambda model, hidden: torch.einsum("btd,vd->btv", hidden, model.head.weight),
     "with a learned temperature": lambda model, hidden: model.temperature * model.head(hidden),
+    "with a slice scaled by it": lambda model, hidden: scaled_after_the_first(model.head(hidden), model.temperature),
     "with the sequence first": lambda model, hidden: model.head(hidden.transpose(0, 1)).transpose(0, 1),
 }
 
@@ -89,10 +97,20 @@ def with_a_hook(logits, tokens):
     return cross_entropy(later, tokens)
 
 
-def written_in_part(logits, tokens):
-    view = logits[:, 1:]
-    logits[..., 5] = -3.0
-    return cross_entropy(view, tokens[:, 1:])
+def with_a_hook_on_their_node(logits, tokens):
+    logits.grad_fn.register_prehook(lambda gradients: (gradients[0] * 3,))
+    return cross_entropy(logits / 2, tokens)
+
+
+def with_their_gradient_edge(logits, tokens):
+    edge, loss = torch.autograd.graph.get_gradient_edge(logits), cross_entropy(logits, tokens)
+    return loss * torch.autograd.grad(loss, edge, retain_graph=True)[0].norm()
+
+
+def written_row_by_row(logits, tokens):
+    for position in range(LENGTH):
+        logits[:, position] *= position / LENGTH
+    return cross_entropy(logits, tokens)
 
 
 def clamped_unseen_by_autograd(logits, tokens):
@@ -104,7 +122,9 @@ OTHER_USES = {
     "across rows": lambda x, t: x.softmax(1).square().sum() + x.cumsum(-1).mean(),
     "a custom function": lambda x, t: cross_entropy(Doubled.apply(x), t),
     "a hook": with_a_hook,
-    "a write to a part": written_in_part,
+    "a hook on their node": with_a_hook_on_their_node,
+    "their gradient edge": with_their_gradient_edge,
+    "a great many writes": written_row_by_row,
     "a write through data": clamped_unseen_by_autograd,
     "under checkpointing": lambda x, t: checkpoint(cross_entropy, x, t, use_reentrant=False),
     "joined": lambda x, t: cross_entropy(torch.cat([x[:2], x[2:]]), t),
@@ -114,6 +134,36 @@ OTHER_USES = {
 def test_any_other_use_gets_the_real_tensor():
     def rank():
         each_of(OTHER_USES, lambda loss: compare(loss, budget=FITS_ONCE_OR_TWICE, tiled=False))
+
+    spawn(rank, 1)
+
+
+def test_a_hook_on_their_node_that_comes_after_the_tiles_is_a_named_error():
+    def rank():
+        _, model, _ = prepared(Model(), placement="auto", device_memory=TIGHT)
+        for loss in (cross_entropy, LOSSES["gather"]):
+            value = loss(logits := model(batch()), batch())
+            logits.grad_fn.register_hook(lambda *_: None)
+            del logits
+            with pytest.raises(zcore.ZcoreError, match="A hook on the grad_fn of logits would not run"):
+                value.backward()
+
+    spawn(rank, 1)
+
+
+def test_a_write_that_autograd_does_not_see_is_not_in_the_gradient():
+    def gradient(model):
+        with torch.no_grad():
+            fixed = model(batch())
+        logits = fixed + model.temperature * class_weights(batch())
+        with torch.no_grad():
+            logits.mul_(2)
+        cross_entropy(logits, batch()).backward()
+        return gradients(model)
+
+    def rank():
+        expected = gradient(Model())
+        assert_close(gradient(prepared(Model(), placement="auto", device_memory=FITS_ONCE_OR_TWICE)[1]), expected)
 
     spawn(rank, 1)
 

@@ -63,7 +63,7 @@ def test_a_loss_that_only_just_fits_is_left_alone(holds, copies):
     """Backward has the log-probabilities, their gradient and that of the logits."""
 
     def rank():
-        for name in ("cross entropy", "shifted", "gather"):
+        for name in ("cross entropy", "shifted", "gather", "masked columns", "a factor for each sample"):
             assert trained(LOSSES[name], copies, holds, steps=2) == [set(), set()]
 
     spawn(rank, 1)

@@ -62,6 +62,12 @@ def declares_a_view(op: Any) -> bool:
     return getattr(op, "is_view", False) and op is not torch.ops.aten.lift_fresh.default
 
 
+@functools.cache
+def reads_only_the_layout(op: Any) -> bool:
+    """As `zeros_like` and `new_ones` do."""
+    return name_of(op).startswith("new_") or name_of(op).endswith("_like")
+
+
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its own parameters and buffers. Writing here runs none of the module's code."""
     return module._parameters, module._buffers
@@ -212,6 +218,14 @@ def nodes_behind(tensors: Sequence[torch.Tensor], first: int, ends: Collection[A
             earlier = {each for each, _ in node.next_functions} - seen
             seen |= earlier
             queue += earlier
+
+
+def hooks_of(node: Any) -> list[Mapping[int, Callable[..., Any]]]:
+    """The tables in which a node has its Python hooks, for before and after it runs. Later ones go there too."""
+    handles = [register(lambda *_: None) for register in (node.register_prehook, node.register_hook)]
+    for handle in handles:
+        handle.remove()
+    return [handle.hooks_dict_ref() for handle in handles]
 
 
 def is_custom(node: Any) -> bool:

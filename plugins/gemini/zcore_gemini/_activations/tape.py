@@ -158,7 +158,7 @@ def _kind(op: Any) -> _Kind:
     if name in private.BATCH_NORMS:
         return _Kind.BATCH_NORM
     # Native code may be about to fill a new tensor, out of any mode's sight.
-    is_factory = name.startswith("new_") or name.endswith("_like") or name.startswith("lift_fresh")
+    is_factory = private.reads_only_the_layout(op) or name.startswith("lift_fresh")
     if not name or op.is_view or name in private.UNDECLARED_VIEWS or is_factory or any(s in name for s in _STATEFUL):
         return _Kind.NOT_AT_ALL
     if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view} & set(op.tags):

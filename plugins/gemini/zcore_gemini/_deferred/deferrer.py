@@ -1,4 +1,4 @@
-"""Decides which products are not made, and carries on with the operators that work on them row by row."""
+"""Decides which products are not made, and whether what follows from them is made or computed in tiles."""
 
 import contextlib
 import functools
@@ -13,16 +13,15 @@ import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
-from zcore_gemini._deferred import rowwise
 from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin, call
 from zcore_gemini._deferred.matrix import Matrix, given, without_autocast
 from zcore_gemini._deferred.reductions import reductions
+from zcore_gemini._deferred.rowwise import RowWise, works_by_rows
 from zcore_gemini._deferred.tensor import Deferred
 from zcore_gemini._deferred.tiles import Tiling
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
-_MASKS = (torch.bool, torch.uint8)
 
 _HEAD_COPIES = 8
 """A loss may need this many of the logits in fp32. Until it is seen, they are deferred if those would not fit."""
@@ -62,6 +61,7 @@ class Deferrer:
         self._space, self._stash, self._device, self._count = space, stash, device, count
         self._matrices, self._numbers = weakref.WeakValueDictionary[int, Matrix](), itertools.count()
         self._tilings = weakref.WeakKeyDictionary[Tiling, weakref.WeakSet[torch.UntypedStorage]]()
+        self._row_wise = RowWise(self._is_ordinary, self._new)
         self._is_computing = self._has_dropped = False
         self._in_vain: set[Layer | None] = set()  # those whose deferred products this pass has needed whole
         self._copies: dict[Layer, int] = {}
@@ -81,7 +81,7 @@ class Deferrer:
 
     def may_defer(self, op: Any) -> bool:
         """Every operator is asked, so this is quick."""
-        return op in _PRODUCTS or (bool(self._matrices) and rowwise.works_by_rows(op))
+        return op in _PRODUCTS or (bool(self._matrices) and works_by_rows(op))
 
     def defer(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
         """The deferred result of an operator that it `may_defer`, or None if that is to run after all."""
@@ -94,7 +94,7 @@ class Deferrer:
                 return self._product(op, args, kwargs, block, in_a_block)
             wide = [each for each in args if isinstance(each, Deferred)]
             if wide and not self._may_run_at_once(wide, args):
-                return self._pick(op, args) if op in rowwise.PICKS else self._by_rows(op, args, kwargs)
+                return self._row_wise.run(op, args, kwargs)
         return None
 
     def is_pending(self) -> bool:
@@ -237,62 +237,6 @@ class Deferrer:
             return not space.has_room(_HEAD_COPIES * size * max(4 // itemsize, 1))
         copies = self._copies.get(layer, _MOST_COPIES)
         return not space.has_room(copies * size + space.capacity // _TILE_SHARE, after_evicting=True)
-
-    def _by_rows(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        places = [place for place, each in enumerate(args) if isinstance(each, torch.Tensor)]
-        wide = next(each for each in args if isinstance(each, Deferred))
-        in_place = private.schema_of(op).is_mutable
-        if not rowwise.keeps_the_rows(op, wide, args, kwargs) or (in_place and not rowwise.may_be_replaced(args[0])):
-            return None
-        operands = [self._operand(args[place], wide.shape) for place in places]
-        if None in operands:
-            return None
-        constants = [None if place in places else each for place, each in enumerate(args)]
-        if op in rowwise.OVER_A_ROW:
-            constants[1] = -1
-        function = without_autocast(functools.partial(rowwise.on_a_tile, op, constants, places, dict(kwargs)))
-        formula = call(function, list(filter(None, operands)), wide.shape[-1])
-        for origin in formula.origins:
-            origin.is_lean &= len(places) == 1 and op in rowwise.LEAN
-        with private.no_dispatch():
-            dtype = function(*(rowwise.stand_in(args[place]) for place in places)).dtype
-        if not in_place:
-            return self._new(formula, wide.shape, dtype)
-        args[0].matrix.formula, args[0].matrix.origins = formula, formula.origins
-        return args[0]
-
-    def _operand(self, tensor: torch.Tensor, shape: torch.Size) -> Formula | None:
-        if isinstance(tensor, Deferred):
-            return tensor.formula() if tensor.shape == shape else None
-        is_small = tensor.numel() <= max(math.prod(shape[:-1]), shape[-1])
-        if is_small and type(tensor) is torch.Tensor and not tensor.requires_grad:
-            tensor = tensor.clone()  # the user may fill it again, even through numpy
-        if not tensor.dim() and type(tensor) is torch.Tensor:
-            return given(tensor)
-        sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-        if not self._is_ordinary(tensor) or tensor.dim() > len(shape) or any(n not in (1, m) for n, m in sizes):
-            return None
-        if math.prod(tensor.shape[:-1]) > 1:
-            return given(tensor, shape[:-1])
-        return call(torch.flatten, [given(tensor)]) if tensor.dim() > 1 else given(tensor)
-
-    def _pick(self, op: Any, args: Sequence[Any]) -> Any:
-        """As in `logits[mask]`."""
-        wide = args[0]
-        formula = wide.formula() if isinstance(wide, Deferred) else None
-        if formula is None or any(isinstance(each, Deferred) for each in private.operands(args[1:], {})):
-            return None
-        if op is aten.index_select.default:
-            used = args[1] % wide.dim() + 1
-            args = [wide, used - 1, args[2]]
-        else:
-            used = sum(each.dim() if each is not None and each.dtype in _MASKS else 1 for each in args[1])
-        if used >= wide.dim():
-            return None
-        rows = op(torch.arange(math.prod(wide.shape[:-1]), device=wide.device).view(wide.shape[:-1]), *args[1:])
-        if not rows.numel():
-            return None
-        return self._new(formula.pick(rows.reshape(-1)), (*rows.shape, wide.shape[-1]), wide.dtype)
 
     def _is_ordinary(self, tensor: torch.Tensor) -> bool:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided

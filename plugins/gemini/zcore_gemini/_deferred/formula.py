@@ -136,9 +136,11 @@ class Formula:
     """About how many results of that width a tile has."""
     itemsize: int = 0
     """The largest of those results'."""
+    has_a_graph: bool = False
+    """Whether gradients flow through it to any of the tensors."""
 
     def detached(self) -> "Formula":
-        return attrs.evolve(self, node=Call(torch.Tensor.detach, [self.node]))
+        return attrs.evolve(self, node=Call(torch.Tensor.detach, [self.node]), has_a_graph=False)
 
     def pick(self, rows: int | torch.Tensor) -> "Formula":
         return attrs.evolve(self, node=Pick(self.node, rows))
@@ -153,4 +155,5 @@ def call(function: Callable[..., Any], operands: Sequence[Formula], width: int =
         max(width, *(operand.widest for operand in operands)),
         sum(operand.stages for operand in operands) + bool(width),
         max(operand.itemsize for operand in operands),
+        any(operand.has_a_graph for operand in operands),
     )

@@ -1,15 +1,16 @@
 """The storage that a deferred tensor and its views share: a formula at first, and values if it has to be made."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
-from zcore_gemini._deferred.formula import Call, Formula, Given, Leaf, Node, Origin
+from zcore_gemini._deferred.formula import Call, Formula, Given, Leaf, Node, Origin, call
 from zcore_gemini._deferred.tiles import Tiling
 
 STALE = (
@@ -17,6 +18,16 @@ STALE = (
     "have changed since. The same holds for an MLP's wide tensors. Take what you need from them, such as their argmax, "
     'before optimizer.step(); or use activations="keep".'
 )
+_MOST_STAGES = 64  # each write to a part adds work to every tile, so a loop of them has to end in real values
+
+
+class _Window(NamedTuple):
+    """Where a view lies in a matrix. Strides are counted in rows."""
+
+    sizes: list[int]
+    strides: list[int]
+    first_row: int
+    columns: slice
 
 
 class Room(Protocol):
@@ -89,7 +100,39 @@ class Matrix:
 
     def formula_for(self, view: torch.Tensor, device: torch.device) -> Formula | None:
         """For a view whose last dimension lies within one row. Its other dimensions, flattened, are the rows."""
-        if (self.values is not None and not self.has_a_formula()) or not view.dim() or not view.numel():
+        if (self.values is not None and not self.has_a_formula()) or (window := self._window(view)) is None:
+            return None
+        formula, columns = _pick(self.valid_formula(), *window[:3], device), window.columns
+        if view.shape[-1] < self.width:
+            formula = attrs.evolve(formula, node=Call(lambda tile: tile[:, columns], [formula.node]))
+        return formula
+
+    def write(
+        self, view: torch.Tensor, device: torch.device, function: Callable[..., Any], others: Sequence[Formula]
+    ) -> bool:
+        """Put `function(view, *others)` in the place of such a view, in the formula. Returns whether it could."""
+        old, window = self.valid_formula(), self._window(view)
+        if window is None or any(size > 1 and not stride for size, stride in zip(*window[:2], strict=True)):
+            return False
+        if view.is_contiguous() and view.shape[-1] == self.width and view.numel() == self.rows * self.width:
+            new = call(function, [old, *others], self.width)
+        else:
+            places = torch.full([self.rows], -1, device=device)  # of each row in the view
+            in_the_view = places.as_strided(*window[:3])
+            in_the_view.copy_(torch.arange(in_the_view.numel(), device=device).view(window.sizes))
+            is_outside, places = given(places[:, None] < 0, [self.rows]), places.clamp(min=0)
+            operands = [old, is_outside, *(each.pick(places) for each in others)]
+            new = call(functools.partial(_with_a_part_replaced, function, window.columns), operands, self.width)
+            new = attrs.evolve(new, stages=new.stages + 2)
+            if new.stages > _MOST_STAGES:
+                return False
+        for origin in new.origins:
+            origin.is_lean = False
+        self.formula, self.origins = new, new.origins
+        return True
+
+    def _window(self, view: torch.Tensor) -> _Window | None:
+        if not view.dim() or not view.numel():
             return None
         *leading, width = view.shape
         strides = [stride * (size > 1) for size, stride in zip(view.shape, view.stride(), strict=True)]
@@ -98,16 +141,22 @@ class Matrix:
             return None
         if any(stride % self.width for stride in strides[:-1]):
             return None
-        formula = _pick(self.valid_formula(), leading, [stride // self.width for stride in strides[:-1]], row, device)
-        if width < self.width:
-            formula = attrs.evolve(formula, node=Call(lambda tile: tile[:, column : column + width], [formula.node]))
-        return formula
+        return _Window(leading, [stride // self.width for stride in strides[:-1]], row, slice(column, column + width))
+
+
+def _with_a_part_replaced(
+    function: Callable[..., Any], columns: slice, tile: torch.Tensor, is_outside: torch.Tensor, *others: torch.Tensor
+) -> torch.Tensor:
+    """Choosing the rows would make the host wait. So the function runs on all, with ones for those outside the part."""
+    old, result = tile[:, columns], tile.clone()
+    result[:, columns] = torch.where(is_outside, old, function(old.masked_fill(is_outside, 1), *others))
+    return result
 
 
 def given(tensor: torch.Tensor, leading: Any = None) -> Formula:
     """A tensor that exists. With `leading`, it has rows, which are repeated to that shape. Else it is used whole."""
     leaf = Leaf(by_rows=leading is not None)
-    formula = Formula(leaf, {leaf: Given.of(tensor)})
+    formula = Formula(leaf, {leaf: Given.of(tensor)}, has_a_graph=True)
     if not (torch.is_grad_enabled() and tensor.requires_grad):
         formula = formula.detached()
     if leading is None:

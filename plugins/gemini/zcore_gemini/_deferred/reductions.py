@@ -6,6 +6,7 @@ Each has the signature of the function that it replaces, and returns None for a 
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,14 @@ import torch
 import torch.nn.functional as F
 
 from zcore_gemini import _torch_private as private
-from zcore_gemini._deferred.formula import Formula, call
+from zcore_gemini._deferred.bypass import bypass
+from zcore_gemini._deferred.formula import call
 from zcore_gemini._deferred.matrix import given
 from zcore_gemini._deferred.tensor import Deferred
 from zcore_gemini._deferred.tiles import Tiled, TiledSum, exact_sum
 
 _WITHOUT_GRADIENTS = {"argmax", "argmin", "any", "all"}
+_ROW_BY_ROW = re.compile(r"(?P<rows>[a-zA-Z]*(\.\.\.)?[a-zA-Z]*)(?P<last>[a-zA-Z]),(?P=rows)(?P=last)->(?P=rows)")
 
 
 def _in_tiles(
@@ -47,9 +50,12 @@ def _in_tiles(
     needs_gradient = has_a_gradient and torch.is_grad_enabled() and any(t.requires_grad for t in (wide, *rows, *whole))
     room = wide.matrix.room
     is_an_mlp = any(origin.layer for origin in formula.origins)  # made now, its tensors could never be evicted
-    if (not is_an_mlp and room.make_if_it_fits(formula, needs_gradient)) or not _may_bypass(formula, [wide, *rows]):
+    if not is_an_mlp and room.make_if_it_fits(formula, needs_gradient):
+        return None
+    if (hooks := bypass(formula, [wide, *rows])) is None:
         return None
     tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
+    tiling.bypassed_hooks = hooks
     # A copy of what is small leaves the user free to change it before backward, as a running mean is.
     tensors = [t.clone() if t.numel() <= small else t for t in (each.tensor for each in formula.given.values())]
     room.tiled(formula, tiling, tensors)
@@ -61,24 +67,6 @@ def _in_tiles(
     with torch.set_grad_enabled(needs_gradient):
         results = Tiled.apply(tiling, *tensors)
     return [exact_sum(each) if summed else each.view((*leading, *each.shape[1:])) for each in results]
-
-
-def _may_bypass(formula: Formula, operands: Sequence[torch.Tensor]) -> bool:
-    """Whether gradients would flow through the operands' own graph just as they do through the formula."""
-    if not torch.is_grad_enabled():
-        return True
-    if private.is_under_checkpoint() or any(origin.is_watched for origin in formula.origins):
-        return False
-    if any(each.tensor.requires_grad != each.required_grad for each in formula.given.values()):
-        return False
-    deferred = [each for each in operands if isinstance(each, Deferred)]
-    if any(each.requires_grad and each.grad_fn is None for each in deferred):
-        return False
-    leaves = {each.tensor.grad_fn for each in formula.given.values()}
-    for node in private.nodes_behind(deferred, min(origin.first_node for origin in formula.origins), leaves):
-        if private.is_custom(node) or isinstance(getattr(node, "variable", None), Deferred):
-            return False
-    return True
 
 
 def _with_this_autocast(function: Callable[..., Any], device: str) -> Callable[..., Any]:
@@ -244,6 +232,26 @@ def _addmm(input: torch.Tensor, mat1: Any, mat2: torch.Tensor) -> Any:
     return _linear(mat1, mat2.t(), input) if mat2.dim() == 2 else None
 
 
+def _vecdot(x: Any, y: torch.Tensor, *, dim: int = -1) -> Any:
+    if x.shape != y.shape or _with_last(x, dim) is not x:
+        return None
+    results = _in_tiles(torch.linalg.vecdot, x, [y])
+    return results and results[0]
+
+
+def _einsum(equation: Any, first: Any, second: Any) -> Any:
+    """As in an entropy, `btv,btv->bt`."""
+    match = _ROW_BY_ROW.fullmatch(equation.replace(" ", "")) if isinstance(equation, str) else None
+    if match is None or first.shape != second.shape:
+        return None
+    names = match["rows"].replace("...", "") + match["last"]
+    if len(set(names)) != len(names) or first.dim() < len(names) or ("." not in equation and first.dim() > len(names)):
+        return None
+    first, second = (first, second) if isinstance(first, Deferred) else (second, first)
+    results = _in_tiles(functools.partial(torch.einsum, "rv,rv->r"), first, [second])
+    return results and results[0]
+
+
 def _if_it_binds(reduction: Callable[..., Any]) -> Callable[..., Any]:
     """torch's functions have other spellings of their arguments, and `out=`. Those take the plain way."""
     signature = inspect.signature(reduction)
@@ -266,6 +274,11 @@ def reductions() -> dict[Any, Callable[..., Any]]:
     table = {getattr(owner, name): each for name, each in by_name.items() for owner in (torch, torch.Tensor)}
     table |= {loss: functools.partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)}
     table |= {loss: functools.partial(_elementwise_loss, loss) for loss in (F.kl_div, F.mse_loss)}
-    table |= {F.linear: _linear, torch.Tensor.__getitem__: _getitem}
+    table |= {
+        F.linear: _linear,
+        torch.Tensor.__getitem__: _getitem,
+        torch.einsum: _einsum,
+        torch.linalg.vecdot: _vecdot,
+    }
     table |= {torch.Tensor.__matmul__: _matmul, torch.special.logsumexp: by_name["logsumexp"]}
     return {function: _if_it_binds(each) for function, each in table.items()}

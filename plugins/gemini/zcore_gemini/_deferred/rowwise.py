@@ -1,26 +1,34 @@
-"""Which operators give a deferred result on a deferred tensor, and how one runs on a tile."""
+"""Which operators give a deferred result on a deferred tensor, and the formula of that result."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from zcore_gemini import _torch_private as private
-from zcore_gemini._deferred.tensor import Deferred
+from zcore_gemini._deferred.formula import Formula, call
+from zcore_gemini._deferred.matrix import given, without_autocast
+from zcore_gemini._deferred.tensor import Deferred, View
 from zcore_gemini._retry import is_random
 
 aten = torch.ops.aten
-OVER_A_ROW = {aten._softmax.default, aten._log_softmax.default}
+_OVER_A_ROW = {aten._softmax.default, aten._log_softmax.default}
 _COPIES = {aten._to_copy.default, aten.clone.default}
-PICKS = {aten.index.Tensor, aten.index_select.default}
-LEAN = {*OVER_A_ROW, *_COPIES, aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.tanh.default}
+_FILLS = {aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default, aten.copy_.default}
+_PICKS = {aten.index.Tensor, aten.index_select.default}
+_DROPOUT = aten.native_dropout.default
+_ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.neg.default}
+_LEAN = {*_OVER_A_ROW, *_COPIES, *_ARITHMETIC, aten.tanh.default, aten.masked_fill.Scalar}
 """Their backward makes one tensor, where that of others may have several temporaries."""
+_MASKS = (torch.bool, torch.uint8)
 
 
 @functools.cache
 def works_by_rows(op: Any) -> bool:
-    if op in OVER_A_ROW or op in _COPIES or op in PICKS:
+    if op in {*_OVER_A_ROW, *_COPIES, *_FILLS, *_PICKS, _DROPOUT}:
         return True
     if not private.name_of(op) or torch.Tag.pointwise not in op.tags or is_random(op):
         return False
@@ -28,33 +36,171 @@ def works_by_rows(op: Any) -> bool:
     return len(schema.returns) == 1 and not any(each.is_out for each in schema.arguments)
 
 
-def keeps_the_rows(op: Any, wide: Deferred, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether the real result would lie row after row, on this device."""
-    if not wide.dim() or private.operands((), kwargs) or kwargs.get("pin_memory"):
-        return False
-    if (kwargs.get("device") or wide.device) != wide.device or kwargs.get("layout") not in (None, torch.strided):
-        return False
-    if op in OVER_A_ROW:
-        return args[1] in (-1, wide.dim() - 1)
-    if (order := kwargs.get("memory_format")) not in (None, torch.preserve_format):
-        return order is torch.contiguous_format
-    strides = [stride for size, stride in zip(wide.shape, wide.stride(), strict=True) if size > 1]
-    return strides == sorted(strides, reverse=True)
+@attrs.define(eq=False)
+class RowWise:
+    """Each method returns None for a call that needs the values."""
+
+    _is_ordinary: Callable[[torch.Tensor], bool]
+    """Whether a tensor that exists can be part of a formula."""
+    _new: Callable[[Formula, Sequence[int], torch.dtype], Deferred]
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For an operator that `works_by_rows`, and has a deferred operand."""
+        if op in _PICKS:
+            return self._pick(op, args)
+        if op is _DROPOUT:
+            return self._dropout(*args)
+        wide = next(each for each in args if isinstance(each, Deferred))
+        if not wide.dim() or not _keeps_the_kind(wide, kwargs):
+            return None
+        if private.schema_of(op).is_mutable:
+            return self._write(op, args, kwargs) if args[0] is wide else None
+        if op in _OVER_A_ROW and args[1] not in (-1, wide.dim() - 1):
+            return None
+        if op in _OVER_A_ROW or kwargs.get("memory_format") is torch.contiguous_format:
+            return self._map(op, args, kwargs, None)
+        if (order := _order_in_memory(wide)) == sorted(order):
+            return self._map(op, args, kwargs, None)
+        # As in `logits.transpose(1, 2) / 2`, whose result is transposed too.
+        result = self._map(op, args, kwargs, lambda each: each.permute(order))
+        return None if result is None else result.permute([order.index(dim) for dim in range(wide.dim())])
+
+    def _map(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], view: View | None) -> Deferred | None:
+        wide = next(each for each in args if isinstance(each, Deferred))
+        if (operands := self._operands(args, wide.shape, view)) is None:
+            return None
+        (function, dtype), shape = _on_a_tile(op, args, kwargs), wide.layout_only(view).shape
+        formula = call(function, operands, shape[-1])
+        has_only_constants = sum(bool(each.origins) or each.has_a_graph for each in operands) == 1
+        for origin in formula.origins:
+            origin.is_lean &= has_only_constants and op in _LEAN
+        return self._new(formula, shape, dtype)
+
+    def _write(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Deferred | None:
+        target = args[0]
+        if not _may_be_written(target):
+            return None
+        if op is aten.copy_.default and _is_the_same_view(target, args[1]):  # the end of `logits[:, 1:] /= 2`
+            return target
+        view = None if target.stride(-1) == 1 else _as_rows(target)
+        if (operands := self._operands(args, target.shape, view)) is None:
+            return None
+        function, _ = _on_a_tile(op, args, kwargs)
+        return target if target.matrix.write(target.layout_only(view), target.device, function, operands[1:]) else None
+
+    def _dropout(self, wide: Deferred, probability: float, is_training: bool | None) -> Any:
+        """The mask is drawn whole, since tiles would draw other random numbers."""
+        if is_training is False or not wide.is_contiguous() or (formula := wide.formula()) is None:
+            return None
+        _, mask = _DROPOUT(wide.new_empty(wide.shape), probability, is_training)
+        scale = 0.0 if probability == 1 else 1 / (1 - probability)
+        function = without_autocast(lambda tile, kept: aten.native_dropout_backward(tile, kept, scale))
+        formula = call(function, [formula, given(mask, wide.shape[:-1])], wide.shape[-1])
+        return self._new(formula, wide.shape, wide.dtype), mask
+
+    def _pick(self, op: Any, args: Sequence[Any]) -> Deferred | None:
+        """As in `logits[mask]`."""
+        wide = args[0]
+        formula = wide.formula() if isinstance(wide, Deferred) else None
+        if formula is None or any(isinstance(each, Deferred) for each in private.operands(args[1:], {})):
+            return None
+        if op is aten.index_select.default:
+            used = args[1] % wide.dim() + 1
+            args = [wide, used - 1, args[2]]
+        else:
+            used = sum(each.dim() if each is not None and each.dtype in _MASKS else 1 for each in args[1])
+        if used >= wide.dim():
+            return None
+        rows = op(torch.arange(math.prod(wide.shape[:-1]), device=wide.device).view(wide.shape[:-1]), *args[1:])
+        if not rows.numel():
+            return None
+        return self._new(formula.pick(rows.reshape(-1)), (*rows.shape, wide.shape[-1]), wide.dtype)
+
+    def _operands(self, args: Sequence[Any], shape: torch.Size, view: View | None) -> list[Formula] | None:
+        """Those of the tensors among the arguments, broadcast to that shape and then viewed."""
+        operands = [self._operand(each, shape, view) for each in args if isinstance(each, torch.Tensor)]
+        return None if None in operands else list(filter(None, operands))
+
+    def _operand(self, tensor: torch.Tensor, shape: torch.Size, view: View | None) -> Formula | None:
+        if isinstance(tensor, Deferred):
+            return tensor.formula(view) if tensor.shape == shape else None
+        sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+        if tensor.dim() > len(shape) or any(own not in (1, size) for own, size in sizes):
+            return None
+        is_a_number = not tensor.dim() and type(tensor) is torch.Tensor  # which may be on the host
+        if not (is_a_number or self._is_ordinary(tensor)):
+            return None
+        dims, shape = len(shape), shape if view is None else view(torch.empty(shape, device="meta")).shape
+        copy = _copy_if_small(tensor, max(math.prod(shape[:-1]), shape[-1]))
+        tensor = tensor if copy is None else copy
+        if view is not None and tensor.dim():
+            if copy is None:  # a view that is made here, beneath autograd, would have no graph
+                return None
+            tensor = view(copy[(None,) * (dims - copy.dim())])
+        if math.prod(tensor.shape[:-1]) > 1:
+            return given(tensor, shape[:-1])
+        return call(torch.flatten, [given(tensor)]) if tensor.dim() > 1 else given(tensor)
 
 
-def may_be_replaced(target: torch.Tensor) -> bool:
-    """Whether a write to it is one to its whole matrix, and is seen by any graph that the matrix has."""
-    if not isinstance(target, Deferred) or target.matrix.values is not None:
+def _keeps_the_kind(wide: Deferred, kwargs: Mapping[str, Any]) -> bool:
+    """Whether the real result would be an ordinary tensor on this device."""
+    if private.operands((), kwargs) or kwargs.get("pin_memory") or kwargs.get("layout") not in (None, torch.strided):
         return False
-    if (formula := target.matrix.formula) is None:
-        return False
-    rows, width = target.matrix.rows, target.matrix.width
-    is_all = target.is_contiguous() and target.numel() == rows * width and target.shape[-1] == width
-    has_no_graph = not any(origin.has_a_graph for origin in formula.origins)
-    return is_all and (target.requires_grad if torch.is_grad_enabled() else has_no_graph)
+    is_in_rows = kwargs.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
+    return is_in_rows and (kwargs.get("device") or wide.device) == wide.device
 
 
-def on_a_tile(op: Any, constants: list[Any], places: list[int], kwargs: dict[str, Any], *tiles: torch.Tensor) -> Any:
+def _order_in_memory(tensor: torch.Tensor) -> list[int]:
+    """Its dimensions, the outermost first. One of a single element keeps its place."""
+    long = [dim for dim, size in enumerate(tensor.shape) if size > 1]
+    by_stride = iter(sorted(long, key=tensor.stride().__getitem__, reverse=True))
+    return [next(by_stride) if dim in long else dim for dim in range(tensor.dim())]
+
+
+def _as_rows(tensor: torch.Tensor) -> View:
+    """For one that is transposed, or is a column such as `logits[..., 0]`, which is rows of one element."""
+    order = _order_in_memory(tensor)
+    is_a_column = tensor.stride(order[-1]) != 1
+    return lambda each: each.permute(order).unsqueeze(-1) if is_a_column else each.permute(order)
+
+
+def _copy_if_small(tensor: torch.Tensor, most: int) -> torch.Tensor | None:
+    """The user may fill a constant again, even through numpy. What has been expanded is copied once."""
+    if type(tensor) is not torch.Tensor or tensor.requires_grad:
+        return None
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return distinct.clone() if distinct.numel() <= most else None
+
+
+def _may_be_written(target: Deferred) -> bool:
+    """Whether it has only a formula, and any graph that this has will see the write."""
+    matrix = target.matrix
+    if not matrix.is_pending() or target.dtype != matrix.dtype:
+        return False
+    return not matrix.valid_formula().has_a_graph or (torch.is_grad_enabled() and target.requires_grad)
+
+
+def _is_the_same_view(target: Deferred, source: torch.Tensor) -> bool:
+    if not isinstance(source, Deferred) or source.matrix is not target.matrix:
+        return False
+    first, second = (
+        (each.shape, each.stride(), each.storage_offset(), each.dtype, each.requires_grad) for each in (target, source)
+    )
+    return first == second
+
+
+def _on_a_tile(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Callable[..., Any], torch.dtype]:
+    """The operator as a function of its tensors' tiles, and the dtype of its result."""
+    places = [place for place, each in enumerate(args) if isinstance(each, torch.Tensor)]
+    constants = [None if place in places else each for place, each in enumerate(args)]
+    if op in _OVER_A_ROW:
+        constants[1] = -1
+    function = without_autocast(functools.partial(_apply, op, constants, places, dict(kwargs)))
+    with private.no_dispatch():
+        return function, function(*(_stand_in(args[place]) for place in places)).dtype
+
+
+def _apply(op: Any, constants: list[Any], places: list[int], kwargs: dict[str, Any], *tiles: torch.Tensor) -> Any:
     args = list(constants)
     for place, tile in zip(places, tiles, strict=True):
         args[place] = tile
@@ -63,6 +209,6 @@ def on_a_tile(op: Any, constants: list[Any], places: list[int], kwargs: dict[str
     return op(*args, **kwargs)
 
 
-def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """One that takes no memory, and gives a result of the same dtype."""
     return torch.ones([0, 1] if tensor.dim() else [], dtype=tensor.dtype, device=tensor.device)

@@ -15,6 +15,7 @@ from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.formula import Formula
 from zcore_gemini._deferred.matrix import Matrix
 
+View = Callable[[torch.Tensor], torch.Tensor]
 _Tensor: Any = torch.Tensor
 _READ_VALUES = {
     getattr(_Tensor, name) for name in ("tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__")
@@ -22,6 +23,7 @@ _READ_VALUES = {
 _TAKE_MEMORY = {getattr(_Tensor, name) for name in ("numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__")}
 _SET_DATA = _Tensor.data.__set__
 _WANT_GRADIENTS = {_Tensor.register_hook, _Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
+_WANT_GRADIENTS.add(_Tensor.output_nr.__get__)  # which is how a gradient edge is made
 
 
 class Deferred(torch.Tensor):
@@ -69,6 +71,9 @@ class Deferred(torch.Tensor):
             if torch.Tag.inplace_view in op.tags and isinstance(args[0], Deferred):
                 private.restride(args[0], op(args[0].layout_only(), *args[1:], **kwargs))
                 return args[0]
+            if private.reads_only_the_layout(op) and len(private.operands(args, kwargs)) == 1:
+                device = kwargs.get("device") or args[0].device
+                return op(args[0].layout_only(), *args[1:], **kwargs | {"device": device})
             written = private.may_write_to(op, args, kwargs)
 
             def real(tensor: Deferred) -> torch.Tensor:
@@ -78,15 +83,17 @@ class Deferred(torch.Tensor):
             result = op(*real_args, **real_kwargs)
             return written[0] if len(written) == 1 and isinstance(result, torch.Tensor) else result
 
-    def layout_only(self) -> torch.Tensor:
+    def layout_only(self, view: View | None = None) -> torch.Tensor:
         with private.no_dispatch():
             size = self.matrix.size // self.itemsize
             flat = torch.empty(size, dtype=self.dtype, device="meta")
-            return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+            layout = flat.as_strided(self.shape, self.stride(), self.storage_offset())
+            return layout if view is None else view(layout)
 
-    def formula(self) -> Formula | None:
-        """For its rows, as an operand of what is running now. None if it is not a matter of rows."""
-        formula = self.matrix.formula_for(self, self.device) if self.dtype == self.matrix.dtype else None
+    def formula(self, view: View | None = None) -> Formula | None:
+        """For its rows, or a view's, as an operand of what is running now. None if it is not a matter of rows."""
+        layout = self if view is None else self.layout_only(view)
+        formula = self.matrix.formula_for(layout, self.device) if self.dtype == self.matrix.dtype else None
         has_a_graph = torch.is_grad_enabled() and self.requires_grad and self.grad_fn is not None
         return formula if formula is None or has_a_graph else formula.detached()
 
@@ -100,9 +107,8 @@ class Deferred(torch.Tensor):
         """Its values, only to be read. A small part, such as the last token's, is computed by itself."""
         matrix = self.matrix
         if matrix.values is None and 2 * self.numel() <= matrix.rows * matrix.width and self.dtype == matrix.dtype:
-            with private.no_dispatch():
-                layouts = self.layout_only(), self.layout_only().unsqueeze(-1)  # a column is rows of one element
-            for layout in layouts:
+            as_a_column = self.layout_only(lambda each: each.unsqueeze(-1))  # which is rows of one element
+            for layout in (self.layout_only(), as_a_column):
                 if (formula := matrix.formula_for(layout, self.device)) is not None:
                     return matrix.compute(formula, layout.numel() // layout.shape[-1]).view(self.shape)
         return self._of_the_whole()

@@ -10,6 +10,7 @@ import torch
 
 import zcore
 from zcore_gemini._deferred.formula import Evaluation, Leaf, Node, Rows
+from zcore_gemini._deferred.hooks import NodeHooks
 
 _Gather = Callable[[torch.Tensor], torch.Tensor]
 
@@ -28,6 +29,7 @@ class Tiling:
     computing: Callable[[], AbstractContextManager[None]]
     is_spoiled: bool = False
     """Whether one of its tensors has been written to since."""
+    bypassed_hooks: NodeHooks = attrs.Factory(NodeHooks)
 
     def tiles(self) -> Iterator[slice]:
         count = -(-self.rows // self.rows_at_once)
@@ -69,6 +71,7 @@ class Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        _refuse_late_hooks(ctx.tiling)
         tensors = ctx.saved_tensors
         return None, *_like(tensors, _gradients(ctx, tensors, incoming))
 
@@ -91,6 +94,7 @@ class TiledSum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        _refuse_late_hooks(ctx.tiling)
         tensors, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None
         if gradients is None or torch.is_grad_enabled():
             return None, *_like(tensors, _gradients(ctx, tensors, [factor.expand(ctx.tiling.rows)]))
@@ -105,6 +109,14 @@ def exact_sum(values: torch.Tensor) -> torch.Tensor:
 
 def is_tiled(node: Any) -> bool:
     return isinstance(getattr(node, "tiling", None), Tiling)
+
+
+def _refuse_late_hooks(tiling: Tiling) -> None:
+    if tiling.bypassed_hooks.has_any():
+        raise zcore.ZcoreError(
+            "A hook on the grad_fn of logits would not run: they did not fit, so what follows from them was computed "
+            'in tiles. Register it before that is computed, or use activations="keep".'
+        )
 
 
 def _like(tensors: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
