@@ -58,6 +58,22 @@ class Shuffling(nn.Module):
         return x + self.layer(x[torch.arange(2 * len(x)).flip(0) % len(x)]).view(2, *x.shape).mean(0).tanh()
 
 
+class ByRootMeanSquare(nn.Module):
+    """Unlike LayerNorm's kernel, its norm could work on hidden states that were never made."""
+
+    def __init__(self, adapter=nn.Identity):
+        super().__init__()
+        self.layer, self.adapter = nn.Linear(WIDTH, WIDTH), adapter()
+
+    def forward(self, x):
+        normed = x * x.square().mean(-1, keepdim=True).rsqrt()
+        return x + (self.layer(normed).tanh() + self.adapter(normed)) / LAYERS
+
+
+def through_one_column():
+    return nn.Sequential(nn.Linear(WIDTH, 1), nn.Linear(1, WIDTH))
+
+
 @pytest.mark.parametrize(
     ("block", "left_behind"), [(Block, 1), (JointAttention, 1), (Shuffling, 1), (NormAfterwards, 2)]
 )
@@ -77,6 +93,25 @@ def test_a_deep_model_trains_in_about_the_least_memory_that_is_planned(block, le
     spawn(lambda: compare(build, device_memory=int(1.1 * budget)), 1)
     with pytest.raises(zcore.ZcoreError, match="nothing left to evict"):
         spawn(lambda: compare(build, device_memory=int(0.85 * budget)), 1)
+
+
+def test_an_adapter_does_not_keep_hidden_states_from_eviction():
+    def build():
+        return net(lambda: ByRootMeanSquare(through_one_column), LAYERS)
+
+    assert spawn(lambda: compare(build, device_memory=(LAYERS + 10) * HIDDEN), 1)[0].keys() == {"recomputed"}
+
+
+def test_nor_does_an_input_projection_that_comes_when_the_device_is_full():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.projection = net(ByRootMeanSquare, LAYERS), nn.Linear(2, WIDTH)
+
+        def forward(self, x):
+            return self.blocks(self.projection(x[:, :2])) * self.blocks(self.projection(x[:, 2:4]))
+
+    assert spawn(lambda: compare(Twice, device_memory=(2 * LAYERS + 12) * HIDDEN), 1)[0].keys() == {"recomputed"}
 
 
 def test_an_mlp_is_tiled_beside_a_projection_of_its_shape_that_cannot_be():

@@ -66,6 +66,7 @@ class Deferrer:
         self._in_vain: set[Layer | None] = set()  # those whose deferred products this pass has needed whole
         self._copies: dict[Layer, int] = {}
         self._positions = itertools.count()
+        self._stream_size = 0  # the elements of the running block's hidden states, which its first product takes
 
     def begin_pass(self) -> None:
         self._in_vain.clear()
@@ -93,7 +94,7 @@ class Deferrer:
             if op in _PRODUCTS:
                 return self._product(op, args, kwargs, block, in_a_block)
             wide = [each for each in args if isinstance(each, Deferred)]
-            if wide and not self._may_run_at_once(wide, args):
+            if wide and not self._may_run_at_once(wide, args) and not (in_a_block and self._is_the_stream(wide[0])):
                 return self._row_wise.run(op, args, kwargs)
         return None
 
@@ -191,6 +192,12 @@ class Deferrer:
             return False
         return self._space.has_room(_LOSS_COPIES * max(each.numel() * max(each.itemsize, 4) for each in wide))
 
+    def _is_the_stream(self, operand: Deferred) -> bool:
+        """As an input projection's result is. Each block would add to its formula, which keeps all from eviction."""
+        matrix = operand.matrix
+        is_from_outside = not any(origin.layer for origin in matrix.origins)
+        return is_from_outside and self._space.has_room(_LOSS_COPIES * matrix.size, after_evicting=True)
+
     def _drop(self, matrix: Matrix) -> int:
         matrix.values, self._has_dropped = None, True
         self._count(next(iter(matrix.origins)).block, "recomputed", matrix.size)
@@ -210,7 +217,12 @@ class Deferrer:
         layer = Layer(next(self._positions), right.shape) if in_a_block else None
         leading, width = left.shape[:-1], right.shape[-1]
         size = math.prod(leading) * width * left.itemsize
+        if layer is not None and not layer.position:
+            self._stream_size = left.numel()
         if width <= left.shape[-1] or not size or kwargs:
+            return None
+        # An adapter's way back up is no wider than what it is added to, which its formula would keep from eviction.
+        if layer is not None and math.prod(leading) * width <= self._stream_size:
             return None
         if layer in self._in_vain or not self._is_too_large(size, left.itemsize, layer):
             return None
