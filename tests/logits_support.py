@@ -57,6 +57,18 @@ def parts_written(logits, tokens):
     return cross_entropy(before, tokens[:, 1:])
 
 
+def banned_and_padded(logits, tokens):
+    logits[..., [0, 3, 3]] = -5.0
+    logits[tokens % 7 == 0] = 0
+    logits[1, :, class_weights(tokens) > 1.9] = torch.tensor(-2.0)
+    return cross_entropy(logits.index_fill_(-1, tokens[0, :9], -1), tokens)
+
+
+def expected_value(logits, tokens):
+    probabilities, values = logits.softmax(-1), class_weights(tokens)
+    return ((probabilities @ values) * torch.einsum("...v,v->...", probabilities, values)).mean()
+
+
 def entropy_by_products(logits, tokens):
     probabilities = logits.softmax(-1)
     first = torch.einsum("btv, btv -> bt", probabilities, logits.log_softmax(-1))
@@ -93,6 +105,7 @@ LOSSES = {
     "scaled in place": scaled_in_place,
     "a slice scaled in place": a_slice_scaled_in_place,
     "parts written": parts_written,
+    "banned and padded": banned_and_padded,
     "scaled with classes second": lambda x, t: F.cross_entropy(x.mT.double() * class_weights(t)[:, None], t).float(),
     "scaled with the sequence first": lambda x, t: cross_entropy((x.transpose(0, 1) * 2).transpose(0, 1), t),
     "beside new tensors": lambda x, t: x.new_ones(()) * cross_entropy(x + torch.ones_like(x[0, 0]), t),
@@ -109,6 +122,7 @@ LOSSES = {
     "top k": lambda x, t: x.topk(3).values.mean() + x.mean(),
     "entropy": entropy,
     "entropy by products": entropy_by_products,
+    "expected value": expected_value,
     "nothing but ignored targets": lambda x, t: cross_entropy(x, torch.full_like(t, -100)).nan_to_num(),
     "squared error": lambda x, t: F.mse_loss(x, x.detach().tanh()),
     "a centre that moves before backward": centred,

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 
 import pytest
 import torch
@@ -65,6 +66,26 @@ def test_what_reduces_over_the_last_dimension_gives_the_plain_loss_and_gradients
         each_of(LOSSES, lambda loss: compare(loss, device=device))
 
     (spawn_on_sim if device == "sim" else spawn)(rank, 1)
+
+
+def test_what_follows_from_a_transposed_view_has_the_plain_layout():
+    mask = batch()[..., None] > 500
+    transposed = mask.transpose(0, 1).contiguous().transpose(0, 1)
+    operators = [torch.mul, lambda x, m: m * x, lambda x, m: m.expand_as(x) * x, lambda x, m: x.double()]
+    operators += [lambda x, m: x.masked_fill(m, 0), lambda x, m: torch.where(m, x, 0), lambda x, m: x.softmax(-1)]
+
+    def results(model):
+        for order, operator in itertools.product(itertools.permutations(range(3)), operators):
+            for rows in (mask.permute(order), mask.permute(order).contiguous(), transposed.permute(order)):
+                result = operator(model(batch()).detach().permute(order), rows)
+                yield result.stride(), result[1, 2, 3].item()
+
+    def rank():
+        expected = list(results(Model()))
+        _, model, _ = prepared(Model(), placement="auto", device_memory=FITS_ONCE_OR_TWICE)
+        assert_close(list(results(model)), expected, rtol=1e-5, atol=1e-6)
+
+    spawn(rank, 1)
 
 
 def test_a_conjugate_view_of_them_has_its_sign():

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import zcore
-from activation_support import BUDGET, UNTOUCHED, WIDTH, Block, batch, compare, net
+from activation_support import BUDGET, HIDDEN, UNTOUCHED, WIDTH, Block, batch, compare, net
 from support import prepared, sgd
 from zcore_zoo import spawn
 
@@ -223,3 +223,17 @@ def test_the_parts_of_a_model_that_has_no_list_are_its_blocks(is_wrapped):
         assert compare(lambda: Staged([Staged(net())] if is_wrapped else net()))["recomputed"]
 
     spawn(rank, 1)
+
+
+def test_a_stage_of_many_blocks_is_recomputed_block_by_block():
+    class Stage(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.merge = nn.ModuleList(net(layers=4)), nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x)
+            return self.merge(x)
+
+    assert spawn(lambda: compare(lambda: net(Stage, 2), device_memory=32 * HIDDEN), 1)[0]["recomputed"]

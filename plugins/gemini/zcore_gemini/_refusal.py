@@ -30,6 +30,8 @@ def refusal(
         f"{subject}: {module or 'the step'} needs at least {format_size(total)} ({listing}), "
         "with nothing left to evict."
     ]
+    if total <= capacity:
+        sentences.append("The rest went to that operator's other tensors, or to the allocator.")
     if asked:
         sentences.append(f"The next tensor is from {calling_line()}.")
     if largest := culprits.describe():

@@ -5,6 +5,7 @@ of a plugin that cannot be loaded.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensorMode,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import zcore
@@ -201,11 +202,29 @@ def allocator_stats(device: torch.device) -> Mapping[str, Any]:
     return _allocator_stats(torch.accelerator.current_device_index() if device.index is None else device.index)
 
 
-def is_under_checkpoint() -> bool:
-    """Whether torch.utils.checkpoint is counting what autograd saves, and will expect the same when it recomputes."""
+def packing_hook() -> Callable[..., Any] | None:
+    """The one that autograd would give a tensor that it saved now."""
     autograd: Any = torch._C._autograd
     hooks = autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return None if hooks is None else hooks[0]
+
+
+def is_of_checkpointing(hook_or_mode: object) -> bool:
+    return getattr(hook_or_mode, "__module__", "") == "torch.utils.checkpoint"
+
+
+def checkpoint_of(hook: Callable[..., Any]) -> tuple[Any, bool]:
+    """For a packing hook of torch.utils.checkpoint: an object that stands for its call, and whether it recomputes."""
+    function = inspect.unwrap(hook)
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+    if "frame" in cells:
+        return cells["frame"].cell_contents, False
+    return cells["target_frame_ref"].cell_contents(), True
+
+
+def checkpoints_selectively() -> bool:
+    """Whether a mode of torch.utils.checkpoint keeps some operators' results. Only code above autograd can tell."""
+    return any(map(is_of_checkpointing, _get_current_dispatch_mode_stack()))
 
 
 def nodes_behind(tensors: Sequence[torch.Tensor], first: int, ends: Collection[Any] = ()) -> Iterator[Any]:

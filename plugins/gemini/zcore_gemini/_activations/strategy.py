@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.beside import Beside
+from zcore_gemini._activations.blocks import blocks_of
 from zcore_gemini._activations.calm import Calm, Demand, Lengths
 from zcore_gemini._activations.compiler import CompilerRoom
 from zcore_gemini._activations.costs import Costs
@@ -18,7 +19,6 @@ from zcore_gemini._activations.tape import Tape
 from zcore_gemini._deferred.deferrer import Deferrer
 from zcore_gemini._watcher import MemoryWatcher
 
-_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 _EARLY = 16  # at most one part in this many of the device is cleared for the block after the one that starts
 _SLACK = 256  # one part in this many of the device: what may be in use beyond what was when a pass like this fitted
 
@@ -155,34 +155,3 @@ class AutoActivations(zcore.ActivationStrategy):
         if self._memory.enforced and (self._is_short or self._was_short):
             early = min(self._growth, self._watcher.gauge.capacity // _EARLY)
             self._watcher.make_room(self._growth + early, only_activations=True)
-
-
-def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The modules that are recomputed one at a time. Each is more than one layer."""
-    return list(_in_lists(model)) or _in_attributes(model)
-
-
-def _in_attributes(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """The outermost that have another beside them, as the stages of a U-Net do."""
-    parts = list(filter(_has_children, module.children()))
-    return _in_attributes(parts[0]) if len(parts) == 1 else parts
-
-
-def _in_lists(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The outermost members of a list."""
-    for child in module.children():
-        if isinstance(module, _LISTS) and _has_children(child) and not _is_a_list_of_blocks(child):
-            yield child
-        else:
-            yield from _in_lists(child)
-
-
-def _has_children(module: torch.nn.Module) -> bool:
-    return next(module.children(), None) is not None
-
-
-def _is_a_list_of_blocks(module: torch.nn.Module) -> bool:
-    """A Sequential may be one block, or a stage of many as in a ResNet. The other lists cannot be called."""
-    if isinstance(module, torch.nn.Sequential):
-        return all(map(_has_children, module))
-    return isinstance(module, _LISTS)

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import torch
 
 from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.checkpointed import Run
 from zcore_gemini._deferred.formula import Formula
 from zcore_gemini._deferred.hooks import NodeHooks
 from zcore_gemini._deferred.tensor import Deferred
 
 
-def bypass(formula: Formula, operands: Sequence[torch.Tensor]) -> NodeHooks | None:
+def bypass(formula: Formula, operands: Sequence[torch.Tensor], run: Run | None) -> NodeHooks | None:
     """The hooks that would be left out. None if gradients would not flow through the formula as through the graph."""
     hooks = NodeHooks()
     if not torch.is_grad_enabled():
         return hooks
-    if private.is_under_checkpoint() or any(origin.is_watched for origin in formula.origins):
+    if any(origin.is_watched for origin in formula.origins) or (run is not None and not _is_repeatable(formula, run)):
         return None
     if any(each.tensor.requires_grad != each.required_grad for each in formula.given.values()):
         return None
@@ -30,3 +31,11 @@ def bypass(formula: Formula, operands: Sequence[torch.Tensor]) -> NodeHooks | No
         if variable is None:  # a parameter gets its gradient either way
             hooks.watch(node)
     return None if hooks.has_any() else hooks
+
+
+def _is_repeatable(formula: Formula, run: Run) -> bool:
+    """Whether the second run of a checkpointed function can be made to take this result from tiles too."""
+    if run.is_a_repeat:
+        return run.has_made(formula.origins) and all(origin.was_bypassed_in_its_run for origin in formula.origins)
+    has_fitted = any(origin.has_fitted for origin in formula.origins)
+    return run.has_made(formula.origins) and not has_fitted and not private.checkpoints_selectively()

@@ -13,15 +13,14 @@ import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
-from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin, call
-from zcore_gemini._deferred.matrix import Matrix, given, without_autocast
+from zcore_gemini._deferred.checkpointed import Checkpoints, Run, is_in_forward
+from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin
+from zcore_gemini._deferred.matrix import Matrix
+from zcore_gemini._deferred.products import PRODUCTS, product
 from zcore_gemini._deferred.reductions import reductions
 from zcore_gemini._deferred.rowwise import RowWise, works_by_rows
 from zcore_gemini._deferred.tensor import Deferred
 from zcore_gemini._deferred.tiles import Tiling
-
-aten = torch.ops.aten
-_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
 
 _HEAD_COPIES = 8
 """A loss may need this many of the logits in fp32. Until it is seen, they are deferred if those would not fit."""
@@ -61,6 +60,7 @@ class Deferrer:
         self._space, self._stash, self._device, self._count = space, stash, device, count
         self._matrices, self._numbers = weakref.WeakValueDictionary[int, Matrix](), itertools.count()
         self._tilings = weakref.WeakKeyDictionary[Tiling, weakref.WeakSet[torch.UntypedStorage]]()
+        self.checkpoints = Checkpoints()
         self._row_wise = RowWise(self._is_ordinary, self._new)
         self._is_computing = self._has_dropped = False
         self._in_vain: set[Layer | None] = set()  # those whose deferred products this pass has needed whole
@@ -70,6 +70,7 @@ class Deferrer:
 
     def begin_pass(self) -> None:
         self._in_vain.clear()
+        self.checkpoints.begin_pass()
 
     def begin_block(self) -> None:
         self._positions = itertools.count()
@@ -82,25 +83,28 @@ class Deferrer:
 
     def may_defer(self, op: Any) -> bool:
         """Every operator is asked, so this is quick."""
-        return op in _PRODUCTS or (bool(self._matrices) and works_by_rows(op))
+        return op in PRODUCTS or (bool(self._matrices) and works_by_rows(op))
 
     def defer(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
         """The deferred result of an operator that it `may_defer`, or None if that is to run after all."""
-        if private.backward_number() >= 0 or private.is_under_checkpoint() or self._is_computing:
+        if self._is_computing or private.is_in_a_custom_function():  # whose results are likely to go to native code
             return None
-        if private.is_in_a_custom_function():  # its results are likely to go to native code
+        if not is_in_forward(run := self.checkpoints.running()):
             return None
         with private.no_subclass_functions():
-            if op in _PRODUCTS:
-                return self._product(op, args, kwargs, block, in_a_block)
+            if op in PRODUCTS:
+                origin = None if kwargs else self._origin_of(args, block, in_a_block, run)
+                return None if origin is None else self._product(op, args, origin, run)
             wide = [each for each in args if isinstance(each, Deferred)]
-            if wide and not self._may_run_at_once(wide, args) and not (in_a_block and self._is_the_stream(wide[0])):
-                return self._row_wise.run(op, args, kwargs)
-        return None
+            if not wide or (run is not None and not all(run.has_made(each.matrix.origins) for each in wide)):
+                return None
+            if self._may_run_at_once(wide, args) or (in_a_block and self._is_the_stream(wide[0])):
+                return None
+            return self._row_wise.run(op, args, kwargs)
 
     def is_pending(self) -> bool:
         """Whether any deferred tensor may yet be computed."""
-        return any(matrix.has_a_formula() for matrix in self._matrices.values())
+        return self.checkpoints.is_pending() or any(matrix.has_a_formula() for matrix in self._matrices.values())
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Whatever still needs the tensor's old values is made now, or else can no longer be."""
@@ -212,33 +216,37 @@ class Deferrer:
         finally:
             self._is_computing = before
 
-    def _product(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], block: str, in_a_block: bool) -> Any:
-        *bias, left, right = args
+    def _origin_of(self, args: Sequence[Any], block: str, in_a_block: bool, run: Run | None) -> Origin | None:
+        """For a product that is to be deferred."""
+        *_, left, right = args
+        if run is not None:
+            if not (torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)):
+                return None
+            run.products += 1
+            if run.is_a_repeat:
+                first = run.deferred.get(run.products)
+                return first and first.again(private.next_node_number() - 1, run.identity)
         layer = Layer(next(self._positions), right.shape) if in_a_block else None
-        leading, width = left.shape[:-1], right.shape[-1]
-        size = math.prod(leading) * width * left.itemsize
         if layer is not None and not layer.position:
             self._stream_size = left.numel()
-        if width <= left.shape[-1] or not size or kwargs:
-            return None
+        rows, width = math.prod(left.shape[:-1]), right.shape[-1]
         # An adapter's way back up is no wider than what it is added to, which its formula would keep from eviction.
-        if layer is not None and math.prod(leading) * width <= self._stream_size:
+        if width <= left.shape[-1] or rows * width <= (self._stream_size if in_a_block else 0):
             return None
+        size = rows * width * left.itemsize
         if layer in self._in_vain or not self._is_too_large(size, left.itemsize, layer):
             return None
-        if not all(map(self._is_ordinary, args)) or any(each.dim() != 1 or len(each) != width for each in bias):
+        first_node = private.next_node_number() - 1
+        return Origin(block, rows, size, first_node, torch.is_grad_enabled(), layer, run and run.identity)
+
+    def _product(self, op: Any, args: Sequence[Any], origin: Origin, run: Run | None) -> Deferred | None:
+        if not all(map(self._is_ordinary, args)) or (formula := product(op, args)) is None:
             return None
-        if left.dtype != right.dtype or not left.is_floating_point() or left.shape[-1] != right.shape[-2]:
-            return None
-        function = op
-        if op is aten.bmm.default:  # matmul and einsum may repeat one matrix for a whole batch
-            is_repeated = right.stride(0) == 0 and not (right.requires_grad and torch.is_grad_enabled())
-            if len(right) != len(left) or not (len(right) == 1 or is_repeated):
-                return None
-            function = _times_the_first
-        formula = call(without_autocast(function), [*map(given, bias), given(left, leading), given(right)], width)
-        origin = Origin(block, math.prod(leading), size, private.next_node_number() - 1, torch.is_grad_enabled(), layer)
-        return self._new(attrs.evolve(formula, origins=frozenset([origin])), (*leading, width), left.dtype)
+        if run is not None and not run.is_a_repeat:
+            run.deferred[run.products] = origin
+        *_, left, right = args
+        shape = *left.shape[:-1], right.shape[-1]
+        return self._new(attrs.evolve(formula, origins=frozenset([origin])), shape, left.dtype)
 
     def _is_too_large(self, size: int, itemsize: int, layer: Layer | None) -> bool:
         """Tiles cost a head little for what they save. In a block they come last, after everything has been evicted."""
@@ -261,7 +269,3 @@ class Deferrer:
         with private.no_dispatch():
             like = torch.empty(shape, dtype=dtype, device="meta")
         return Deferred.of(matrix, like, self._device)
-
-
-def _times_the_first(rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-    return rows @ matrices[0]

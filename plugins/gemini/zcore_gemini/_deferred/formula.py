@@ -112,6 +112,8 @@ class Origin:
     has_a_graph: bool
     layer: Layer | None
     """None outside a block."""
+    run: object = None
+    """Stands for the run of a checkpointed function that it is from, if any."""
     is_watched: bool = False
     """Whether the user has asked for a gradient that would not exist in tiles."""
     is_lean: bool = True
@@ -121,6 +123,11 @@ class Origin:
     was_tiled: bool = False
     was_bypassed: bool = False
     """Whether a loss leads past its nodes in the graph, straight to the leaves."""
+    was_bypassed_in_its_run: bool = False
+
+    def again(self, first_node: int, run: object) -> "Origin":
+        """For the same product in a checkpointed function's second run. It is neither counted nor decided anew."""
+        return attrs.evolve(self, first_node=first_node, run=run, is_watched=False, was_tiled=True, was_bypassed=False)
 
 
 @attrs.frozen(eq=False)

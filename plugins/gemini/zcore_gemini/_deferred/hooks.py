@@ -20,9 +20,10 @@ class NodeHooks:
 
     def has_any(self) -> bool:
         """The engine's own only speed up a node or follow the pass, so they can be left out."""
-        return any(_package_of(hook) not in _OWN_PACKAGES for table in self._tables for hook in table.values())
+        return not all(is_own(hook) for table in self._tables for hook in table.values())
 
 
-def _package_of(hook: Callable[..., Any]) -> str:
+def is_own(hook: Callable[..., Any] | None) -> bool:
+    """Whether it is the engine's, or this plugin's."""
     function = hook.func if isinstance(hook, functools.partial) else hook
-    return (getattr(function, "__module__", None) or "").partition(".")[0]
+    return (getattr(function, "__module__", None) or "").partition(".")[0] in _OWN_PACKAGES

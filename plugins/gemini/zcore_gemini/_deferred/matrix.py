@@ -10,6 +10,7 @@ import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.checkpointed import Checkpoints
 from zcore_gemini._deferred.formula import Call, Formula, Given, Leaf, Node, Origin, call
 from zcore_gemini._deferred.tiles import Tiling
 
@@ -32,6 +33,8 @@ class _Window(NamedTuple):
 
 class Room(Protocol):
     """What deferred tensors ask of the budget."""
+
+    checkpoints: Checkpoints
 
     def tiling(self, formula: Formula, rows: int) -> Tiling: ...
 

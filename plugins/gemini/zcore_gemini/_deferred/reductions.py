@@ -15,13 +15,14 @@ import torch.nn.functional as F
 
 from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.bypass import bypass
+from zcore_gemini._deferred.checkpointed import is_in_forward
 from zcore_gemini._deferred.formula import call
 from zcore_gemini._deferred.matrix import given
 from zcore_gemini._deferred.tensor import Deferred
 from zcore_gemini._deferred.tiles import Tiled, TiledSum, exact_sum
 
 _WITHOUT_GRADIENTS = {"argmax", "argmin", "any", "all"}
-_ROW_BY_ROW = re.compile(r"(?P<rows>[a-zA-Z]*(\.\.\.)?[a-zA-Z]*)(?P<last>[a-zA-Z]),(?P=rows)(?P=last)->(?P=rows)")
+_ROW_BY_ROW = re.compile(r"(?P<rows>[a-zA-Z.]+)(?P<last>[a-zA-Z]),(?P<both>(?P=rows))?(?P=last)->(?P=rows)")
 
 
 def _in_tiles(
@@ -36,7 +37,10 @@ def _in_tiles(
 
     With `summed`, the result is the sum over all rows, in at least fp32.
     """
-    if not isinstance(wide, Deferred) or not wide.dim() or private.backward_number() >= 0:
+    if not isinstance(wide, Deferred) or not wide.dim():
+        return None
+    room = wide.matrix.room
+    if not is_in_forward(run := room.checkpoints.running()):
         return None
     leading, whole = wide.shape[:-1], [each for each in whole if each is not None]
     if any(each.shape[:-1] != leading for each in rows) or any(isinstance(each, Deferred) for each in whole):
@@ -48,11 +52,10 @@ def _in_tiles(
     for origin in formula.origins:
         origin.is_lean &= not any(isinstance(each, Deferred) for each in rows)
     needs_gradient = has_a_gradient and torch.is_grad_enabled() and any(t.requires_grad for t in (wide, *rows, *whole))
-    room = wide.matrix.room
     is_an_mlp = any(origin.layer for origin in formula.origins)  # made now, its tensors could never be evicted
     if not is_an_mlp and room.make_if_it_fits(formula, needs_gradient):
         return None
-    if (hooks := bypass(formula, [wide, *rows])) is None:
+    if (hooks := bypass(formula, [wide, *rows], run)) is None:
         return None
     tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
     tiling.bypassed_hooks = hooks
@@ -61,6 +64,7 @@ def _in_tiles(
     room.tiled(formula, tiling, tensors)
     for origin in formula.origins:
         origin.was_bypassed |= needs_gradient
+        origin.was_bypassed_in_its_run |= needs_gradient and run is not None
     # In fp16, gradients vanish unless the loss's scale is known first.
     if summed and needs_gradient and all(each.dtype != torch.float16 for each in tensors):
         return [TiledSum.apply(tiling, *tensors)]
@@ -225,7 +229,14 @@ def _linear(input: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) 
 
 
 def _matmul(input: Any, other: torch.Tensor) -> Any:
+    if other.dim() == 1:  # as in an expected value
+        results = _in_tiles(torch.matmul, input, whole=[other])
+        return results and results[0]
     return _linear(input, other.t()) if other.dim() == 2 else None
+
+
+def _mm(input: Any, mat2: torch.Tensor) -> Any:
+    return _matmul(input, mat2) if input.dim() == mat2.dim() == 2 else None
 
 
 def _addmm(input: torch.Tensor, mat1: Any, mat2: torch.Tensor) -> Any:
@@ -240,13 +251,15 @@ def _vecdot(x: Any, y: torch.Tensor, *, dim: int = -1) -> Any:
 
 
 def _einsum(equation: Any, first: Any, second: Any) -> Any:
-    """As in an entropy, `btv,btv->bt`."""
+    """As in an entropy, `btv,btv->bt`, and an expected value, `btv,v->bt`."""
     match = _ROW_BY_ROW.fullmatch(equation.replace(" ", "")) if isinstance(equation, str) else None
-    if match is None or first.shape != second.shape:
+    if match is None or second.shape != (first.shape if match["both"] else first.shape[-1:]):
         return None
     names = match["rows"].replace("...", "") + match["last"]
     if len(set(names)) != len(names) or first.dim() < len(names) or ("." not in equation and first.dim() > len(names)):
         return None
+    if not match["both"]:
+        return _matmul(first, second)
     first, second = (first, second) if isinstance(first, Deferred) else (second, first)
     results = _in_tiles(functools.partial(torch.einsum, "rv,rv->r"), first, [second])
     return results and results[0]
@@ -270,7 +283,7 @@ def reductions() -> dict[Any, Callable[..., Any]]:
     names = "logsumexp", "sum", "mean", "argmax", "argmin", "max", "min", "amax", "amin", "any", "all"
     by_name: dict[str, Callable[..., Any]] = {name: functools.partial(_over_one_dimension, name) for name in names}
     by_name |= {"topk": _topk, "gather": _gather, "take_along_dim": _take_along_dim, "addmm": _addmm}
-    by_name |= dict.fromkeys(("matmul", "mm"), _matmul)
+    by_name |= {"matmul": _matmul, "mm": _mm}
     table = {getattr(owner, name): each for name, each in by_name.items() for owner in (torch, torch.Tensor)}
     table |= {loss: functools.partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)}
     table |= {loss: functools.partial(_elementwise_loss, loss) for loss in (F.kl_div, F.mse_loss)}

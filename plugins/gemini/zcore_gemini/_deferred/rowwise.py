@@ -18,6 +18,7 @@ aten = torch.ops.aten
 _OVER_A_ROW = {aten._softmax.default, aten._log_softmax.default}
 _COPIES = {aten._to_copy.default, aten.clone.default}
 _FILLS = {aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default, aten.copy_.default}
+_FILLS_BY_INDEX = {aten.index_put_.default, aten.index_fill_.int_Scalar}
 _PICKS = {aten.index.Tensor, aten.index_select.default}
 _DROPOUT = aten.native_dropout.default
 _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.neg.default}
@@ -28,7 +29,7 @@ _MASKS = (torch.bool, torch.uint8)
 
 @functools.cache
 def works_by_rows(op: Any) -> bool:
-    if op in {*_OVER_A_ROW, *_COPIES, *_FILLS, *_PICKS, _DROPOUT}:
+    if op in {*_OVER_A_ROW, *_COPIES, *_FILLS, *_FILLS_BY_INDEX, *_PICKS, _DROPOUT}:
         return True
     if not private.name_of(op) or torch.Tag.pointwise not in op.tags or is_random(op):
         return False
@@ -48,6 +49,8 @@ class RowWise:
         """For an operator that `works_by_rows`, and has a deferred operand."""
         if op in _PICKS:
             return self._pick(op, args)
+        if op in _FILLS_BY_INDEX:
+            return self._fill_by_index(op, *args)
         if op is _DROPOUT:
             return self._dropout(*args)
         wide = next(each for each in args if isinstance(each, Deferred))
@@ -57,9 +60,7 @@ class RowWise:
             return self._write(op, args, kwargs) if args[0] is wide else None
         if op in _OVER_A_ROW and args[1] not in (-1, wide.dim() - 1):
             return None
-        if op in _OVER_A_ROW or kwargs.get("memory_format") is torch.contiguous_format:
-            return self._map(op, args, kwargs, None)
-        if (order := _order_in_memory(wide)) == sorted(order):
+        if (order := _order_of_the_result(op, args, kwargs)) == sorted(order):
             return self._map(op, args, kwargs, None)
         # As in `logits.transpose(1, 2) / 2`, whose result is transposed too.
         result = self._map(op, args, kwargs, lambda each: each.permute(order))
@@ -88,6 +89,24 @@ class RowWise:
         function, _ = _on_a_tile(op, args, kwargs)
         return target if target.matrix.write(target.layout_only(view), target.device, function, operands[1:]) else None
 
+    def _fill_by_index(self, op: Any, target: torch.Tensor, *args: Any) -> Deferred | None:
+        """As in `logits[..., banned] = -inf` and `logits[is_padding] = 0`."""
+        if op is aten.index_put_.default:
+            indices, value, *accumulates = args
+        else:
+            dim, index, number = args
+            indices, accumulates = [None] * (dim % max(target.dim(), 1)) + [index], []
+            value = torch.scalar_tensor(number, dtype=target.dtype)
+        if any(isinstance(each, Deferred) for each in (value, *indices)) or not isinstance(target, Deferred):
+            return None
+        is_indexed = [each is not None for each in indices for _ in range(_dimensions_of(each))]
+        shape = [size if used else 1 for size, used in zip(target.shape, is_indexed, strict=False)]
+        if value.dim() or value.requires_grad or any(accumulates) or math.prod(shape) > _small(target.shape):
+            return None
+        mask = torch.zeros(shape + [1] * (target.dim() - len(shape)), dtype=torch.bool, device=target.device)
+        aten.index_put_.default(mask, indices, mask.new_ones(()))
+        return self._write(aten.masked_fill_.Tensor, [target, mask, value], {})
+
     def _dropout(self, wide: Deferred, probability: float, is_training: bool | None) -> Any:
         """The mask is drawn whole, since tiles would draw other random numbers."""
         if is_training is False or not wide.is_contiguous() or (formula := wide.formula()) is None:
@@ -108,7 +127,7 @@ class RowWise:
             used = args[1] % wide.dim() + 1
             args = [wide, used - 1, args[2]]
         else:
-            used = sum(each.dim() if each is not None and each.dtype in _MASKS else 1 for each in args[1])
+            used = sum(map(_dimensions_of, args[1]))
         if used >= wide.dim():
             return None
         rows = op(torch.arange(math.prod(wide.shape[:-1]), device=wide.device).view(wide.shape[:-1]), *args[1:])
@@ -131,7 +150,7 @@ class RowWise:
         if not (is_a_number or self._is_ordinary(tensor)):
             return None
         dims, shape = len(shape), shape if view is None else view(torch.empty(shape, device="meta")).shape
-        copy = _copy_if_small(tensor, max(math.prod(shape[:-1]), shape[-1]))
+        copy = _copy_if_small(tensor, _small(shape))
         tensor = tensor if copy is None else copy
         if view is not None and tensor.dim():
             if copy is None:  # a view that is made here, beneath autograd, would have no graph
@@ -151,10 +170,28 @@ def _keeps_the_kind(wide: Deferred, kwargs: Mapping[str, Any]) -> bool:
 
 
 def _order_in_memory(tensor: torch.Tensor) -> list[int]:
-    """Its dimensions, the outermost first. One of a single element keeps its place."""
-    long = [dim for dim, size in enumerate(tensor.shape) if size > 1]
+    """Its dimensions, the outermost first. One that has a single element, or repeats one, keeps its place."""
+    long = [dim for dim, size in enumerate(tensor.shape) if size > 1 and tensor.stride(dim)]
     by_stride = iter(sorted(long, key=tensor.stride().__getitem__, reverse=True))
     return [next(by_stride) if dim in long else dim for dim in range(tensor.dim())]
+
+
+def _order_of_the_result(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int]:
+    """Each operator has its own rule for operands that are transposed, so it is tried on tiny ones."""
+    orders = [_order_in_memory(each) for each in args if isinstance(each, torch.Tensor)]
+    if all(order == sorted(order) for order in orders):
+        return max(orders, key=len)
+    with private.no_dispatch():
+        tiny = [_in_miniature(each) if isinstance(each, torch.Tensor) else each for each in args]
+        return _order_in_memory(op(*tiny, **kwargs))
+
+
+def _in_miniature(tensor: torch.Tensor) -> torch.Tensor:
+    """One with the same order in memory, that repeats in the same dimensions."""
+    shape = [min(size, 2) for size in tensor.shape]
+    distinct = [size if stride else 1 for size, stride in zip(shape, tensor.stride(), strict=True)]
+    blank = torch.empty_permuted(distinct, _order_in_memory(tensor), dtype=tensor.dtype, device=tensor.device)
+    return blank.fill_(1).expand(shape)
 
 
 def _as_rows(tensor: torch.Tensor) -> View:
@@ -162,6 +199,16 @@ def _as_rows(tensor: torch.Tensor) -> View:
     order = _order_in_memory(tensor)
     is_a_column = tensor.stride(order[-1]) != 1
     return lambda each: each.permute(order).unsqueeze(-1) if is_a_column else each.permute(order)
+
+
+def _dimensions_of(index: torch.Tensor | None) -> int:
+    """How many it stands for, in a tensor's index."""
+    return index.dim() if index is not None and index.dtype in _MASKS else 1
+
+
+def _small(shape: torch.Size) -> int:
+    """The elements of one row or one column."""
+    return max(math.prod(shape[:-1]), math.prod(shape[-1:]))
 
 
 def _copy_if_small(tensor: torch.Tensor, most: int) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from zcore_gemini import _torch_private as private
-from zcore_gemini._activations.strategy import blocks_of
+from zcore_gemini._activations.blocks import blocks_of
 from zcore_gemini._activations.tape import builds_on_its_target, is_repeatable
 from zcore_gemini._activations.values import if_alive
 from zcore_gemini._deferred.deferrer import Deferrer

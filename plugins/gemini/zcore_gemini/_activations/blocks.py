@@ -1,0 +1,52 @@
+"""Finds a model's blocks: the modules that are recomputed one at a time. Each is more than one layer."""
+
+from collections.abc import Iterator
+
+import torch
+
+_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+
+
+def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return list(_in_lists(model)) or _in_attributes(model)
+
+
+def _in_attributes(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The outermost that have another beside them, as the stages of a U-Net do."""
+    parts = list(filter(_has_children, module.children()))
+    return _in_attributes(parts[0]) if len(parts) == 1 else parts
+
+
+def _in_lists(module: torch.nn.Module, is_a_stage: bool = False) -> Iterator[torch.nn.Module]:
+    """The outermost members of a list, or of the stages in it."""
+    for child in module.children():
+        is_a_member = (is_a_stage or isinstance(module, _LISTS)) and _has_children(child)
+        if not is_a_member or _is_a_list_of_blocks(child):
+            yield from _in_lists(child)
+        elif any(map(_is_a_stack, child.children())):
+            yield from _in_lists(child, is_a_stage=True)
+        else:
+            yield child
+
+
+def _has_children(module: torch.nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def _is_a_list_of_blocks(module: torch.nn.Module) -> bool:
+    """A Sequential may be one block, or a stage of many as in a ResNet. The other lists cannot be called."""
+    if isinstance(module, torch.nn.Sequential):
+        return all(map(_has_children, module))
+    return isinstance(module, _LISTS)
+
+
+def _is_a_stack(module: torch.nn.Module) -> bool:
+    """Several blocks of one class, as a stage of a Swin transformer has. Unlike experts or heads, each has a norm."""
+    members = list(module.children()) if _is_a_list_of_blocks(module) else []
+    if len(members) < 2 or len(set(map(type, members))) > 1:
+        return False
+    return all(any(map(_is_a_norm, member.modules())) and _has_children(member) for member in members)
+
+
+def _is_a_norm(module: torch.nn.Module) -> bool:
+    return "Norm" in type(module).__name__
