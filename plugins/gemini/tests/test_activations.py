@@ -10,11 +10,8 @@ from torch.testing import assert_close
 import zcore
 from activation_support import (
     BUDGET,
-    HIDDEN,
     ROWS,
     UNTOUCHED,
-    WIDTH,
-    Gated,
     batch,
     compare,
     loose_layers,
@@ -107,51 +104,6 @@ def test_each_precision_gives_what_it_gives_with_room_to_spare(precision):
         assert evicted and not touched
 
     spawn_on_sim(rank, 1)
-
-
-def test_an_mlp_that_does_not_fit_by_itself_runs_in_tiles():
-    def rank():
-        done = compare(lambda: net(Gated, 2), device_memory=48 * HIDDEN)
-        assert done["tiled"] == 2 * 2 * 32 * HIDDEN
-
-    spawn(rank, 1)
-
-
-@pytest.mark.parametrize(("device", "copies"), [("cpu", 2.5), pytest.param("sim", 3.2, marks=pytest.mark.slow)])
-def test_an_mlp_with_dropout_runs_in_tiles_with_the_same_random_numbers(device, copies):
-    """An accelerator has a fused kernel for it."""
-
-    def block():
-        return nn.Sequential(nn.Linear(WIDTH, 32 * WIDTH), nn.GELU(), nn.Dropout(0.2), nn.Linear(32 * WIDTH, WIDTH))
-
-    def rank():
-        done = compare(lambda: net(block, 3), device, device_memory=int(copies * 32 * HIDDEN))
-        assert done["tiled"] == 3 * 32 * HIDDEN
-
-    (spawn_on_sim if device == "sim" else spawn)(rank, 1)
-
-
-@pytest.mark.parametrize("copies", [7, 8, 9, 10, 11])
-def test_more_memory_is_never_too_little_for_an_mlp_whose_activation_is_a_formula(copies):
-    def gelu(x):
-        return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3)))
-
-    spawn(lambda: compare(lambda: net(lambda: Gated(gelu), 2), device_memory=copies * 32 * HIDDEN), 1)
-
-
-@pytest.mark.parametrize("read", [lambda wide: wide[-1].tolist(), lambda wide: wide.std()])
-def test_an_mlp_is_tiled_again_after_a_hook_has_read_its_wide_tensor(read):
-    def hook(module, args):
-        read(args[0].detach())
-
-    def rank():
-        engine, model, optimizer = prepared(net(Gated, 4), placement="auto", device_memory=160 * HIDDEN)
-        with model[3].down.register_forward_pre_hook(hook):
-            model(batch(0))
-        train(model, optimizer)
-        assert ways(engine)["tiled"] == 4 * 2 * 32 * HIDDEN
-
-    spawn(rank, 1)
 
 
 def test_it_works_beside_another_plugins_watcher():
@@ -255,6 +207,30 @@ def test_a_process_stays_inside_host_memory_and_is_refused_before_it_would_not()
         assert ways(engine)["recomputed"]
         with pytest.raises(zcore.ZcoreError, match=r"host_memory=.* is too small"):
             torch.ones(64 * UNTOUCHED, dtype=torch.uint8)
+        assert peak() <= budget
+
+    spawn(rank, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_the_kernels_of_torchs_attention_layers_stay_inside_host_memory():
+    """In evaluation they make all scores at once, which here take 268 MB."""
+
+    def results(model, teacher, samples):
+        x = torch.randn(64, 512, 16, generator=torch.Generator().manual_seed(0))[samples]
+        padding = (torch.arange(512) > 400 + torch.arange(64)[:, None])[samples]
+        with torch.no_grad():
+            return model(x), model(x, src_key_padding_mask=padding), teacher(x)
+
+    def rank():
+        model, teacher = (nn.TransformerEncoderLayer(16, 4, 32, batch_first=True).eval() for _ in range(2))
+        expected = results(model, teacher, slice(-2, None))
+        budget = resident_after_a_first_job("cpu") + 150_000_000
+        prepared(model, placement="auto", host_memory=budget)
+        assert_close([each[-2:] for each in results(model, teacher, slice(None))], expected)
+        with torch.no_grad(), pytest.raises(zcore.ZcoreError, match=r"host_memory=.* is too small"):
+            model(torch.nested.nested_tensor(list(torch.ones(64, 512, 16))))
         assert peak() <= budget
 
     spawn(rank, 1)

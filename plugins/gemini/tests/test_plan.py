@@ -1,5 +1,6 @@
 """The plan agrees with the real engine, and with arithmetic."""
 
+import functools
 import runpy
 
 import attrs
@@ -160,6 +161,13 @@ def test_attention_follows_the_device(device, dropout, fused):
     target = Target("model", lambda: Workload(Attention(dropout), torch.ones(1, 2, length, 8), torch.sum))
     recording = record(target, attrs.evolve(JOB, device=device))
     assert (recording.forward[-1].live < 2 * length * length * 4) == fused
+
+
+def test_a_gpu_fuses_the_dropout_of_torchs_own_attention_layer_too():
+    length = 8192
+    layer = functools.partial(nn.TransformerEncoderLayer, 8, 2, 8, batch_first=True)
+    target = Target("model", lambda: Workload(layer(), torch.ones(1, length, 8), torch.sum))
+    assert record(target, attrs.evolve(JOB, device="cuda")).forward[-1].live < length * length
 
 
 def test_a_model_of_petabytes_takes_no_memory():

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import zcore
 from activation_support import BUDGET, HIDDEN, UNTOUCHED, WIDTH, Block, batch, compare, net
 from support import prepared, sgd
+from zcore_gemini._activations.blocks import blocks_of
 from zcore_zoo import spawn
 
 
@@ -237,3 +238,13 @@ def test_a_stage_of_many_blocks_is_recomputed_block_by_block():
             return self.merge(x)
 
     assert spawn(lambda: compare(lambda: net(Stage, 2), device_memory=32 * HIDDEN), 1)[0]["recomputed"]
+
+
+@pytest.mark.slow
+def test_the_blocks_of_real_models_are_their_layers():
+    transformers = pytest.importorskip("transformers")
+    for name, block in [("Swin", "SwinLayer"), ("MobileBert", "MobileBertLayer"), ("T5", "T5Block")]:
+        with torch.device("meta"):
+            model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")())
+        kinds = {type(each).__name__ for each in blocks_of(model)}
+        assert kinds - {"SwinPatchMerging"} == {block}

@@ -19,7 +19,7 @@ class Gauge:
         self._on_the_host = memory.device.type == "cpu"
         self.overhead = 0
         """What the process takes of the device's capacity for anything but tensors."""
-        self._unseen = 0
+        self._unseen = self._highest = 0
 
     @property
     def capacity(self) -> int:
@@ -60,11 +60,23 @@ class Gauge:
             return not self._memory.has_room(size + self.capacity // _MARGIN)
         return self.used() + size > self.capacity
 
+    def note_the_peak(self) -> None:
+        """A script that logs the allocator's peak may reset it in every step."""
+        self._highest = max(self._highest, self._meter.peak())
+
+    def forget_the_peak(self) -> None:
+        self._highest = 0
+
+    def could_double(self) -> bool:
+        """Whether half has been free all along."""
+        self.note_the_peak()
+        return self.overhead + self._highest <= self.capacity // 2
+
     def has_room_to_spare(self) -> bool:
-        """Whether half has been free all along, and a growth would show even with no operator seen."""
-        half = self.capacity // 2
-        if self.overhead + self._meter.peak() > half:
+        """Whether it `could_double`, and a growth would show even with no operator seen."""
+        if not self.could_double():
             return False
+        half = self.capacity // 2
         return not isinstance(self._meter, LiveBytes) or (self.overhead > 0 and self._memory.has_room(half))
 
     def note(self, tensor: torch.Tensor) -> None:

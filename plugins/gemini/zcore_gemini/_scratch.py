@@ -12,6 +12,7 @@ import torch
 
 from zcore_gemini import _convolutions, _products
 from zcore_gemini import _torch_private as private
+from zcore_gemini._fused_attention import FUSED_ATTENTION, size_inside
 
 _Rule = Callable[[Sequence[Any], Mapping[str, Any], int], int]
 """Is given an operator's arguments, and the bytes of its results."""
@@ -25,6 +26,8 @@ _RANKED = 16  # bytes of a value beside its position, while they are put in orde
 
 def size_of_scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
     """Beyond its `results`. It is 0 for all but those few operators that are known to need much."""
+    if op in FUSED_ATTENTION and args[0].is_cpu and args[0].numel():
+        return size_inside(op, args)
     rule = _rule_for(op)
     if rule is None or not all(map(_is_dense, private.operands(args, kwargs))):
         return 0

@@ -28,6 +28,7 @@ LAZY_VIEWS = {torch.ops.aten._conj.default, torch.ops.aten._neg_view.default}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
 SEQUENCES = (list, tuple)  # `list | tuple` would be built at each test
 no_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
@@ -215,11 +216,20 @@ def is_of_checkpointing(hook_or_mode: object) -> bool:
 
 def checkpoint_of(hook: Callable[..., Any]) -> tuple[Any, bool]:
     """For a packing hook of torch.utils.checkpoint: an object that stands for its call, and whether it recomputes."""
+    cells = _closure_of(hook)
+    return (cells["frame"], False) if "frame" in cells else (cells["target_frame_ref"](), True)
+
+
+def saved_so_far(hook: Callable[..., Any]) -> int:
+    """How many tensors such a hook has been given."""
+    call, recomputes = checkpoint_of(hook)
+    return call.recomp_counter[_closure_of(hook)["gid"]] if recomputes else len(call.weak_holders)
+
+
+def _closure_of(hook: Callable[..., Any]) -> dict[str, Any]:
     function = inspect.unwrap(hook)
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
-    if "frame" in cells:
-        return cells["frame"].cell_contents, False
-    return cells["target_frame_ref"].cell_contents(), True
+    pairs = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    return {name: cell.cell_contents for name, cell in pairs}
 
 
 def checkpoints_selectively() -> bool:
@@ -264,6 +274,12 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def numbers_within(node: Any) -> range:
+    """Its own. A write to a view has a node inside it and one after it, under which its tensors are saved."""
+    reach = type(node).__name__ == "CopySlices"
+    return range(node_number(node) - reach, node_number(node) + reach + 1)
 
 
 def backward_number() -> int:

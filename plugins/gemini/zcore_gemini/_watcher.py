@@ -125,6 +125,8 @@ class MemoryWatcher(zcore.Watcher):
         # An evaluation that comes first must leave room for the training pass.
         share = 2 if period.backward or torch.is_grad_enabled() else 1
         if self.measuring and len(self.stats.periods) < _MEASURED * share * self._units:
+            if self.stats.periods:  # each of which resets the peak
+                self.gauge.note_the_peak()
             self.stats._enter(period)
         elif self.measuring:
             self.stats._stop()
@@ -136,6 +138,7 @@ class MemoryWatcher(zcore.Watcher):
     def before_step(self) -> bool:
         stops, self._stops, self._now, self._module = self._stops, [], 0, ""
         self._step_is_over = True
+        self.gauge.note_the_peak()
         # A route that is taken once may be chance. One that is taken twice running is the new order.
         settled = stops == self.route.stops != self._placed_for
         self.route = Route(stops) if stops else self.route
@@ -288,6 +291,7 @@ class MemoryWatcher(zcore.Watcher):
         self._room, self.measuring, self._is_outdated = math.inf, True, False
         self.stats._restart(forget=True)
         self._growth_inside.clear()
+        self.gauge.forget_the_peak()
 
     def _too_small(self, used: int, asked: int = 0) -> BudgetError:
         self._failed = True

@@ -17,14 +17,14 @@ def _in_attributes(module: torch.nn.Module) -> list[torch.nn.Module]:
     return _in_attributes(parts[0]) if len(parts) == 1 else parts
 
 
-def _in_lists(module: torch.nn.Module, is_a_stage: bool = False) -> Iterator[torch.nn.Module]:
+def _in_lists(module: torch.nn.Module, in_a_stage: bool = False) -> Iterator[torch.nn.Module]:
     """The outermost members of a list, or of the stages in it."""
     for child in module.children():
-        is_a_member = (is_a_stage or isinstance(module, _LISTS)) and _has_children(child)
+        is_a_member = (in_a_stage or isinstance(module, _LISTS)) and _has_children(child)
         if not is_a_member or _is_a_list_of_blocks(child):
             yield from _in_lists(child)
-        elif any(map(_is_a_stack, child.children())):
-            yield from _in_lists(child, is_a_stage=True)
+        elif _is_a_stage(child):
+            yield from _in_lists(child, in_a_stage=True)
         else:
             yield child
 
@@ -40,13 +40,20 @@ def _is_a_list_of_blocks(module: torch.nn.Module) -> bool:
     return isinstance(module, _LISTS)
 
 
+def _is_a_stage(module: torch.nn.Module) -> bool:
+    """As a Swin transformer has them: a stack of blocks, and beside it only smaller parts such as a downsampling."""
+    others = [child for child in module.children() if not _is_a_list_of_blocks(child)]
+    most = max([1, *map(_matrices_in, others)])
+    return any(min(map(_matrices_in, stack.children())) > most for stack in filter(_is_a_stack, module.children()))
+
+
 def _is_a_stack(module: torch.nn.Module) -> bool:
-    """Several blocks of one class, as a stage of a Swin transformer has. Unlike experts or heads, each has a norm."""
+    """Several blocks of one class. Unlike experts or heads, each has a norm."""
     members = list(module.children()) if _is_a_list_of_blocks(module) else []
     if len(members) < 2 or len(set(map(type, members))) > 1:
         return False
-    return all(any(map(_is_a_norm, member.modules())) and _has_children(member) for member in members)
+    return all(any("Norm" in type(layer).__name__ for layer in member.modules()) for member in members)
 
 
-def _is_a_norm(module: torch.nn.Module) -> bool:
-    return "Norm" in type(module).__name__
+def _matrices_in(module: torch.nn.Module) -> int:
+    return sum(parameter.dim() > 1 for parameter in module.parameters())

@@ -1,10 +1,13 @@
 """Learns from the sizes of batches: which passes need not be followed, and when weights may come back."""
 
+import functools
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+
+from zcore_gemini import _torch_private as private
 
 _REMEMBERED = 16  # passes
 _PATIENCE = 3  # steps of shorter batches, after which the placement is measured again
@@ -22,9 +25,10 @@ class Demand(NamedTuple):
     """The device's bytes at its start."""
 
     @staticmethod
-    def of(module: torch.nn.Module, inputs: Sequence[torch.Tensor], used: int) -> "Demand":
+    def of(module: torch.nn.Module, inputs: Sequence[torch.Tensor], used: int, trained: int) -> "Demand":
+        """`trained` is the number of parameters that need a gradient."""
         inputs = [each for each in inputs if not each.is_nested]
-        kind = id(module), module.training, *((each.dtype, each.dim()) for each in inputs)
+        kind = id(module), module.training, trained, *((each.dtype, each.dim()) for each in inputs)
         sizes = tuple(size for each in inputs for size in each.shape)
         return Demand(torch.is_grad_enabled(), kind, sizes, sum(each.numel() for each in inputs), used)
 
@@ -34,15 +38,31 @@ class Demand(NamedTuple):
         return all(mine <= theirs for mine, theirs in zip(self.sizes, other.sizes, strict=True))
 
 
+@functools.cache
+def sizes_by_values(op: Any) -> bool:
+    """Whether an operator's values decide how large its result is, or else where a router sends each token."""
+    if private.name_of(op) in ("topk", "sort"):
+        return True
+    return op is not torch.ops.aten.index.Tensor and torch.Tag.dynamic_output_shape in getattr(op, "tags", ())
+
+
 class Calm:
-    """A pass has fitted once its backward has too, which is certain only at the step."""
+    """A pass has fitted once its backward has too, which is certain only at the step.
+
+    That says little of the next pass if the need hangs on values, as with a router or with dropped layers.
+    """
 
     def __init__(self) -> None:
         self._fitted = deque[Demand](maxlen=_REMEMBERED)
         self._open = deque[Demand](maxlen=_REMEMBERED)
+        self._has_trusted = False  # the last pass
+        self.is_erratic = False
+        """Whether passes of the same sizes may need different amounts."""
 
-    def is_known_to_fit(self, demand: Demand, slack: int) -> bool:
-        return any(demand.is_within(each, slack) for each in self._fitted)
+    def is_known_to_fit(self, demand: Demand, slack: int, could_double: Callable[[], bool]) -> bool:
+        has_fitted = any(demand.is_within(each, slack) for each in self._fitted)
+        self._has_trusted = has_fitted and (not self.is_erratic or could_double())
+        return self._has_trusted
 
     def watch(self, demand: Demand) -> None:
         self._open.append(demand)
@@ -57,8 +77,11 @@ class Calm:
         """A tensor was deferred, so nothing shows that these passes would have fitted with it made."""
         self._open.clear()
 
+    def fall_short(self) -> None:
+        self.is_erratic |= self._has_trusted
+        self.forget()
+
     def forget(self) -> None:
-        """Room was short."""
         self._fitted.clear()
         self._open.clear()
 

@@ -101,7 +101,7 @@ def _rebuilt(argument: Any, memories: dict[Result, torch.Tensor]) -> Any:
     if isinstance(argument, WeightOperand):
         if argument.original is not None and private.version_of(argument.original) != argument.version:
             raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"{private.CHANGED_IN_PLACE}: "
                 f"a weight of shape {list(argument.values.shape)}, from which an activation is recomputed."
             )
         return argument.values

@@ -11,12 +11,13 @@ import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._activations.beside import Beside
 from zcore_gemini._activations.blocks import blocks_of
-from zcore_gemini._activations.calm import Calm, Demand, Lengths
+from zcore_gemini._activations.calm import Calm, Demand, Lengths, sizes_by_values
 from zcore_gemini._activations.compiler import CompilerRoom
 from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.keeper import Keeper
 from zcore_gemini._activations.tape import Tape
 from zcore_gemini._deferred.deferrer import Deferrer
+from zcore_gemini._fused_attention import can_be_divided, in_parts, size_inside
 from zcore_gemini._watcher import MemoryWatcher
 
 _EARLY = 16  # at most one part in this many of the device is cleared for the block after the one that starts
@@ -31,6 +32,8 @@ class AutoActivations(zcore.ActivationStrategy):
     def __init__(self) -> None:
         self._names = weakref.WeakKeyDictionary[torch.nn.Module, str]()
         self._blocks = weakref.WeakSet[torch.nn.Module]()
+        self._unvisited = weakref.WeakSet[torch.nn.Module]()  # the blocks that this pass has not run
+        self._parameters = weakref.WeakKeyDictionary[torch.nn.Module, list[torch.nn.Parameter]]()
         self._calm, self._lengths = Calm(), Lengths()
         self._compiler_room = CompilerRoom()
         self._running: list[str] = []
@@ -53,7 +56,8 @@ class AutoActivations(zcore.ActivationStrategy):
 
     def prepared(self, model: torch.nn.Module) -> None:
         self._names.update({module: name or type(model).__name__ for name, module in model.named_modules()})
-        self._blocks |= set(blocks_of(model))
+        self._parameters[model] = list(model.parameters())
+        self._blocks |= {block for block in blocks_of(model) if list(block.parameters())}  # no others are entered
         self._calm.forget()
 
     def follows(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> bool:
@@ -61,11 +65,14 @@ class AutoActivations(zcore.ActivationStrategy):
         self._look_for_shortages()
         self._calm.settle(only_evaluations=True)
         gauge = self._watcher.gauge
-        demand = Demand.of(module, inputs, gauge.used())
+        trained = sum(each.requires_grad for parameters in self._parameters.values() for each in parameters)
+        demand = Demand.of(module, inputs, gauge.used(), trained)
         if torch.is_grad_enabled():
             self._lengths.note(demand.elements)
-        follows = self._is_pending() or not self._calm.is_known_to_fit(demand, gauge.capacity // _SLACK)
+        is_known_to_fit = self._calm.is_known_to_fit(demand, gauge.capacity // _SLACK, gauge.could_double)
+        follows = self._is_pending() or not is_known_to_fit
         if follows:
+            self._unvisited = weakref.WeakSet(each for each in module.modules() if each in self._blocks)
             self._calm.watch(demand)
             self._costs.begin_pass()
             self._keeper.begin_pass()
@@ -77,6 +84,7 @@ class AutoActivations(zcore.ActivationStrategy):
 
     def enter(self, module: torch.nn.Module) -> None:
         self._running.append(self._names.get(module, type(module).__name__))
+        self._unvisited.discard(module)
         if self._block is not None:
             return
         self._keeper.block = self._running[-1]
@@ -97,8 +105,11 @@ class AutoActivations(zcore.ActivationStrategy):
                 tape.end(output)
         if self._block is None and self._running:
             self._keeper.block = self._running[-1]
+        if not self._running and output is not None and self._unvisited:
+            self._calm.is_erratic = True
 
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        self._deferrer.saving(tensor)
         if not self._keeper.is_plain(tensor):
             return super().pack(tensor)
         return self._keeper.pack(tensor, None if self._tape is None else self._tape.saving(tensor))
@@ -110,6 +121,10 @@ class AutoActivations(zcore.ActivationStrategy):
             if deferred is not None:
                 self._calm.doubt()
                 return deferred
+        if can_be_divided(op, args) and not self._keeper.has_room(size_inside(op, args)):
+            self._calm.doubt()
+            return in_parts(op, args, self._keeper.capacity, self._stash.run)
+        self._calm.is_erratic |= self._block is not None and sizes_by_values(op)
         is_recorded = tape is not None and tape.can_record(op, args, kwargs)
         for tensor in private.may_write_to(op, args, kwargs):
             deferrer.before_write(tensor)
@@ -143,12 +158,12 @@ class AutoActivations(zcore.ActivationStrategy):
     def _count(self, block: str, way: str, size: int) -> None:
         self._counts[block][way] += size
         self._is_short = True
-        self._calm.forget()
+        self._calm.fall_short()
 
     def _look_for_shortages(self) -> None:
         if self._shortages != self._watcher.evictor.shortages:
             self._shortages, self._is_short = self._watcher.evictor.shortages, True
-            self._calm.forget()
+            self._calm.fall_short()
 
     def _make_room_ahead(self) -> None:
         """An allocator that runs out waits for the whole device. Copies that start a block early overlap instead."""

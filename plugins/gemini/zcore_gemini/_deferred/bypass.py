@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.bypassed import Bypassed
 from zcore_gemini._deferred.checkpointed import Run
 from zcore_gemini._deferred.formula import Formula
-from zcore_gemini._deferred.hooks import NodeHooks
 from zcore_gemini._deferred.tensor import Deferred
 
 
-def bypass(formula: Formula, operands: Sequence[torch.Tensor], run: Run | None) -> NodeHooks | None:
-    """The hooks that would be left out. None if gradients would not flow through the formula as through the graph."""
-    hooks = NodeHooks()
+def bypass(formula: Formula, operands: Sequence[torch.Tensor], run: Run | None) -> Bypassed | None:
+    """None if gradients would not flow through the formula as through the graph."""
     if not torch.is_grad_enabled():
-        return hooks
+        return Bypassed()
     if any(origin.is_watched for origin in formula.origins) or (run is not None and not _is_repeatable(formula, run)):
         return None
     if any(each.tensor.requires_grad != each.required_grad for each in formula.given.values()):
@@ -23,19 +22,21 @@ def bypass(formula: Formula, operands: Sequence[torch.Tensor], run: Run | None) 
     deferred = [each for each in operands if isinstance(each, Deferred)]
     if any(each.requires_grad and each.grad_fn is None for each in deferred):
         return None
+    bypassed, numbers = Bypassed(), set[int]()
     leaves = {each.tensor.grad_fn for each in formula.given.values()}
     for node in private.nodes_behind(deferred, min(origin.first_node for origin in formula.origins), leaves):
         variable = getattr(node, "variable", None)
         if private.is_custom(node) or isinstance(variable, Deferred):
             return None
         if variable is None:  # a parameter gets its gradient either way
-            hooks.watch(node)
-    return None if hooks.has_any() else hooks
+            bypassed.hooks += private.hooks_of(node)
+            numbers.update(private.numbers_within(node))
+    bypassed.saved = [each for origin in formula.origins for each in origin.saved or () if each.node in numbers]
+    return None if bypassed.has_hooks() else bypassed
 
 
 def _is_repeatable(formula: Formula, run: Run) -> bool:
     """Whether the second run of a checkpointed function can be made to take this result from tiles too."""
     if run.is_a_repeat:
         return run.has_made(formula.origins) and all(origin.was_bypassed_in_its_run for origin in formula.origins)
-    has_fitted = any(origin.has_fitted for origin in formula.origins)
-    return run.has_made(formula.origins) and not has_fitted and not private.checkpoints_selectively()
+    return run.has_made(formula.origins) and not private.checkpoints_selectively()

@@ -12,23 +12,41 @@ from typing import Any
 import attrs
 
 from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.bypassed import is_own
 from zcore_gemini._deferred.formula import Origin
-from zcore_gemini._deferred.hooks import is_own
 
 
 @attrs.define(eq=False)
 class Run:
-    """One run of a checkpointed function."""
+    """One run of a checkpointed function. It knows a product by how many tensors have been saved up to it."""
 
     is_a_repeat: bool
-    deferred: dict[int, Origin]
-    """The products that the first run has deferred, by their numbers."""
-    products: int = 0
-    """How many it has had that save a tensor. Others may be in one run alone, as those of a logger are."""
+    _hook: "weakref.ref[Callable[..., Any]]"
+    _deferred: dict[int, Origin]
+    """The products that the first run has deferred."""
     identity: object = attrs.Factory(object)
+
+    def note(self, origin: Origin) -> None:
+        if not self.is_a_repeat:
+            self._deferred[self._saved_so_far()] = origin
+
+    def as_before(self) -> Origin | None:
+        """For the product that a second run has come to. None if it is to be made, as the first run's was."""
+        first = self._deferred.get(self._saved_so_far())
+        if first is None or (first.was_made and not first.was_bypassed_in_its_run):
+            return None
+        origin = Origin(first.block, first.rows, first.size, private.next_node_number() - 1, True, first.layer)
+        origin.run, origin.is_a_repeat = self.identity, True
+        origin.was_bypassed_in_its_run = first.was_bypassed_in_its_run
+        return origin
 
     def has_made(self, origins: Iterable[Origin]) -> bool:
         return all(origin.run is self.identity for origin in origins)
+
+    def _saved_so_far(self) -> int:
+        hook = self._hook()
+        assert hook is not None
+        return private.saved_so_far(hook)
 
 
 class Checkpoints:
@@ -56,7 +74,7 @@ class Checkpoints:
             return None
         if hook not in self._runs:
             call, is_a_repeat = private.checkpoint_of(hook)
-            self._runs[hook] = Run(is_a_repeat, self._deferred.setdefault(call, {}))
+            self._runs[hook] = Run(is_a_repeat, weakref.ref(hook), self._deferred.setdefault(call, {}))
         return self._runs[hook]
 
 

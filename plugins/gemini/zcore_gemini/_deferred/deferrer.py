@@ -13,6 +13,7 @@ import torch
 
 import zcore
 from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.bypassed import SavedVersion, is_own
 from zcore_gemini._deferred.checkpointed import Checkpoints, Run, is_in_forward
 from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin
 from zcore_gemini._deferred.matrix import Matrix
@@ -24,8 +25,8 @@ from zcore_gemini._deferred.tiles import Tiling
 
 _HEAD_COPIES = 8
 """A loss may need this many of the logits in fp32. Until it is seen, they are deferred if those would not fit."""
-_FEWEST_COPIES, _MOST_COPIES = 5, 8
-"""How many of its widest tensor an MLP needs at once. It is the most until its activation has been seen."""
+_FEWEST_COPIES, _USUAL_COPIES, _MOST_COPIES = 5, 8, 12
+"""How many of its widest tensor an MLP needs at once. Only one with a gate needs more than is usual."""
 _LOSS_COPIES = 3
 """What a reduction and its backward add to the tensors that lead to it."""
 _TILE_SHARE = 8
@@ -62,8 +63,9 @@ class Deferrer:
         self._tilings = weakref.WeakKeyDictionary[Tiling, weakref.WeakSet[torch.UntypedStorage]]()
         self.checkpoints = Checkpoints()
         self._row_wise = RowWise(self._is_ordinary, self._new)
-        self._is_computing = self._has_dropped = False
+        self._is_computing = self._has_dropped = self._checks_versions = False
         self._in_vain: set[Layer | None] = set()  # those whose deferred products this pass has needed whole
+        self._latest: Callable[[], Origin | None] = lambda: None
         self._copies: dict[Layer, int] = {}
         self._positions = itertools.count()
         self._stream_size = 0  # the elements of the running block's hidden states, which its first product takes
@@ -71,6 +73,7 @@ class Deferrer:
     def begin_pass(self) -> None:
         self._in_vain.clear()
         self.checkpoints.begin_pass()
+        self._checks_versions = private.packing_hook() is None
 
     def begin_block(self) -> None:
         self._positions = itertools.count()
@@ -80,6 +83,15 @@ class Deferrer:
         for tensor in private.tensors_in(output) if self._matrices else ():
             for origin in tensor.matrix.origins if isinstance(tensor, Deferred) else ():
                 origin.layer = None
+
+    def saving(self, tensor: torch.Tensor) -> None:
+        """Autograd saves a tensor. If tiles lead past its node, they have to notice a write in that node's place."""
+        if not self._matrices or (latest := self._latest()) is None:
+            return
+        is_copied = tensor.numel() <= max(latest.rows, latest.size // latest.rows)  # tiles save the others themselves
+        for origin in tensor.matrix.origins if isinstance(tensor, Deferred) else [latest] * is_copied:
+            if origin.saved is not None:
+                origin.saved.append(SavedVersion.of(tensor))
 
     def may_defer(self, op: Any) -> bool:
         """Every operator is asked, so this is quick."""
@@ -166,13 +178,16 @@ class Deferrer:
         for origin in formula.origins:
             if origin.layer:
                 copies = max(formula.stages + 1, self._copies.get(origin.layer, _FEWEST_COPIES))
-                self._copies[origin.layer] = min(copies, _MOST_COPIES)
-            if not origin.was_tiled:
-                origin.was_tiled = True
+                most = _MOST_COPIES if len(formula.origins) > 1 else _USUAL_COPIES
+                self._copies[origin.layer] = min(copies, most)
+            if not (origin.was_tiled or origin.is_a_repeat):
                 self._count(origin.block, "tiled", origin.size)
+            origin.was_tiled = True
 
     def made(self, origins: frozenset[Origin]) -> None:
         """As with attention's joint projection. Autograd keeps the deferred tensor, which cannot be evicted."""
+        for origin in origins:
+            origin.was_made = True
         self._in_vain |= {origin.layer for origin in origins if origin.layer and origin.has_a_graph}
 
     def _need(self, formula: Formula, pending: int, needs_gradient: bool) -> int:
@@ -219,13 +234,9 @@ class Deferrer:
     def _origin_of(self, args: Sequence[Any], block: str, in_a_block: bool, run: Run | None) -> Origin | None:
         """For a product that is to be deferred."""
         *_, left, right = args
-        if run is not None:
-            if not (torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)):
-                return None
-            run.products += 1
-            if run.is_a_repeat:
-                first = run.deferred.get(run.products)
-                return first and first.again(private.next_node_number() - 1, run.identity)
+        saves_a_tensor = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+        if run is not None and (run.is_a_repeat or not saves_a_tensor):
+            return run.as_before() if saves_a_tensor else None
         layer = Layer(next(self._positions), right.shape) if in_a_block else None
         if layer is not None and not layer.position:
             self._stream_size = left.numel()
@@ -237,13 +248,16 @@ class Deferrer:
         if layer in self._in_vain or not self._is_too_large(size, left.itemsize, layer):
             return None
         first_node = private.next_node_number() - 1
-        return Origin(block, rows, size, first_node, torch.is_grad_enabled(), layer, run and run.identity)
+        origin = Origin(block, rows, size, first_node, torch.is_grad_enabled(), layer, run and run.identity)
+        origin.saved = [] if self._checks_versions and is_own(private.packing_hook()) else None
+        return origin
 
     def _product(self, op: Any, args: Sequence[Any], origin: Origin, run: Run | None) -> Deferred | None:
         if not all(map(self._is_ordinary, args)) or (formula := product(op, args)) is None:
             return None
-        if run is not None and not run.is_a_repeat:
-            run.deferred[run.products] = origin
+        self._latest = weakref.ref(origin)
+        if run is not None:
+            run.note(origin)
         *_, left, right = args
         shape = *left.shape[:-1], right.shape[-1]
         return self._new(attrs.evolve(formula, origins=frozenset([origin])), shape, left.dtype)
@@ -255,7 +269,8 @@ class Deferrer:
             return False
         if layer is None:
             return not space.has_room(_HEAD_COPIES * size * max(4 // itemsize, 1))
-        copies = self._copies.get(layer, _MOST_COPIES)
+        # Until its activation has been seen. Nothing that a checkpointed function saves can be evicted.
+        copies = self._copies.get(layer, _USUAL_COPIES if self.checkpoints.running() is None else _MOST_COPIES)
         return not space.has_room(copies * size + space.capacity // _TILE_SHARE, after_evicting=True)
 
     def _is_ordinary(self, tensor: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ import attrs
 import torch
 
 from zcore_gemini import _torch_private as private
+from zcore_gemini._deferred.bypassed import SavedVersion
 
 Rows = slice | torch.Tensor
 """A range of rows, or their numbers."""
@@ -114,20 +115,22 @@ class Origin:
     """None outside a block."""
     run: object = None
     """Stands for the run of a checkpointed function that it is from, if any."""
+    is_a_repeat: bool = False
+    """Whether that is the function's second run."""
     is_watched: bool = False
     """Whether the user has asked for a gradient that would not exist in tiles."""
     is_lean: bool = True
     """Whether each operator since then makes only one wide tensor in backward, as those of a usual loss do."""
     has_fitted: bool = False
     """Whether it was made after all, since there was room."""
+    was_made: bool = False
+    """Whether it, or anything that came of it, has been needed whole."""
     was_tiled: bool = False
     was_bypassed: bool = False
     """Whether a loss leads past its nodes in the graph, straight to the leaves."""
     was_bypassed_in_its_run: bool = False
-
-    def again(self, first_node: int, run: object) -> "Origin":
-        """For the same product in a checkpointed function's second run. It is neither counted nor decided anew."""
-        return attrs.evolve(self, first_node=first_node, run=run, is_watched=False, was_tiled=True, was_bypassed=False)
+    saved: list[SavedVersion] | None = None
+    """What the model has saved of all that came of it. None where torch checks no versions, as under a user's hooks."""
 
 
 @attrs.frozen(eq=False)

@@ -74,7 +74,8 @@ class Matrix:
     def make(self) -> torch.Tensor:
         if self.values is None:
             self.values = self.compute(self.valid_formula(), self.rows)
-            if not all(origin.has_fitted for origin in self.origins):
+            # A second run has to end in the first one's tiles, even if a logger reads it on the way.
+            if not all(origin.has_fitted or origin.is_a_repeat for origin in self.origins):
                 self.formula = None
             self.room.made(self.origins)
         return self.values

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.bypass import bypass
+from zcore_gemini._deferred.bypassed import SavedVersion
 from zcore_gemini._deferred.checkpointed import is_in_forward
 from zcore_gemini._deferred.formula import call
 from zcore_gemini._deferred.matrix import given
@@ -32,6 +33,7 @@ def _in_tiles(
     whole: Sequence[torch.Tensor | None] = (),
     summed: bool = False,
     has_a_gradient: bool = True,
+    saves_its_input: bool = False,
 ) -> list[torch.Tensor] | None:
     """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`.
 
@@ -53,12 +55,14 @@ def _in_tiles(
         origin.is_lean &= not any(isinstance(each, Deferred) for each in rows)
     needs_gradient = has_a_gradient and torch.is_grad_enabled() and any(t.requires_grad for t in (wide, *rows, *whole))
     is_an_mlp = any(origin.layer for origin in formula.origins)  # made now, its tensors could never be evicted
-    if not is_an_mlp and room.make_if_it_fits(formula, needs_gradient):
+    if not is_an_mlp and run is None and room.make_if_it_fits(formula, needs_gradient):
         return None
-    if (hooks := bypass(formula, [wide, *rows], run)) is None:
+    if (bypassed := bypass(formula, [wide, *rows], run)) is None:
         return None
     tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
-    tiling.bypassed_hooks = hooks
+    tiling.bypassed = bypassed
+    if saves_its_input and needs_gradient and all(origin.saved is not None for origin in formula.origins):
+        bypassed.saved.append(SavedVersion.of(wide))
     # A copy of what is small leaves the user free to change it before backward, as a running mean is.
     tensors = [t.clone() if t.numel() <= small else t for t in (each.tensor for each in formula.given.values())]
     room.tiled(formula, tiling, tensors)
@@ -224,7 +228,7 @@ def _linear(input: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) 
     """The way out of an MLP."""
     if weight.dim() != 2 or (bias is not None and bias.dim() != 1) or len(weight) >= weight.shape[1]:
         return None
-    results = _in_tiles(F.linear, input, whole=[weight, bias])
+    results = _in_tiles(F.linear, input, whole=[weight, bias], saves_its_input=weight.requires_grad)
     return results and results[0]
 
 

@@ -10,6 +10,7 @@ import torch
 
 from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.formula import Formula, call
+from zcore_gemini._deferred.layouts import as_rows, order_of_the_result
 from zcore_gemini._deferred.matrix import given, without_autocast
 from zcore_gemini._deferred.tensor import Deferred, View
 from zcore_gemini._retry import is_random
@@ -60,7 +61,7 @@ class RowWise:
             return self._write(op, args, kwargs) if args[0] is wide else None
         if op in _OVER_A_ROW and args[1] not in (-1, wide.dim() - 1):
             return None
-        if (order := _order_of_the_result(op, args, kwargs)) == sorted(order):
+        if (order := order_of_the_result(op, args, kwargs)) == sorted(order):
             return self._map(op, args, kwargs, None)
         # As in `logits.transpose(1, 2) / 2`, whose result is transposed too.
         result = self._map(op, args, kwargs, lambda each: each.permute(order))
@@ -83,7 +84,7 @@ class RowWise:
             return None
         if op is aten.copy_.default and _is_the_same_view(target, args[1]):  # the end of `logits[:, 1:] /= 2`
             return target
-        view = None if target.stride(-1) == 1 else _as_rows(target)
+        view = None if target.stride(-1) == 1 else as_rows(target)
         if (operands := self._operands(args, target.shape, view)) is None:
             return None
         function, _ = _on_a_tile(op, args, kwargs)
@@ -98,6 +99,8 @@ class RowWise:
             indices, accumulates = [None] * (dim % max(target.dim(), 1)) + [index], []
             value = torch.scalar_tensor(number, dtype=target.dtype)
         if any(isinstance(each, Deferred) for each in (value, *indices)) or not isinstance(target, Deferred):
+            return None
+        if not target.dim():
             return None
         is_indexed = [each is not None for each in indices for _ in range(_dimensions_of(each))]
         shape = [size if used else 1 for size, used in zip(target.shape, is_indexed, strict=False)]
@@ -167,38 +170,6 @@ def _keeps_the_kind(wide: Deferred, kwargs: Mapping[str, Any]) -> bool:
         return False
     is_in_rows = kwargs.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
     return is_in_rows and (kwargs.get("device") or wide.device) == wide.device
-
-
-def _order_in_memory(tensor: torch.Tensor) -> list[int]:
-    """Its dimensions, the outermost first. One that has a single element, or repeats one, keeps its place."""
-    long = [dim for dim, size in enumerate(tensor.shape) if size > 1 and tensor.stride(dim)]
-    by_stride = iter(sorted(long, key=tensor.stride().__getitem__, reverse=True))
-    return [next(by_stride) if dim in long else dim for dim in range(tensor.dim())]
-
-
-def _order_of_the_result(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int]:
-    """Each operator has its own rule for operands that are transposed, so it is tried on tiny ones."""
-    orders = [_order_in_memory(each) for each in args if isinstance(each, torch.Tensor)]
-    if all(order == sorted(order) for order in orders):
-        return max(orders, key=len)
-    with private.no_dispatch():
-        tiny = [_in_miniature(each) if isinstance(each, torch.Tensor) else each for each in args]
-        return _order_in_memory(op(*tiny, **kwargs))
-
-
-def _in_miniature(tensor: torch.Tensor) -> torch.Tensor:
-    """One with the same order in memory, that repeats in the same dimensions."""
-    shape = [min(size, 2) for size in tensor.shape]
-    distinct = [size if stride else 1 for size, stride in zip(shape, tensor.stride(), strict=True)]
-    blank = torch.empty_permuted(distinct, _order_in_memory(tensor), dtype=tensor.dtype, device=tensor.device)
-    return blank.fill_(1).expand(shape)
-
-
-def _as_rows(tensor: torch.Tensor) -> View:
-    """For one that is transposed, or is a column such as `logits[..., 0]`, which is rows of one element."""
-    order = _order_in_memory(tensor)
-    is_a_column = tensor.stride(order[-1]) != 1
-    return lambda each: each.permute(order).unsqueeze(-1) if is_a_column else each.permute(order)
 
 
 def _dimensions_of(index: torch.Tensor | None) -> int:

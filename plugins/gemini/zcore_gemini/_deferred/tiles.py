@@ -9,8 +9,8 @@ import attrs
 import torch
 
 import zcore
+from zcore_gemini._deferred.bypassed import Bypassed
 from zcore_gemini._deferred.formula import Evaluation, Leaf, Node, Rows
-from zcore_gemini._deferred.hooks import NodeHooks
 
 _Gather = Callable[[torch.Tensor], torch.Tensor]
 
@@ -29,7 +29,7 @@ class Tiling:
     computing: Callable[[], AbstractContextManager[None]]
     is_spoiled: bool = False
     """Whether one of its tensors has been written to since."""
-    bypassed_hooks: NodeHooks = attrs.Factory(NodeHooks)
+    bypassed: Bypassed = attrs.Factory(Bypassed)
 
     def tiles(self) -> Iterator[slice]:
         count = -(-self.rows // self.rows_at_once)
@@ -71,7 +71,7 @@ class Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        _refuse_late_hooks(ctx.tiling)
+        ctx.tiling.bypassed.check_in_backward()
         tensors = ctx.saved_tensors
         return None, *_like(tensors, _gradients(ctx, tensors, incoming))
 
@@ -94,7 +94,7 @@ class TiledSum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        _refuse_late_hooks(ctx.tiling)
+        ctx.tiling.bypassed.check_in_backward()
         tensors, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None
         if gradients is None or torch.is_grad_enabled():
             return None, *_like(tensors, _gradients(ctx, tensors, [factor.expand(ctx.tiling.rows)]))
@@ -109,14 +109,6 @@ def exact_sum(values: torch.Tensor) -> torch.Tensor:
 
 def is_tiled(node: Any) -> bool:
     return isinstance(getattr(node, "tiling", None), Tiling)
-
-
-def _refuse_late_hooks(tiling: Tiling) -> None:
-    if tiling.bypassed_hooks.has_any():
-        raise zcore.ZcoreError(
-            "A hook on the grad_fn of logits would not run: they did not fit, so what follows from them was computed "
-            'in tiles. Register it before that is computed, or use activations="keep".'
-        )
 
 
 def _like(tensors: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -135,7 +127,8 @@ def _gradients(
     if tiling.is_spoiled:
         raise zcore.ZcoreError(
             "A weight or an input of logits that did not fit was written to between the loss and its backward, which "
-            'has to compute them again. Write to it after backward, or use activations="keep".'
+            "has to compute them again. The same holds for an MLP that runs in tiles. Write to it after backward, or "
+            'use activations="keep".'
         )
     wanted = {leaf for leaf, needed in zip(tiling.leaves, ctx.needs_input_grad[1:], strict=True) if needed}
     # A second derivative has to lead back to the tensors themselves.

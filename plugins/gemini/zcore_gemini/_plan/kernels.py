@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -51,6 +52,9 @@ class _BooleanDropout(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
+        if function is F.multi_head_attention_forward:  # no mode sees the functions that it calls
+            names = function.__globals__ | {"scaled_dot_product_attention": self._attention}
+            return FunctionType(function.__code__, names, argdefs=function.__defaults__)(*args, **kwargs)
         if function is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         return function(*args, **kwargs)
