@@ -112,6 +112,7 @@ LOSSES = {
     "a part of the vocabulary": lambda x, t: cross_entropy(x[..., 10:900], t % 890),
     "masked rows": lambda x, t: F.cross_entropy(x[t % 5 > 0], t[t % 5 > 0]),
     "masked columns": lambda x, t: cross_entropy(x.masked_fill(class_weights(t) > 1.9, -1e4), t % 900),
+    "masked in place": lambda x, t: cross_entropy(F.hardswish(x.masked_fill_(t[..., None] > 900, 1), inplace=True), t),
     "a factor for each sample": lambda x, t: cross_entropy(x * (1 + t[:, :1, None] / 999), t),
     "gather": lambda x, t: -x.log_softmax(-1).gather(2, t[..., None]).mean(),
     "take along": lambda x, t: -torch.take_along_dim(x.log_softmax(-1), t[..., None], dim=-1).mean(),

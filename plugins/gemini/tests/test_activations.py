@@ -1,5 +1,7 @@
 """`activations="auto"` keeps to a budget, does no more than that needs, and composes with the other settings."""
 
+import gc
+import weakref
 from pathlib import Path
 
 import pytest
@@ -104,6 +106,20 @@ def test_each_precision_gives_what_it_gives_with_room_to_spare(precision):
         assert evicted and not touched
 
     spawn_on_sim(rank, 1)
+
+
+def test_a_model_is_freed_once_its_engine_has_closed():
+    def job():
+        with zcore.launch(placement="auto") as engine:
+            train(*engine.prepare(model := net(), sgd(model)))
+        return weakref.ref(model)
+
+    def rank():
+        model = job()
+        gc.collect()
+        assert model() is None
+
+    spawn(rank, 1)
 
 
 def test_it_works_beside_another_plugins_watcher():
@@ -221,12 +237,12 @@ def test_the_kernels_of_torchs_attention_layers_stay_inside_host_memory():
         x = torch.randn(64, 512, 16, generator=torch.Generator().manual_seed(0))[samples]
         padding = (torch.arange(512) > 400 + torch.arange(64)[:, None])[samples]
         with torch.no_grad():
-            return model(x), model(x, src_key_padding_mask=padding), teacher(x)
+            return model(x), model(x, src_key_padding_mask=padding), teacher(x), *model.self_attn(x, x, x)
 
     def rank():
         model, teacher = (nn.TransformerEncoderLayer(16, 4, 32, batch_first=True).eval() for _ in range(2))
         expected = results(model, teacher, slice(-2, None))
-        budget = resident_after_a_first_job("cpu") + 150_000_000
+        budget = resident_after_a_first_job("cpu") + 200_000_000
         prepared(model, placement="auto", host_memory=budget)
         assert_close([each[-2:] for each in results(model, teacher, slice(None))], expected)
         with torch.no_grad(), pytest.raises(zcore.ZcoreError, match=r"host_memory=.* is too small"):

@@ -240,6 +240,13 @@ def test_a_stage_of_many_blocks_is_recomputed_block_by_block():
     assert spawn(lambda: compare(lambda: net(Stage, 2), device_memory=32 * HIDDEN), 1)[0]["recomputed"]
 
 
+def test_a_module_that_only_holds_others_is_no_block():
+    holder = nn.Module()
+    holder.first, holder.second = blocks = [Block(), Block()]
+    assert blocks_of(nn.ModuleList([holder])) == blocks
+    assert not blocks_of(nn.ModuleList(nn.ModuleList(block.children()) for block in blocks))
+
+
 @pytest.mark.slow
 def test_the_blocks_of_real_models_are_their_layers():
     transformers = pytest.importorskip("transformers")

@@ -8,7 +8,7 @@ _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 
 
 def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    return list(_in_lists(model)) or _in_attributes(model)
+    return list(_in_lists(model)) or list(filter(_can_be_called, _in_attributes(model)))
 
 
 def _in_attributes(module: torch.nn.Module) -> list[torch.nn.Module]:
@@ -22,7 +22,7 @@ def _in_lists(module: torch.nn.Module, in_a_stage: bool = False) -> Iterator[tor
     for child in module.children():
         is_a_member = (in_a_stage or isinstance(module, _LISTS)) and _has_children(child)
         if not is_a_member or _is_a_list_of_blocks(child):
-            yield from _in_lists(child)
+            yield from _in_lists(child, in_a_stage=is_a_member)
         elif _is_a_stage(child):
             yield from _in_lists(child, in_a_stage=True)
         else:
@@ -34,10 +34,14 @@ def _has_children(module: torch.nn.Module) -> bool:
 
 
 def _is_a_list_of_blocks(module: torch.nn.Module) -> bool:
-    """A Sequential may be one block, or a stage of many as in a ResNet. The other lists cannot be called."""
+    """A Sequential may be one block, or a stage of many as in a ResNet. Other lists cannot be called."""
     if isinstance(module, torch.nn.Sequential):
         return all(map(_has_children, module))
-    return isinstance(module, _LISTS)
+    return not _can_be_called(module)
+
+
+def _can_be_called(module: torch.nn.Module) -> bool:
+    return getattr(module.forward, "__func__", None) is not torch.nn.Module.forward
 
 
 def _is_a_stage(module: torch.nn.Module) -> bool:

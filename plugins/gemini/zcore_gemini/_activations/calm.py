@@ -25,8 +25,8 @@ class Demand(NamedTuple):
     """The device's bytes at its start."""
 
     @staticmethod
-    def of(module: torch.nn.Module, inputs: Sequence[torch.Tensor], used: int, trained: int) -> "Demand":
-        """`trained` is the number of parameters that need a gradient."""
+    def of(module: torch.nn.Module, inputs: Sequence[torch.Tensor], used: int) -> "Demand":
+        trained = sum(parameter.requires_grad for parameter in module.parameters())
         inputs = [each for each in inputs if not each.is_nested]
         kind = id(module), module.training, trained, *((each.dtype, each.dim()) for each in inputs)
         sizes = tuple(size for each in inputs for size in each.shape)

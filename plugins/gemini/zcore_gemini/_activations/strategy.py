@@ -17,7 +17,7 @@ from zcore_gemini._activations.costs import Costs
 from zcore_gemini._activations.keeper import Keeper
 from zcore_gemini._activations.tape import Tape
 from zcore_gemini._deferred.deferrer import Deferrer
-from zcore_gemini._fused_attention import can_be_divided, in_parts, size_inside
+from zcore_gemini._fused_attention import can_be_divided, in_parts, size_with_results
 from zcore_gemini._watcher import MemoryWatcher
 
 _EARLY = 16  # at most one part in this many of the device is cleared for the block after the one that starts
@@ -33,7 +33,6 @@ class AutoActivations(zcore.ActivationStrategy):
         self._names = weakref.WeakKeyDictionary[torch.nn.Module, str]()
         self._blocks = weakref.WeakSet[torch.nn.Module]()
         self._unvisited = weakref.WeakSet[torch.nn.Module]()  # the blocks that this pass has not run
-        self._parameters = weakref.WeakKeyDictionary[torch.nn.Module, list[torch.nn.Parameter]]()
         self._calm, self._lengths = Calm(), Lengths()
         self._compiler_room = CompilerRoom()
         self._running: list[str] = []
@@ -56,8 +55,7 @@ class AutoActivations(zcore.ActivationStrategy):
 
     def prepared(self, model: torch.nn.Module) -> None:
         self._names.update({module: name or type(model).__name__ for name, module in model.named_modules()})
-        self._parameters[model] = list(model.parameters())
-        self._blocks |= {block for block in blocks_of(model) if list(block.parameters())}  # no others are entered
+        self._blocks |= {block for block in blocks_of(model) if list(block.parameters())}  # no other is entered
         self._calm.forget()
 
     def follows(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> bool:
@@ -65,8 +63,7 @@ class AutoActivations(zcore.ActivationStrategy):
         self._look_for_shortages()
         self._calm.settle(only_evaluations=True)
         gauge = self._watcher.gauge
-        trained = sum(each.requires_grad for parameters in self._parameters.values() for each in parameters)
-        demand = Demand.of(module, inputs, gauge.used(), trained)
+        demand = Demand.of(module, inputs, gauge.used())
         if torch.is_grad_enabled():
             self._lengths.note(demand.elements)
         is_known_to_fit = self._calm.is_known_to_fit(demand, gauge.capacity // _SLACK, gauge.could_double)
@@ -121,7 +118,7 @@ class AutoActivations(zcore.ActivationStrategy):
             if deferred is not None:
                 self._calm.doubt()
                 return deferred
-        if can_be_divided(op, args) and not self._keeper.has_room(size_inside(op, args)):
+        if can_be_divided(op, args) and not self._keeper.has_room(size_with_results(op, args)):
             self._calm.doubt()
             return in_parts(op, args, self._keeper.capacity, self._stash.run)
         self._calm.is_erratic |= self._block is not None and sizes_by_values(op)

@@ -120,6 +120,7 @@ class Matrix:
             return False
         if view.is_contiguous() and view.shape[-1] == self.width and view.numel() == self.rows * self.width:
             new = call(function, [old, *others], self.width)
+            new = attrs.evolve(new, stages=new.stages + 1)  # autograd may save a copy of the old values
         else:
             places = torch.full([self.rows], -1, device=device)  # of each row in the view
             in_the_view = places.as_strided(*window[:3])

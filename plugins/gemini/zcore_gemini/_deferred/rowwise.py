@@ -25,6 +25,8 @@ _DROPOUT = aten.native_dropout.default
 _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.neg.default}
 _LEAN = {*_OVER_A_ROW, *_COPIES, *_ARITHMETIC, aten.tanh.default, aten.masked_fill.Scalar}
 """Their backward makes one tensor, where that of others may have several temporaries."""
+_UNTAGGED = {"gelu", "hardswish", "masked_fill", "mish", "threshold"}
+"""They are element-wise, though torch does not say so of each of their forms."""
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -32,7 +34,8 @@ _MASKS = (torch.bool, torch.uint8)
 def works_by_rows(op: Any) -> bool:
     if op in {*_OVER_A_ROW, *_COPIES, *_FILLS, *_FILLS_BY_INDEX, *_PICKS, _DROPOUT}:
         return True
-    if not private.name_of(op) or torch.Tag.pointwise not in op.tags or is_random(op):
+    name = private.name_of(op).removesuffix("_")
+    if not name or not (torch.Tag.pointwise in op.tags or name in _UNTAGGED) or is_random(op):
         return False
     schema = private.schema_of(op)
     return len(schema.returns) == 1 and not any(each.is_out for each in schema.arguments)
