@@ -57,6 +57,11 @@ def with_a_factor_that_changes(wide, down):
     return result
 
 
+def after_another_product(wide, down):
+    torch.ones(wide.shape[1], 1) @ torch.ones(1, wide.shape[2])
+    return down(wide.tanh().mul_(2))
+
+
 def after_a_statistic(wide, down):
     wide.square().mean()
     return down(wide.relu_())
@@ -68,6 +73,7 @@ WRITES = {
     "to a view, twice": (lambda wide, down: down(wide.relu_().mul_(2)), True),
     "afterwards": (written_afterwards, True),
     "to a small factor": (with_a_factor_that_changes, True),
+    "after a product that is gone": (after_another_product, True),
     "once": (lambda wide, down: down(wide.mul_(2).relu_()), False),
     "after a statistic that has no backward": (after_a_statistic, False),
 }

@@ -26,10 +26,8 @@ _RANKED = 16  # bytes of a value beside its position, while they are put in orde
 
 def size_of_scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
     """Beyond its `results`. It is 0 for all but those few operators that are known to need much."""
-    if op in FUSED_ATTENTION and args[0].is_cpu and args[0].numel():
-        return size_inside(op, args)
     rule = _rule_for(op)
-    if rule is None or not all(map(_is_dense, private.operands(args, kwargs))):
+    if rule is None or not all(_is_known(each, op) for each in private.operands(args, kwargs)):
         return 0
     try:
         return rule(args, kwargs, results)
@@ -37,13 +35,17 @@ def size_of_scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], res
         return 0
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel() > 0
+def _is_known(tensor: torch.Tensor, op: Any) -> bool:
+    """Whether the operator's rule holds for such a tensor."""
+    is_dense = tensor.layout is torch.strided and (not tensor.is_nested or op in FUSED_ATTENTION)
+    return tensor.is_cpu and is_dense and tensor.numel() > 0
 
 
 @functools.cache
 def _rule_for(op: Any) -> _Rule | None:
     name = private.name_of(op)
+    if op in FUSED_ATTENTION:
+        return lambda args, kwargs, results: size_inside(op, args)
     if name in _RULES:
         return _RULES[name]
     if name and name not in _TAKE_A_MASK and torch.Tag.pointwise in op.tags:

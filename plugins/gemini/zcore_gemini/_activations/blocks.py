@@ -21,12 +21,10 @@ def _in_lists(module: torch.nn.Module, in_a_stage: bool = False) -> Iterator[tor
     """The outermost members of a list, or of the stages in it."""
     for child in module.children():
         is_a_member = (in_a_stage or isinstance(module, _LISTS)) and _has_children(child)
-        if not is_a_member or _is_a_list_of_blocks(child):
-            yield from _in_lists(child, in_a_stage=is_a_member)
-        elif _is_a_stage(child):
-            yield from _in_lists(child, in_a_stage=True)
-        else:
+        if is_a_member and not _is_a_list_of_blocks(child) and not _is_a_stage(child):
             yield child
+        else:
+            yield from _in_lists(child, in_a_stage=is_a_member)
 
 
 def _has_children(module: torch.nn.Module) -> bool:

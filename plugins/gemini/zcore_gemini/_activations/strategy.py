@@ -69,7 +69,8 @@ class AutoActivations(zcore.ActivationStrategy):
         is_known_to_fit = self._calm.is_known_to_fit(demand, gauge.capacity // _SLACK, gauge.could_double)
         follows = self._is_pending() or not is_known_to_fit
         if follows:
-            self._unvisited = weakref.WeakSet(each for each in module.modules() if each in self._blocks)
+            if not self._calm.is_erratic:
+                self._unvisited = weakref.WeakSet(each for each in module.modules() if each in self._blocks)
             self._calm.watch(demand)
             self._costs.begin_pass()
             self._keeper.begin_pass()
@@ -121,7 +122,8 @@ class AutoActivations(zcore.ActivationStrategy):
         if can_be_divided(op, args) and not self._keeper.has_room(size_with_results(op, args)):
             self._calm.doubt()
             return in_parts(op, args, self._keeper.capacity, self._stash.run)
-        self._calm.is_erratic |= self._block is not None and sizes_by_values(op)
+        if self._block is not None and sizes_by_values(op):
+            self._calm.is_erratic = True
         is_recorded = tape is not None and tape.can_record(op, args, kwargs)
         for tensor in private.may_write_to(op, args, kwargs):
             deferrer.before_write(tensor)

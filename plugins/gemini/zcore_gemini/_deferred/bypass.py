@@ -37,6 +37,8 @@ def bypass(formula: Formula, operands: Sequence[torch.Tensor], run: Run | None) 
 
 def _is_repeatable(formula: Formula, run: Run) -> bool:
     """Whether the second run of a checkpointed function can be made to take this result from tiles too."""
+    if not run.is_source_of(formula.origins):
+        return False
     if run.is_a_repeat:
-        return run.has_made(formula.origins) and all(origin.was_bypassed_in_its_run for origin in formula.origins)
-    return run.has_made(formula.origins) and not private.checkpoints_selectively()
+        return all(origin.was_bypassed_in_its_run for origin in formula.origins)
+    return not private.checkpoints_selectively()

@@ -40,7 +40,7 @@ class Run:
         origin.was_bypassed_in_its_run = first.was_bypassed_in_its_run
         return origin
 
-    def has_made(self, origins: Iterable[Origin]) -> bool:
+    def is_source_of(self, origins: Iterable[Origin]) -> bool:
         return all(origin.run is self.identity for origin in origins)
 
     def _saved_so_far(self) -> int:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -86,10 +86,7 @@ class Deferrer:
 
     def saving(self, tensor: torch.Tensor) -> None:
         """Autograd saves a tensor. If tiles lead past its node, they have to notice a write in that node's place."""
-        if not self._matrices or (latest := self._latest()) is None:
-            return
-        is_copied = tensor.numel() <= max(latest.rows, latest.size // latest.rows)  # tiles save the others themselves
-        for origin in tensor.matrix.origins if isinstance(tensor, Deferred) else [latest] * is_copied:
+        for origin in self._concerned_by(tensor) if self._matrices else ():
             if origin.saved is not None:
                 origin.saved.append(SavedVersion.of(tensor))
 
@@ -108,7 +105,7 @@ class Deferrer:
                 origin = None if kwargs else self._origin_of(args, block, in_a_block, run)
                 return None if origin is None else self._product(op, args, origin, run)
             wide = [each for each in args if isinstance(each, Deferred)]
-            if not wide or (run is not None and not all(run.has_made(each.matrix.origins) for each in wide)):
+            if not wide or (run is not None and not all(run.is_source_of(each.matrix.origins) for each in wide)):
                 return None
             if self._may_run_at_once(wide, args) or (in_a_block and self._is_the_stream(wide[0])):
                 return None
@@ -210,6 +207,13 @@ class Deferrer:
         if torch.is_grad_enabled() and any(each.requires_grad for each in private.operands(args, {})):
             return False
         return self._space.has_room(_LOSS_COPIES * max(each.numel() * max(each.itemsize, 4) for each in wide))
+
+    def _concerned_by(self, saved: torch.Tensor) -> Iterable[Origin]:
+        """Tiles save a large operand themselves, so torch checks that. Of a small one they take a copy."""
+        if isinstance(saved, Deferred):
+            return saved.matrix.origins
+        latest = self._latest()
+        return [latest] if latest and saved.numel() <= max(latest.rows, latest.size // latest.rows) else []
 
     def _is_the_stream(self, operand: Deferred) -> bool:
         """As an input projection's result is. Each block would add to its formula, which keeps all from eviction."""

@@ -65,16 +65,17 @@ class RowWise:
         if op in _OVER_A_ROW and args[1] not in (-1, wide.dim() - 1):
             return None
         if (order := order_of_the_result(op, args, kwargs)) == sorted(order):
-            return self._map(op, args, kwargs, None)
+            return self._map(op, args, kwargs, wide.shape, None)
         # As in `logits.transpose(1, 2) / 2`, whose result is transposed too.
-        result = self._map(op, args, kwargs, lambda each: each.permute(order))
+        result = self._map(op, args, kwargs, wide.shape, lambda each: each.permute(order))
         return None if result is None else result.permute([order.index(dim) for dim in range(wide.dim())])
 
-    def _map(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], view: View | None) -> Deferred | None:
-        wide = next(each for each in args if isinstance(each, Deferred))
-        if (operands := self._operands(args, wide.shape, view)) is None:
+    def _map(
+        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shape: torch.Size, view: View | None
+    ) -> Deferred | None:
+        if (operands := self._operands(args, shape, view)) is None:
             return None
-        (function, dtype), shape = _on_a_tile(op, args, kwargs), wide.layout_only(view).shape
+        (function, dtype), shape = _on_a_tile(op, args, kwargs), _viewed(shape, view)
         formula = call(function, operands, shape[-1])
         has_only_constants = sum(bool(each.origins) or each.has_a_graph for each in operands) == 1
         for origin in formula.origins:
@@ -95,15 +96,15 @@ class RowWise:
 
     def _fill_by_index(self, op: Any, target: torch.Tensor, *args: Any) -> Deferred | None:
         """As in `logits[..., banned] = -inf` and `logits[is_padding] = 0`."""
+        if not isinstance(target, Deferred) or not target.dim():
+            return None
         if op is aten.index_put_.default:
             indices, value, *accumulates = args
         else:
             dim, index, number = args
-            indices, accumulates = [None] * (dim % max(target.dim(), 1)) + [index], []
+            indices, accumulates = [None] * (dim % target.dim()) + [index], []
             value = torch.scalar_tensor(number, dtype=target.dtype)
-        if any(isinstance(each, Deferred) for each in (value, *indices)) or not isinstance(target, Deferred):
-            return None
-        if not target.dim():
+        if any(isinstance(each, Deferred) for each in (value, *indices)):
             return None
         is_indexed = [each is not None for each in indices for _ in range(_dimensions_of(each))]
         shape = [size if used else 1 for size, used in zip(target.shape, is_indexed, strict=False)]
@@ -155,7 +156,7 @@ class RowWise:
         is_a_number = not tensor.dim() and type(tensor) is torch.Tensor  # which may be on the host
         if not (is_a_number or self._is_ordinary(tensor)):
             return None
-        dims, shape = len(shape), shape if view is None else view(torch.empty(shape, device="meta")).shape
+        dims, shape = len(shape), _viewed(shape, view)
         copy = _copy_if_small(tensor, _small(shape))
         tensor = tensor if copy is None else copy
         if view is not None and tensor.dim():
@@ -173,6 +174,10 @@ def _keeps_the_kind(wide: Deferred, kwargs: Mapping[str, Any]) -> bool:
         return False
     is_in_rows = kwargs.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
     return is_in_rows and (kwargs.get("device") or wide.device) == wide.device
+
+
+def _viewed(shape: torch.Size, view: View | None) -> torch.Size:
+    return shape if view is None else view(torch.empty(shape, device="meta")).shape
 
 
 def _dimensions_of(index: torch.Tensor | None) -> int:
