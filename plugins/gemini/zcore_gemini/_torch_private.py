@@ -190,6 +190,14 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def version_tracker(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor that shares any tensor's count of changes in place, and holds nothing else of it."""
+    with no_dispatch(), no_subclass_functions():
+        tracker = tensor.detach()
+        tracker.data = tracker.new_empty(0)
+    return tracker
+
+
 def memory_is_shared(tensor: torch.Tensor) -> bool:
     """Whether any other tensor is a view of the same storage."""
     storage = tensor.untyped_storage()
@@ -287,12 +295,26 @@ def backward_number() -> int:
     return torch._C._current_graph_task_id()
 
 
-def saved_by(node: Any) -> Iterator[torch.Tensor]:
+def saved_by(node: Any) -> list[torch.Tensor]:
     """What an autograd node keeps, without running the hooks that would recompute it."""
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            saved = getattr(node, name)
-            yield from tensors_in([each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each])
+    return tensors_in([each.data for name in _names_of_saved(node.__class__) for each in _raw_saved(node, name)])
+
+
+def unhooked_saved_by(node: Any) -> list[torch.Tensor]:
+    """What it keeps that no hook has packed. As in backward, it is an error if one has been changed in place."""
+    names = _names_of_saved(node.__class__)
+    unhooked = [name for name in names if not any(each.unpack_hook for each in _raw_saved(node, name))]
+    return tensors_in([getattr(node, f"_saved_{name}") for name in unhooked])
+
+
+@functools.cache
+def _names_of_saved(kind: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _raw_saved(node: Any, name: str) -> list[Any]:
+    saved = getattr(node, f"_raw_saved_{name}")
+    return list(filter(None, saved if isinstance(saved, tuple) else [saved]))
 
 
 def backward_under_modes(loss: torch.Tensor) -> None:

@@ -29,9 +29,9 @@ def bypass(formula: Formula, operands: Sequence[torch.Tensor], run: Run | None) 
         if private.is_custom(node) or isinstance(variable, Deferred):
             return None
         if variable is None:  # a parameter gets its gradient either way
-            bypassed.hooks += private.hooks_of(node)
+            bypassed.add(node)
             numbers.update(private.numbers_within(node))
-    bypassed.saved = [each for origin in formula.origins for each in origin.saved or () if each.node in numbers]
+    bypassed.saved += [each for origin in formula.origins for each in origin.saved or () if each.node in numbers]
     return None if bypassed.has_hooks() else bypassed
 
 

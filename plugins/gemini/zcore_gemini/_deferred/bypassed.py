@@ -1,7 +1,8 @@
 """What autograd would have done at the nodes that a result from tiles leads past."""
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -14,7 +15,7 @@ _OWN_PACKAGES = {"zcore", "zcore_gemini"}
 
 
 class SavedVersion(NamedTuple):
-    """That of a deferred tensor or a small one, as it was saved for backward."""
+    """That of a tensor as it was saved for backward."""
 
     node: int
     """The number of the node that saved it."""
@@ -23,14 +24,33 @@ class SavedVersion(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "SavedVersion":
-        with private.no_subclass_functions():
-            tracker = tensor.detach()
-            vars(tracker).pop("matrix", None)  # whose formula would keep its inputs from eviction
-            return SavedVersion(private.next_node_number() - 1, tracker, private.version_of(tracker))
+        tracker = private.version_tracker(tensor)
+        return SavedVersion(private.next_node_number() - 1, tracker, private.version_of(tracker))
 
     def has_changed(self) -> bool:
-        with private.no_subclass_functions():
-            return private.version_of(self.tracker) != self.version
+        return private.version_of(self.tracker) != self.version
+
+
+class LastStep:
+    """The function that ends a formula. Its first tile with a graph shows which tensors torch would have saved."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.versions: list[SavedVersion] = []
+        """Those of its whole operands, and then of any whole results."""
+        self._is_saved: list[bool] | None = None
+
+    def __call__(self, *tiles: torch.Tensor) -> Any:
+        first_node, result = private.next_node_number(), self._function(*tiles)
+        if self._is_saved is None and torch.is_grad_enabled():
+            results = private.tensors_in(result)
+            nodes = private.nodes_behind(results, first_node, {tile.grad_fn for tile in tiles})
+            saved = {each.untyped_storage() for node in nodes for each in private.saved_by(node)}
+            self._is_saved = [each.untyped_storage() in saved for each in (*tiles, *results)]
+        return result
+
+    def saved(self) -> Iterator[SavedVersion]:
+        return itertools.compress(self.versions, self._is_saved or ())
 
 
 @attrs.define(eq=False)
@@ -40,6 +60,17 @@ class Bypassed:
     hooks: list[Mapping[int, Callable[..., Any]]] = attrs.Factory(list)
     """The nodes' own tables, so those that are registered later are here too."""
     saved: list[SavedVersion] = attrs.Factory(list)
+    last_step: LastStep | None = None
+    complaint: str | None = None
+    """torch's, if a saved tensor had been changed or freed before the result was computed."""
+
+    def add(self, node: Any) -> None:
+        """What the engine's hook has packed for it is in its `Origin.saved` instead."""
+        self.hooks += private.hooks_of(node)
+        try:
+            self.saved += map(SavedVersion.of, private.unhooked_saved_by(node))
+        except RuntimeError as error:
+            self.complaint = str(error)
 
     def has_hooks(self) -> bool:
         """The engine's own only speed up a node or follow the pass, so they can be left out."""
@@ -51,7 +82,10 @@ class Bypassed:
                 "A hook on the grad_fn of logits would not run: they did not fit, so what follows from them was "
                 'computed in tiles. Register it before that is computed, or use activations="keep".'
             )
-        if any(each.has_changed() for each in self.saved):
+        if self.complaint is not None:
+            raise RuntimeError(self.complaint)
+        saved = [*self.saved, *(self.last_step.saved() if self.last_step else ())]
+        if any(each.has_changed() for each in saved):
             raise RuntimeError(f"{private.CHANGED_IN_PLACE}: a tensor of what has been computed in tiles.")
 
 

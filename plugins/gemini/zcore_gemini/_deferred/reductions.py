@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.bypass import bypass
-from zcore_gemini._deferred.bypassed import SavedVersion
+from zcore_gemini._deferred.bypassed import LastStep, SavedVersion
 from zcore_gemini._deferred.checkpointed import is_in_forward
 from zcore_gemini._deferred.formula import call
 from zcore_gemini._deferred.matrix import given
@@ -33,7 +33,6 @@ def _in_tiles(
     whole: Sequence[torch.Tensor | None] = (),
     summed: bool = False,
     has_a_gradient: bool = True,
-    saves_its_input: bool = False,
 ) -> list[torch.Tensor] | None:
     """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`.
 
@@ -50,7 +49,8 @@ def _in_tiles(
     operands = [each.formula() if isinstance(each, Deferred) else given(each, leading) for each in (wide, *rows)]
     if None in operands:
         return None
-    formula = call(_with_this_autocast(function, wide.device.type), [*filter(None, operands), *map(given, whole)])
+    last_step = LastStep(_with_this_autocast(function, wide.device.type))
+    formula = call(last_step, [*filter(None, operands), *map(given, whole)])
     for origin in formula.origins:
         origin.is_lean &= not any(isinstance(each, Deferred) for each in rows)
     needs_gradient = has_a_gradient and torch.is_grad_enabled() and any(t.requires_grad for t in (wide, *rows, *whole))
@@ -61,8 +61,8 @@ def _in_tiles(
         return None
     tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
     tiling.bypassed = bypassed
-    if saves_its_input and needs_gradient and all(origin.saved is not None for origin in formula.origins):
-        bypassed.saved.append(SavedVersion.of(wide))
+    if needs_gradient and all(origin.saved is not None for origin in formula.origins):
+        bypassed.last_step, last_step.versions = last_step, [SavedVersion.of(each) for each in (wide, *rows, *whole)]
     # A copy of what is small leaves the user free to change it before backward, as a running mean is.
     tensors = [t.clone() if t.numel() <= small else t for t in (each.tensor for each in formula.given.values())]
     room.tiled(formula, tiling, tensors)
@@ -74,6 +74,7 @@ def _in_tiles(
         return [TiledSum.apply(tiling, *tensors)]
     with torch.set_grad_enabled(needs_gradient):
         results = Tiled.apply(tiling, *tensors)
+    last_step.versions += map(SavedVersion.of, results if bypassed.last_step else ())
     return [exact_sum(each) if summed else each.view((*leading, *each.shape[1:])) for each in results]
 
 
@@ -228,7 +229,7 @@ def _linear(input: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) 
     """The way out of an MLP."""
     if weight.dim() != 2 or (bias is not None and bias.dim() != 1) or len(weight) >= weight.shape[1]:
         return None
-    results = _in_tiles(F.linear, input, whole=[weight, bias], saves_its_input=weight.requires_grad)
+    results = _in_tiles(F.linear, input, whole=[weight, bias])
     return results and results[0]
 
 

@@ -71,9 +71,10 @@ class Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        ctx.tiling.bypassed.check_in_backward()
         tensors = ctx.saved_tensors
-        return None, *_like(tensors, _gradients(ctx, tensors, incoming))
+        gradients = _gradients(ctx, tensors, incoming)
+        ctx.tiling.bypassed.check_in_backward()  # now that a tile has had a graph
+        return None, *_like(tensors, gradients)
 
 
 class TiledSum(torch.autograd.Function):
