@@ -41,12 +41,13 @@ def test_the_peak_and_traffic_are_within_a_tenth_of_the_engines(request):
     few += [row("Llama", "bf16-mixed", True, 2, "host"), row("Llama", "fp32", False, 3, "auto", 6_000_000)]
     few += [row("BERT", "fp32", False, 3, sequence=512)]  # most of it is attention's dropout
     few += [row("Llama", "fp32", False, 3, "auto", 30_000_000, sequence=256)]  # a block saves a quarter of that
+    few += [row("Llama", "fp32", True, 3, "auto", 10_000_000)]  # its logits fit, and its blocks are used three times
     for each in benchmark["rows"]() if request.config.getoption("--zcore-all") else few:
         (peak, moved), (real_peak, real_moved) = benchmark["planned"](each), benchmark["measured"](each)
         assert peak == pytest.approx(real_peak, rel=0.1), each
-        # "auto" places whole units, so one that only just fits changes the traffic by more than the peak.
+        is_chosen_by_timing = each.placement == "auto" and not each.checkpointing
         # A router's counts, which the host reads, are a few kilobytes that no plan has.
-        assert each.placement == "auto" or moved == pytest.approx(real_moved, rel=0.1, abs=10_000), each
+        assert is_chosen_by_timing or moved == pytest.approx(real_moved, rel=0.1, abs=10_000), each
 
 
 def test_a_layer_that_is_kept_in_fp32_is_planned_so():
@@ -141,6 +142,18 @@ def test_activations_are_recomputed_before_any_shard_leaves_an_accelerator():
     chosen = best(list(found.values()))
     assert found[3, "host"].fits and chosen.placement == "auto"
     assert chosen.activations["evicted"] > 0 and chosen.moved["host"] == 0
+
+
+def test_recomputing_gathers_a_blocks_weights_again():
+    def block():
+        return nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(256, 256, False), nn.Tanh())))
+
+    def blocks():
+        return Workload(nn.Sequential(*(block() for _ in range(8))), torch.ones(4096, 256), torch.sum)
+
+    once, saved = 48 * 256 * 256 * 4 * 3 // 4, 48 * 4096 * 256 * 4
+    option = plan(blocks, unit_size=0, capacities={"device": saved // 3, "host": UNLIMITED})[3, "auto"]
+    assert 3 * once < option.between_ranks < 4 * once  # forward, backward and the reduction are one each
 
 
 class Attention(nn.Module):

@@ -14,6 +14,8 @@ from zcore_gemini._watcher import MemoryWatcher
 class _Policy(zcore.PlacementStrategy):
     """With no engine, `place` answers for the steps after the first, and takes the activations from the budget."""
 
+    planned_route: Route | None = None
+    """With no engine, it stands for the measured one."""
     _evicts = _guards = False
     _watcher: MemoryWatcher | None = None
 
@@ -31,7 +33,7 @@ class _Policy(zcore.PlacementStrategy):
         watcher = self._watcher
         if watcher is not None:
             watcher.expect(len(units))
-        route = Route.there_and_back(len(units)) if watcher is None else watcher.route
+        route = (self.planned_route or Route.there_and_back(len(units))) if watcher is None else watcher.route
         measuring = watcher is not None and watcher.measuring
         # Until it is measured, guess that the largest unit needs as much again for its activations.
         headroom = 2 * max((unit.gathered + unit.whole_gradients for unit in units), default=0) * measuring

@@ -84,14 +84,15 @@ class Eviction(private.TorchDispatchMode):
     """It is its deferrer's `Space` and `zcore.Stash` too."""
 
     def __init__(
-        self, capacity: int, refuge: int, used: Callable[[], int], note: Callable[[torch.Tensor], None]
+        self, capacity: int, refuge: int, used: Callable[[], int], note: Callable[[torch.Tensor], None], tiles: bool
     ) -> None:
         """`refuge` is the room in further tiers, and `used` gives the device's bytes that cannot leave.
 
-        `note` is shown each tensor that comes back.
+        `note` is shown each tensor that comes back. Without `tiles`, every product is made.
         """
         super().__init__()
         self.capacity, self._refuge, self._used, self._note = capacity, refuge, used, note
+        self._tiles = tiles
         self.away = Counter[_Way]()
         self.tiled = 0
         self.largest_block = 0
@@ -125,7 +126,8 @@ class Eviction(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         deferrer, in_a_block = self._deferrer, self._inputs is not None
-        deferred = deferrer.defer(op, args, kwargs or {}, "", in_a_block) if deferrer.may_defer(op) else None
+        may_defer = self._tiles and deferrer.may_defer(op)
+        deferred = deferrer.defer(op, args, kwargs or {}, "", in_a_block) if may_defer else None
         result = op(*args, **kwargs or {}) if deferred is None else deferred
         if in_a_block and not (op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS):
             self._follow(op, args, private.operands(args, kwargs or {}), _storages(private.tensors_in(result)))

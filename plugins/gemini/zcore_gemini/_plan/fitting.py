@@ -1,10 +1,12 @@
 """What `activations="auto"` makes of a job that does not fit as it is."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
 import zcore
+from zcore_gemini._activations.blocks import blocks_of
 from zcore_gemini._arrange import PARTS, share_of_activations, size_of, unplaced
 from zcore_gemini._plan.job import Job
 from zcore_gemini._plan.ledger import IDLE
@@ -48,14 +50,21 @@ def with_activations_fitted(
 
     peak = max(least.peak[device], min(kept.peak[device], capacity))
     evicted = max(kept.peak[device] - peak, 0)
-    spare = {device: peak - least.peak[device]} | _spread(max(option_for(unmoved).peak[device] - peak, 0), rooms)
+    unmoved_peak = option_for(unmoved).peak[device]
+    spare = {device: peak - least.peak[device]} | _spread(max(unmoved_peak - peak, 0), rooms)
     holds = {tier: dict(parts) for tier, parts in least.holds.items()}
     for tier, size in spare.items():
         holds[tier]["activations"] = holds[tier].get("activations", 0) + size
-    moved = dict(least.moved)
+    share = min(evicted / max(kept.peak[device] - unmoved_peak, 1), 1) * recomputes_first  # of what can be recomputed
+    rereading = option_for(_with_blocks_read_again(evicting)) if share else least
+    moved = {tier: size + round(share * (rereading.moved[tier] - size)) for tier, size in least.moved.items()}
+    between_ranks = least.between_ranks + round(share * (rereading.between_ranks - least.between_ranks))
     for index, tier in enumerate(further):
         moved[tier] += 2 * job.micro_batches * sum(spare[beyond] for beyond in further[index:])
-    return attrs.evolve(least, holds=holds, moved=moved, spare=spare, activations=tiled | {"evicted": evicted})
+    activations = tiled | {"evicted": evicted}
+    return attrs.evolve(
+        least, holds=holds, moved=moved, between_ranks=between_ranks, spare=spare, activations=activations
+    )
 
 
 def _least(evicting: Recording, stage: int, units: Sequence[zcore.UnitInfo], job: Job) -> int:
@@ -86,6 +95,20 @@ def _spread(size: int, rooms: Mapping[str, int]) -> dict[str, int]:
     for tier, room in rooms.items():
         shares[tier] = min(size - sum(shares.values()), room)
     return shares
+
+
+def _with_blocks_read_again(recording: Recording) -> Recording:
+    """Recomputing all of a block reads its weights as forward did, but for the last, whose result nothing saves."""
+    names = {parameter: name for name, parameter in recording.model.named_parameters()}
+    block_of = {names[parameter]: block for block in blocks_of(recording.model) for parameter in block.parameters()}
+    reads = defaultdict[object, list[Event]](list)
+    for event in recording.forward:
+        if event.parameter in block_of:
+            reads[block_of[event.parameter]].append(event)
+    backward: list[Event] = []
+    for event in recording.backward:
+        backward += [*reads.pop(block_of.get(event.parameter), [])[:-1], event]
+    return attrs.evolve(recording, backward=backward)
 
 
 def _with_more_activations(recording: Recording, more: Callable[[Event], int]) -> Recording:

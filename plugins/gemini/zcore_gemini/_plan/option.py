@@ -1,5 +1,6 @@
 """One stage and placement of a job, and the bytes that it holds and moves."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -8,6 +9,8 @@ import zcore
 from zcore_gemini._plan.job import Job
 from zcore_gemini._plan.recording import Recording
 from zcore_gemini._plan.replay import replay
+from zcore_gemini._policies import AutoPlacement
+from zcore_gemini._route import Route
 
 _TIGHT = 0.9  # of a budget, beyond which the planner's own error could decide
 _REVISIONS = 4
@@ -71,6 +74,8 @@ def settled(
 ) -> list[zcore.UnitPlacement]:
     """Where that placement has the units after a few steps."""
     strategy = zcore.installed("placement")[name]()
+    if isinstance(strategy, AutoPlacement):
+        strategy.planned_route = _route_of(recording, units)
     device, offloads = job.tier("device"), job.on_disk is not None
     reserved = {"host": job.process_memory} | {device: working}
     reserved["host"] += zcore.LIMITS.staging_bytes * offloads
@@ -96,6 +101,13 @@ def settled(
         # It evicts when the device runs out, and leaves more room from then on.
         reserved[device] = max(reserved[device] + excess, ledger.working)
     return places
+
+
+def _route_of(recording: Recording, units: Sequence[zcore.UnitInfo]) -> Route:
+    index_of = {name: index for index, unit in enumerate(units) for name in unit.parameters}
+    passes = (recording.forward, False), (recording.backward, True)
+    stops = [(index_of[each.parameter], backward) for events, backward in passes for each in events if each.parameter]
+    return Route([stop for stop, _ in itertools.groupby(stops)])
 
 
 def with_places(
