@@ -21,7 +21,7 @@ class Ruthless(AutoActivations):
         self._keeper._smallest = 1
         self._keeper._beats_a_transfer = lambda held: True
         self._deferrer._is_too_large = lambda *_: self._is_exact and self.defers
-        self._deferrer.make_if_it_fits = lambda formula, needs_gradient: False
+        self._deferrer.make_if_it_fits = lambda formula, rows, needs_gradient: False
         self._deferrer.tiling = lambda *args, tiling=self._deferrer.tiling: attrs.evolve(tiling(*args), rows_at_once=3)
         return watcher
 

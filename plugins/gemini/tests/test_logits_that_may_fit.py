@@ -1,6 +1,7 @@
 """Budgets of a few times the logits, in which they are deferred at first and then made if the loss seems to fit."""
 
 import gc
+import itertools
 
 import pytest
 import torch
@@ -19,7 +20,8 @@ OF_TWO_TERMS = {
     "divergence": lambda x, t: cross_entropy(x, t) + LOSSES["divergence"](x, t),
 }
 WITH_A_LARGE_BACKWARD = {name: LOSSES[name] for name in ("scaled in place", "squared error", "every option")} | {
-    "square": lambda x, t: x.square().mean()
+    "square": lambda x, t: x.square().mean(),
+    "erf": lambda x, t: cross_entropy(x.erf(), t),
 }
 
 
@@ -65,6 +67,23 @@ def test_a_loss_that_only_just_fits_is_left_alone(holds, copies):
     def rank():
         for name in ("cross entropy", "shifted", "gather", "masked columns", "a factor for each sample"):
             assert trained(LOSSES[name], copies, holds, steps=2) == [set(), set()]
+
+    spawn(rank, 1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [entropy, OF_TWO_TERMS["entropy"], *map(LOSSES.get, ("a distribution", "squared error", "argmax"))],
+    ids=["entropy", "two terms", "a distribution", "squared error", "argmax"],
+)
+def test_any_loss_is_left_alone_just_above_its_plain_peak(loss):
+    def rank():
+        gc.freeze()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            loss(Model()(batch()), batch()).backward()
+        changes = sorted((each.start_ns(), each.nbytes()) for each in profile.profiler.kineto_results.events())
+        peak = max(itertools.accumulate(size for _, size in changes))
+        assert trained(loss, peak / LOGITS + 0.2, holds=False, steps=2) == [set(), set()]
 
     spawn(rank, 1)
 

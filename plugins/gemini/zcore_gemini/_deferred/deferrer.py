@@ -15,10 +15,11 @@ import zcore
 from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.bypassed import SavedVersion, is_own
 from zcore_gemini._deferred.checkpointed import Checkpoints, Run, is_in_forward
-from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin
+from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin, Product
 from zcore_gemini._deferred.matrix import Matrix
 from zcore_gemini._deferred.products import PRODUCTS, product
 from zcore_gemini._deferred.reductions import reductions
+from zcore_gemini._deferred.rehearsal import rehearse
 from zcore_gemini._deferred.rowwise import RowWise, works_by_rows
 from zcore_gemini._deferred.tensor import Deferred
 from zcore_gemini._deferred.tiles import Tiling
@@ -28,7 +29,9 @@ _HEAD_COPIES = 8
 _FEWEST_COPIES, _USUAL_COPIES, _MOST_COPIES = 5, 8, 12
 """How many of its widest tensor an MLP needs at once. Only one with a gate needs more than is usual."""
 _LOSS_COPIES = 3
-"""What a reduction and its backward add to the tensors that lead to it."""
+"""What a usual reduction and its backward add to the tensors that lead to it."""
+_WRITE_COPIES = 4
+"""What the backward of a write to a view has at once."""
 _TILE_SHARE = 8
 """A tile's tensors take one part in this many of the device."""
 _LARGEST_TILE = 1 << 31  # bytes
@@ -137,7 +140,7 @@ class Deferrer:
             if any(origin.was_bypassed for origin in matrix.origins):
                 matrix.formula = None
             elif matrix.is_pending():
-                self.make_if_it_fits(matrix.valid_formula(), needs_gradient=False)
+                self.make_if_it_fits(matrix.valid_formula(), matrix.rows, needs_gradient=False)
         for matrix in self._matrices.values():
             if matrix.values is not None:
                 matrix.formula = None
@@ -148,11 +151,15 @@ class Deferrer:
             formula.node, list(formula.given), rows, at_once, self._device, self._stash.gathered, self._computing
         )
 
-    def make_if_it_fits(self, formula: Formula, needs_gradient: bool) -> bool:
+    def make_if_it_fits(self, formula: Formula, rows: int, needs_gradient: bool) -> bool:
         if any(origin.was_tiled for origin in formula.origins):
             return False
-        pending = [each for each in self._matrices.values() if each.origins <= formula.origins and each.is_pending()]
-        if not self._space.has_room(self._need(formula, sum(matrix.size for matrix in pending), needs_gradient)):
+        related = [each for each in self._matrices.values() if each.origins <= formula.origins]
+        pending = list(filter(Matrix.is_pending, related))
+        to_make = sum(matrix.size for matrix in pending)
+        if not self._space.has_room(to_make + self._one_copy(formula, rows)):
+            return False
+        if needs_gradient and not self._has_room_to_train(formula, rows, related, to_make):
             return False
         for origin in formula.origins:
             origin.has_fitted = True
@@ -187,18 +194,32 @@ class Deferrer:
             origin.was_made = True
         self._in_vain |= {origin.layer for origin in origins if origin.layer and origin.has_a_graph}
 
-    def _need(self, formula: Formula, pending: int, needs_gradient: bool) -> int:
-        """The room for a reduction with no tiles, and for its backward. `pending` bytes are to be made for it."""
+    def _one_copy(self, formula: Formula, rows: int) -> int:
+        """A kernel may take that much inside, where no rehearsal sees it."""
         casts = torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type)
-        itemsize = max(formula.itemsize, 4 if casts else 0)  # autocast computes losses in fp32
-        size = max(origin.rows for origin in formula.origins) * formula.widest * itemsize
-        is_a_further_term = any(origin.has_fitted for origin in formula.origins)
-        if not torch.is_grad_enabled() or (is_a_further_term and not needs_gradient):
-            return pending + size
-        if is_a_further_term or self._has_dropped or not all(origin.is_lean for origin in formula.origins):
-            return pending + _LOSS_COPIES * size
-        # What is pending may well be gone by backward. If the user or the graph still has it, it is dropped.
-        return max(pending + size, _LOSS_COPIES * size)
+        return rows * formula.widest * max(formula.itemsize, 4 if casts else 0)  # autocast computes losses in fp32
+
+    def _has_room_to_train(self, formula: Formula, rows: int, related: Sequence[Matrix], to_make: int) -> bool:
+        """For a reduction with no tiles, and for its backward and that of any earlier one."""
+        with self._computing():
+            needs = rehearse(formula, rows, self._device)
+        origins = formula.origins
+        whole, saved = sum(each.size for each in origins), max(each.saved_bytes for each in origins)
+        # A rehearsal has no views. A part keeps the rest alive, and its gradient is copied into one of the whole.
+        rest = sum(each.size * max(each.rows - rows, 0) // each.rows for each in origins)
+        own = max(saved + needs.backward + rest, 2 * whole)
+        if any(each.was_written for each in origins):
+            own = max(own + whole, _WRITE_COPIES * whole)
+        # That gradient then waits for those of the earlier reductions.
+        earlier = max(each.backward_bytes for each in origins)
+        backward = max(own, earlier + whole)
+        # Matrices that are not saved may well be gone by backward. If the user still has them, they are dropped.
+        backward += to_make if self._has_dropped else -sum(each.size for each in related if each.is_spare())
+        if not self._space.has_room(max(to_make + needs.forward, backward)):
+            return False
+        for origin in origins:
+            origin.saved_bytes, origin.backward_bytes = saved + needs.saved, max(own, earlier)
+        return True
 
     def _may_run_at_once(self, wide: Sequence[Deferred], args: Sequence[Any]) -> bool:
         """As a metric or a copy does, on logits that have been made."""
@@ -264,6 +285,7 @@ class Deferrer:
             run.note(origin)
         *_, left, right = args
         shape = *left.shape[:-1], right.shape[-1]
+        origin.product = Product(formula.node, shape[-1], left.dtype, formula.has_a_graph)
         return self._new(attrs.evolve(formula, origins=frozenset([origin])), shape, left.dtype)
 
     def _is_too_large(self, size: int, itemsize: int, layer: Layer | None) -> bool:

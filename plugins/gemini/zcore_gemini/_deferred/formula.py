@@ -101,6 +101,15 @@ class Layer(NamedTuple):
     """That of its weight."""
 
 
+class Product(NamedTuple):
+    """What a rehearsal needs to know of an origin's own node."""
+
+    node: Node
+    width: int
+    dtype: torch.dtype
+    has_a_graph: bool
+
+
 @attrs.define(eq=False)
 class Origin:
     """One wide product that was not made, and what has happened to all that came of it."""
@@ -119,8 +128,13 @@ class Origin:
     """Whether that is the function's second run."""
     is_watched: bool = False
     """Whether the user has asked for a gradient that would not exist in tiles."""
-    is_lean: bool = True
-    """Whether each operator since then makes only one wide tensor in backward, as those of a usual loss do."""
+    product: Product | None = None
+    was_written: bool = False
+    """Whether it, or anything that came of it, has been changed in place."""
+    saved_bytes: int = 0
+    """By its reductions that were not tiled."""
+    backward_bytes: int = 0
+    """The most at once in the backward of those, with what is still saved."""
     has_fitted: bool = False
     """Whether it was made after all, since there was room."""
     was_made: bool = False

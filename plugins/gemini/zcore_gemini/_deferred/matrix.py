@@ -38,7 +38,7 @@ class Room(Protocol):
 
     def tiling(self, formula: Formula, rows: int) -> Tiling: ...
 
-    def make_if_it_fits(self, formula: Formula, needs_gradient: bool) -> bool:
+    def make_if_it_fits(self, formula: Formula, rows: int, needs_gradient: bool) -> bool:
         """Make all that leads to it, if it could then be reduced with nothing evicted. Returns whether it did."""
 
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None: ...
@@ -132,7 +132,7 @@ class Matrix:
             if new.stages > _MOST_STAGES:
                 return False
         for origin in new.origins:
-            origin.is_lean = False
+            origin.was_written = True
         self.formula, self.origins = new, new.origins
         return True
 

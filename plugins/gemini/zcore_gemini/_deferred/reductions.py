@@ -33,10 +33,12 @@ def _in_tiles(
     whole: Sequence[torch.Tensor | None] = (),
     summed: bool = False,
     has_a_gradient: bool = True,
+    untiled: Callable[..., Any] | None = None,
 ) -> list[torch.Tensor] | None:
     """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`.
 
-    With `summed`, the result is the sum over all rows, in at least fp32.
+    With `summed`, the result is the sum over all rows, in at least fp32. `untiled` is the call that the user made, if
+    that takes other memory than `function`.
     """
     if not isinstance(wide, Deferred) or not wide.dim():
         return None
@@ -49,13 +51,12 @@ def _in_tiles(
     operands = [each.formula() if isinstance(each, Deferred) else given(each, leading) for each in (wide, *rows)]
     if None in operands:
         return None
-    last_step = LastStep(_with_this_autocast(function, wide.device.type))
-    formula = call(last_step, [*filter(None, operands), *map(given, whole)])
-    for origin in formula.origins:
-        origin.is_lean &= not any(isinstance(each, Deferred) for each in rows)
+    inputs, device = [*filter(None, operands), *map(given, whole)], wide.device.type
+    formula = call(last_step := LastStep(_with_this_autocast(function, device)), inputs)
+    as_it_is = call(_with_this_autocast(untiled or function, device), inputs)
     needs_gradient = has_a_gradient and torch.is_grad_enabled() and any(t.requires_grad for t in (wide, *rows, *whole))
     is_an_mlp = any(origin.layer for origin in formula.origins)  # made now, its tensors could never be evicted
-    if not is_an_mlp and run is None and room.make_if_it_fits(formula, needs_gradient):
+    if not is_an_mlp and run is None and room.make_if_it_fits(as_it_is, math.prod(leading), needs_gradient):
         return None
     if (bypassed := bypass(formula, [wide, *rows], run)) is None:
         return None
@@ -221,7 +222,8 @@ def _elementwise_loss(
         dtypes[:] = [(terms := loss(tile, targets, reduction="none", **options)).dtype]
         return _sum_of_each_row(terms)
 
-    results = _in_tiles(by_row, input, [target], summed=True)
+    untiled = functools.partial(loss, reduction="sum", **options)  # mse_loss's result keeps the memory of all terms
+    results = _in_tiles(by_row, input, [target], summed=True, untiled=untiled)
     return results and (results[0] / divisors[reduction]).to(dtypes[0])
 
 

@@ -22,9 +22,6 @@ _FILLS = {aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default, aten.copy_.d
 _FILLS_BY_INDEX = {aten.index_put_.default, aten.index_fill_.int_Scalar}
 _PICKS = {aten.index.Tensor, aten.index_select.default}
 _DROPOUT = aten.native_dropout.default
-_ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.neg.default}
-_LEAN = {*_OVER_A_ROW, *_COPIES, *_ARITHMETIC, aten.tanh.default, aten.masked_fill.Scalar}
-"""Their backward makes one tensor, where that of others may have several temporaries."""
 _UNTAGGED = {"gelu", "hardswish", "masked_fill", "mish", "threshold"}
 """They are element-wise, though torch does not say so of each of their forms."""
 _MASKS = (torch.bool, torch.uint8)
@@ -76,11 +73,7 @@ class RowWise:
         if (operands := self._operands(args, shape, view)) is None:
             return None
         (function, dtype), shape = _on_a_tile(op, args, kwargs), _viewed(shape, view)
-        formula = call(function, operands, shape[-1])
-        has_only_constants = sum(bool(each.origins) or each.has_a_graph for each in operands) == 1
-        for origin in formula.origins:
-            origin.is_lean &= has_only_constants and op in _LEAN
-        return self._new(formula, shape, dtype)
+        return self._new(call(function, operands, shape[-1]), shape, dtype)
 
     def _write(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Deferred | None:
         target = args[0]

@@ -73,7 +73,7 @@ class _FewTiles(Tiling):
 class _EagerDeferrer(Deferrer):
     """The engine's own, with no thought of making a deferred tensor whole."""
 
-    def make_if_it_fits(self, formula: Formula, needs_gradient: bool) -> bool:
+    def make_if_it_fits(self, formula: Formula, rows: int, needs_gradient: bool) -> bool:
         return False
 
     def tiling(self, formula: Formula, rows: int) -> Tiling:
