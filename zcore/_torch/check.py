@@ -24,7 +24,7 @@ NAMES = {
         _disabled_torch_function_impl _dispatch_has_kernel_for_dispatch_key _functions _is_cow_tensor
         _data_address _has_storage _get_dispatch_mode _TorchDispatchModeKey.FAKE
         _get_dispatch_stack_at _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
-        _len_torch_dispatch_stack _set_throw_on_mutable_data_ptr _storage_Use_Count _swap_tensor_impl
+        _len_torch_dispatch_stack _set_grad_enabled _set_throw_on_mutable_data_ptr _storage_Use_Count _swap_tensor_impl
         _will_engine_execute_node DispatchKey.CompositeImplicitAutograd Future.wait
         _dynamo.eval_frame.set_code_exec_strategy
         _dynamo.guards._empty_strided_cpu _dynamo.guards._empty_strided_cuda _dynamo.guards._empty_strided_xpu

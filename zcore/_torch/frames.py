@@ -84,8 +84,10 @@ def frame_above(calls: int) -> FrameType:
 
 
 def is_running(frame: FrameType | None) -> bool:
-    """Whether this thread is still inside a frame."""
-    current: FrameType | None = sys._getframe(1)
-    while current is not None and current is not frame:
-        current = current.f_back
-    return current is not None
+    """Whether a thread is still inside a frame. Python refuses to clear one that is, and has no other way to ask."""
+    try:
+        if frame is not None:
+            frame.clear()
+    except RuntimeError:
+        return True
+    return False

@@ -131,7 +131,8 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _unobserved(modes: contextlib.AbstractContextManager[None]) -> Iterator[None]:
-    with modes, _C._InferenceMode(False), _C._DisableFuncTorch(), torch.no_grad():
+    with modes, _C._InferenceMode(False), _C._DisableFuncTorch():
+        _C._set_grad_enabled(False)  # leaving inference mode's guard puts that back too
         yield
 
 

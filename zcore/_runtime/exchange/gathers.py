@@ -64,7 +64,7 @@ class Gathers:
     def _start(self, unit: Unit, stores: Sequence[Store]) -> tuple[list[ShardedTensor], Wait]:
         up, group, empty = self._staging.up, stores[0].mesh.group, unit.allocator(self._pool)
         _start_reading(unit, stores)
-        pinned = {store: slot for store in stores if isinstance(slot := store.shard.slot, PinnedSlot)}
+        pinned = {store: slot for store in stores if type(slot := store.shard.slot) is PinnedSlot}
         shards = {store: self._on_the_device(unit, store) for store in stores if store not in pinned}
         if up is None or not pinned:
             tensors = [in_transit(shard, store.numel, is_sharded=True) for store, shard in shards.items()]

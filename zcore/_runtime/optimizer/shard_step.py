@@ -105,6 +105,8 @@ class ShardStep:
             self._copies.note(shard, given, weights)
 
     def _keep(self, shard: ShardUpdate, key: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not value.dim():
+            return value
         if isinstance(value, torch.Tensor) and value.shape == (shard.numel,):
             slot = shard.state.get(key)
             if not isinstance(slot, Slot):

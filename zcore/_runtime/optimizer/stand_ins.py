@@ -10,10 +10,11 @@ import torch
 
 from zcore._runtime.libraries import rules_for
 from zcore._runtime.optimizer.members import Member
-from zcore._runtime.storage.slots import moved
 from zcore._runtime.tensor.paged import ENGINE_ATTRIBUTES
 from zcore._torch.optimizers import bare_step
 from zcore._torch.tensors import tree_map_only
+
+_NUMBERS = (int, float)
 
 
 @attrs.define(eq=False)
@@ -43,16 +44,20 @@ def stand_in(
     options: dict[str, Any] | None = None,
 ) -> StandIn:
     group = member.options
-    changes = {} if options is None or options is group else {k: v for k, v in options.items() if v is not group.get(k)}
-    tensor = torch.nn.Parameter(values)
+    changes = {} if options is None or options is group else _changes(group, options)
+    tensor, device, attributes = torch.nn.Parameter(values), values.device, vars(member.parameter)
     tensor.grad = gradient
-    vars(tensor).update({k: v for k, v in vars(member.parameter).items() if k not in ENGINE_ATTRIBUTES})
-    counts_on_device = member.options.get("fused") or member.options.get("capturable")
+    for name in attributes.keys() - ENGINE_ATTRIBUTES:
+        vars(tensor)[name] = attributes[name]
+    counts_on_device = group.get("fused") or group.get("capturable")
     for key, value in state.items():
-        if isinstance(value, torch.Tensor) and (value.dim() or counts_on_device or not value.is_cpu):
-            state[key] = moved(value, values.device)
-    changes = {key: changes[key] for key in changes.keys() & group.keys() - {"params"}}
+        if isinstance(value, torch.Tensor) and value.device != device:
+            state[key] = value.to(device) if value.dim() or counts_on_device or not value.is_cpu else value
     return StandIn(tensor, member.parameter, group, state, changes, values)
+
+
+def _changes(group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key != "params" and value is not group.get(key, value)}
 
 
 @contextlib.contextmanager
@@ -138,10 +143,11 @@ class PartialSteps:
 
 
 def _numbers(table: dict[Any, Any]) -> dict[Any, Any]:
-    def is_number(value: object) -> bool:
-        return isinstance(value, int | float) or (type(value) is torch.Tensor and not value.dim())
-
-    return {key: value for key, value in table.items() if is_number(value)}
+    return {
+        key: value
+        for key, value in table.items()
+        if isinstance(value, _NUMBERS) or (type(value) is torch.Tensor and not value.dim())
+    }
 
 
 def _copies(numbers: dict[Any, Any]) -> dict[Any, Any]:

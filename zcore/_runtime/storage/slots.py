@@ -94,6 +94,8 @@ class ShardSlot(Slot):
 
     def read(self) -> torch.Tensor:
         """Without the factor."""
+        if type(slot := self.slot) is MemorySlot and self.pending is None:  # a step reads each shard several times
+            return slot.tensor
         return self.open().read()
 
     def read_ahead(self) -> None:
@@ -122,7 +124,8 @@ class ShardSlot(Slot):
             self.write(shard.mul_(self._factor_on(shard.device)))
 
     def write(self, values: torch.Tensor) -> None:
-        self.open().write(values)
+        if not (type(slot := self.slot) is MemorySlot and values is slot.tensor and self.pending is None):
+            self.open().write(values)
         self.factor = 1.0
 
     def add(self, shard: torch.Tensor, factor: float) -> None:
@@ -147,12 +150,12 @@ class ShardSlot(Slot):
 
 def apply_factors(shards: Iterable[ShardSlot]) -> None:
     """`apply_factor` for shards in memory, with one operator for all that are alike."""
-    alike: dict[object, list[ShardSlot]] = {}
+    alike: dict[object, dict[ShardSlot, torch.Tensor]] = {}
     for shard in filter(ShardSlot.is_scaled, shards):
         values = shard.read()
-        alike.setdefault((values.dtype, values.device, factor_key(shard.factor)), []).append(shard)
+        alike.setdefault((values.dtype, values.device, factor_key(shard.factor)), {})[shard] = values
     for members in alike.values():
-        tensors = [shard.read() for shard in members]
-        multiply_all(tensors, members[0]._factor_on(tensors[0].device))
+        tensors = list(members.values())
+        multiply_all(tensors, next(iter(members))._factor_on(tensors[0].device))
         for shard in members:
             shard.factor = 1.0

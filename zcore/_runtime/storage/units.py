@@ -140,6 +140,10 @@ class Weight:
     def has_parts(self) -> bool:
         return self.data.part is not self.data
 
+    def replace_data(self, data: WeightStore) -> None:
+        self.data = data
+        self.unit.stores = [weight.data.part for weight in self.unit.weights]
+
     def has_spoiled_gradient(self) -> bool:
         return self.spoiled and not (self.grad is not None and self.grad.contents is Contents.ZEROED)
 
@@ -158,6 +162,8 @@ class Unit:
         self.index, self.info, self.mesh, self.placement = index, info, mesh, placement
         self.gathering = Gathering.of(stage, placement)
         self.weights: list[Weight] = []
+        self.stores: list[UnitStore] = []
+        """What is gathered: one for each weight. The list is replaced, and never changed."""
         self.pins = 0
         """The open `engine.gathered` blocks that cover it, and its private weights."""
         self.keeps_gradients = placement.keep_gradients
@@ -171,11 +177,6 @@ class Unit:
     @property
     def name(self) -> str:
         return self.info.name
-
-    @property
-    def stores(self) -> list[UnitStore]:
-        """What is gathered."""
-        return [weight.data.part for weight in self.weights]
 
     @property
     def stays_whole(self) -> bool:
@@ -202,6 +203,7 @@ class Inventory:
     def add_weight(self, parameter: torch.Tensor, data: WeightStore, exact_dtype: torch.dtype) -> Weight:
         weight = Weight(parameter, data, next(self._numbers), exact_dtype)
         weight.unit.weights.append(weight)
+        weight.unit.stores = [*weight.unit.stores, data.part]
         self.weights.append(weight)
         return weight
 

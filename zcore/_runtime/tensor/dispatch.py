@@ -23,6 +23,7 @@ from zcore._runtime.tensor.backing import Arguments, Keywords
 from zcore._runtime.tensor.on_shards import ON_SHARDS
 from zcore._runtime.tensor.paged import PagedTensor, paged, real, weight_of, whole_store
 from zcore._torch.autocast import call_as_if_undispatched
+from zcore._torch.autograd import in_backward
 from zcore._torch.errors import is_about_sizes
 from zcore._torch.layout import Layout
 from zcore._torch.modes import EngineMode, hand_down, makes_fake_tensors, next_mode, unobserved
@@ -55,16 +56,16 @@ _NEED_NO_VALUES = {
 }
 _CHANGE_GEOMETRY = {"resize_", "resize_as_", "set_"}
 _UPDATE_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # their schemas omit the write
-_handlers: dict[Operator, _Handler] = {}
+_handlers: dict[int, tuple[Operator, _Handler]] = {}
+"""By the operator's `id`, since its hash runs Python. Holding it keeps that its own."""
 
 
 def run_operator(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    handler = _handlers.get(op)
-    if handler is None:
+    if (known := _handlers.get(id(op))) is None:
         handler = _choose_handler(op)
-        handler = _handlers[op] = functools.partial(_on_shards_or, handler) if op in ON_SHARDS else handler
+        known = _handlers[id(op)] = op, functools.partial(_on_shards_or, handler) if op in ON_SHARDS else handler
     try:
-        return handler(op, args, kwargs)
+        return known[1](op, args, kwargs)
     except RuntimeError as error:
         _explain_bytes_of_a_weight(error, op, [*args, *kwargs.values()])
         raise
@@ -244,7 +245,8 @@ def _write_to(targets: list[torch.Tensor], op: Operator, run: Any, args: Argumen
 
 
 def _maybe_averaging(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    averages.before_computing(op, args, kwargs)
+    if not in_backward():
+        averages.before_computing(op, args, kwargs)
     return _read(op, args, kwargs)
 
 

@@ -116,7 +116,7 @@ class Assignments:
     def _replace_values(self, weight: Weight, layout: Layout, shard: torch.Tensor) -> None:
         """In new stores, since views of the weight keep the old values."""
         old = weight.data
-        weight.data = self._stores.weight(weight.unit, weight.name, layout, shard.to(old.dtype), old.cut_dim)
+        weight.replace_data(self._stores.weight(weight.unit, weight.name, layout, shard.to(old.dtype), old.cut_dim))
         if old.master is not None:
             shard = with_low_bits(old, shard) if layout == old.layout else shard
             self._stores.ensure_master(weight, shard.to(weight.exact_dtype, copy=True))
@@ -124,7 +124,7 @@ class Assignments:
                 weight.data.master.unedited = old.master.unedited or old.master.shard
 
     def _put_behind(self, weight: Weight, store: WeightStore, shows_master: bool) -> None:
-        weight.data = store
+        weight.replace_data(store)
         self._editor.refresh([store])
         repoint(weight.parameter, store.exact if shows_master else store)
 
