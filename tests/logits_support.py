@@ -99,6 +99,7 @@ LOSSES = {
     ),
     "the module, with classes second": lambda x, t: nn.CrossEntropyLoss()(x.transpose(1, 2), some_ignored(t)),
     "probabilities": lambda x, t: cross_entropy(x, t) + F.cross_entropy(x[0], x[1].detach().softmax(-1)),
+    "targets in bytes": lambda x, t: cross_entropy(x, (t % 200).to(torch.uint8)),
     "nll": lambda x, t: F.nll_loss(F.log_softmax(x.view(-1, VOCABULARY), dim=1), t.view(-1), class_weights(t)),
     "shifted": lambda x, t: cross_entropy(x[..., :-1, :].contiguous(), t[..., 1:]),
     "cast, scaled and capped": lambda x, t: cross_entropy((x.double() / 2).tanh().mul(2).float(), t),

@@ -21,8 +21,8 @@ NAMES = {
     "torch._C": """
         _DisableFuncTorch _DisableTorchDispatch _InferenceMode _are_functorch_transforms_active _autograd
         _construct_storage_from_data_pointer _current_autograd_node _current_graph_task_id
-        _disabled_torch_function_impl _dispatch_has_kernel_for_dispatch_key _functions _is_cow_tensor
-        _data_address _has_storage _get_dispatch_mode _TorchDispatchModeKey.FAKE
+        _disabled_torch_function_impl _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _functions
+        _is_cow_tensor _data_address _has_storage _get_dispatch_mode _TorchDispatchModeKey.FAKE
         _get_dispatch_stack_at _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
         _len_torch_dispatch_stack _set_grad_enabled _set_throw_on_mutable_data_ptr _storage_Use_Count _swap_tensor_impl
         _will_engine_execute_node DispatchKey.CompositeImplicitAutograd Future.wait

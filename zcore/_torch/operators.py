@@ -59,6 +59,8 @@ def returns_nothing(op: Operator) -> bool:
 @functools.cache
 def is_composite(op: Operator) -> bool:
     """Whether an operator is only ever a sequence of others."""
+    if not _C._dispatch_has_kernel(op.name()):  # a subclass is asked for its sizes by one that the dispatcher lacks
+        return False
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
     composite, *direct = (_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
     return composite and not any(direct)

@@ -249,6 +249,22 @@ def test_a_second_derivative_goes_through_the_tiles():
     spawn(rank, 1)
 
 
+def test_a_teachers_logits_from_inference_mode_can_be_used_after_it():
+    def distil(model):
+        with torch.inference_mode():
+            taught = model(batch(1))[:, :-1]
+        copies = taught.contiguous()[3, 5], taught.bfloat16()[2, 7], taught.reshape(-1, VOCABULARY)[300]
+        student = model(batch())[:, :-1].log_softmax(-1)
+        F.kl_div(student, taught.log_softmax(-1), reduction="sum", log_target=True).div(500).backward()
+        return [each.tolist() for each in copies], gradients(model)
+
+    def rank():
+        expected = distil(Model())
+        assert_close(distil(prepared(Model(), placement="auto", device_memory=TIGHT)[1]), expected)
+
+    spawn(rank, 1)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_evaluation_is_tiled_too_and_the_last_token_is_computed_alone(mode):
     def measures(model):

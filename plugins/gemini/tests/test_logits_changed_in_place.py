@@ -29,6 +29,11 @@ def weights_written(logits, tokens):
     return loss
 
 
+def mutation_allowed(logits, tokens):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        return then_written(cross_entropy, 1)(logits, tokens)
+
+
 SOME = ("cross entropy", "nll", "gather", "logsumexp", "top k", "entropy", "squared error", "divergence")
 WRITES = {f"{name}, then the logits": then_written(LOSSES[name], 0) for name in SOME}
 WRITES |= {f"{name}, then the targets": then_written(LOSSES[name], 1) for name in SOME[:3]}
@@ -36,6 +41,10 @@ WRITES |= {
     "logits that an earlier operator saved": then_written(lambda x, t: cross_entropy(x.square(), t), 0),
     "an earlier operator's result": lambda x, t: cross_entropy(x.tanh().mul_(2), t),
     "an earlier result that is not saved": lambda x, t: cross_entropy(F.softplus(x).mul_(2), t),
+    "targets that torch copies": then_written(lambda x, t: F.cross_entropy(x[:, :-1].mT, t[:, 1:]), 1),
+    "a slice that torch copies": then_written(lambda x, t: torch.einsum("btv,btv->bt", *[x[:, 1:]] * 2).mean(), 0),
+    "a slice that it does not": then_written(lambda x, t: x[:, 1:].logsumexp(-1).mean(), 0),
+    "under the user's hooks": mutation_allowed,
     "the result": lambda x, t: x.logsumexp(-1).mul_(2).mean(),
     "a result that is not saved": lambda x, t: x.sum(-1).mul_(2).mean(),
     "its indices": indices_written,

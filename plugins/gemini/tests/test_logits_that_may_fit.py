@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -22,6 +23,12 @@ OF_TWO_TERMS = {
 WITH_A_LARGE_BACKWARD = {name: LOSSES[name] for name in ("scaled in place", "squared error", "every option")} | {
     "square": lambda x, t: x.square().mean(),
     "erf": lambda x, t: cross_entropy(x.erf(), t),
+}
+ON_SOME_ROWS = {
+    "a mask": lambda x, t: F.cross_entropy(x[t % 2 > 0], t[t % 2 > 0]),
+    "a mask after a cap": lambda x, t: x.tanh()[t % 4 > 0].mean(),
+    "a completion": lambda x, t: -(x / 0.7).log_softmax(-1)[:, 96:].gather(-1, t[:, 96:, None]).mean(),
+    "a completion after a square": lambda x, t: cross_entropy(x.square()[:, 96:], t[:, 96:]),
 }
 
 
@@ -58,6 +65,30 @@ def test_more_memory_is_never_too_little(losses, device):
             each_of(losses, lambda loss: trained(loss, copies, holds=True, device=device))  # noqa: B023
 
     (spawn_on_sim if device == "sim" else spawn)(rank, 1)
+
+
+def test_nor_is_it_for_a_loss_on_some_of_the_rows():
+    def rank():
+        gc.freeze()
+        for copies in (2.3, 2.7, 3.3):
+            each_of(ON_SOME_ROWS, lambda loss: trained(loss, copies, holds=False))  # noqa: B023
+
+    spawn(rank, 1)
+
+
+def test_every_loss_trains_where_it_is_rehearsed():
+    def rank():
+        gc.freeze()
+        each_of(LOSSES, lambda loss: trained(loss, 7.5, holds=False))
+
+    spawn(rank, 1)
+
+
+def test_a_loss_that_cannot_be_rehearsed_is_tiled():
+    def loss(logits, tokens):
+        return cross_entropy(logits * (logits.detach().long() % (tokens[..., None] + 1) == 0), tokens)
+
+    assert spawn(lambda: trained(loss, 7.5, holds=False), 1) == [[{"tiled"}]]
 
 
 @pytest.mark.parametrize(("holds", "copies"), [(False, 3.2), (True, 4.2)])

@@ -207,3 +207,23 @@ def test_a_kind_of_work_is_timed_again_in_later_passes_and_then_never_waited_for
         assert waits == [4, 4, 4, 0] and costs.seconds("kind") < 0.2
 
     spawn_on_sim(rank, 1)
+
+
+def test_logits_that_fit_only_without_the_update_are_tiled():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(WIDTH, 64), *(nn.Linear(64, 64) for _ in range(32)), nn.Linear(64, 1024))
+
+    def rank():
+        places, logits, weights = Places(), 4 * ROWS * 1024, sum(each.nbytes for each in build().parameters())
+        saved = 33 * 4 * ROWS * 64
+        budget = saved + 4 * logits + 3 * weights  # the loss's backward fits, but not beside AdamW
+        settings = {"placement": "auto", "device_memory": budget, "unit_size": 0, "observers": [places]}
+        engine, model, optimizer = prepared(build(), lambda m: torch.optim.AdamW(m.parameters()), **settings)
+        for step in range(2):
+            model(batch(step, device="sim")).logsumexp(-1).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert ways(engine).keys() == {"tiled"} and all(place.optimizer == "device" for place in places.latest)
+
+    spawn_on_sim(rank, 1)

@@ -119,7 +119,7 @@ def fill_the_device(plan: Arrangement, route: Route) -> None:
         unit, uses = plan.units[index], route.uses(index)
         # An update on the host sends its weights back, and fetches them first unless it has masters.
         update = unit.weights * (1 if unit.masters else 2) if unit.gradients and uses else 0
-        loads = unit.weights * (uses if shards_weights else 0)
+        loads = unit.weights * (route.loads(index) if plan.prefetch else uses) * shards_weights
         alone = max(loads - update, 0) / max(unit.weights, 1)
         offers.append((alone, index, ["weights"]))
         if (index, "optimizer") not in plan.tiers:

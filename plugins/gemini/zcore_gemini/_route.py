@@ -30,6 +30,10 @@ class Route:
     def uses(self, unit: int, backward: bool | None = None) -> int:
         return sum(backward in (None, self.stops[place][1]) for place in self._places[unit])
 
+    def loads(self, unit: int) -> int:
+        """Its uses, but for one that follows another at once, as a head's backward does its forward."""
+        return sum(not place or self.stops[place - 1][0] != unit for place in self._places[unit])
+
     def find(self, stop: Stop, start: int) -> int:
         """Where a step that has come to `start` is when it makes this stop."""
         places = [place for place in self._places[stop[0]] if self.stops[place] == stop]

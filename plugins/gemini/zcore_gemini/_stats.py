@@ -119,7 +119,7 @@ class MemStatsCollector:
         """Measure on from what the engine holds now, as after an eviction."""
         holdings, self._recomputable_before = self._count_holdings(), self._recomputable()
         for tier, held in holdings.items():
-            self._baselines[tier] = _bytes(held.placed), _bytes([*held.placed, *held.passing])
+            self._baselines[tier] = bytes_of(held.placed), bytes_of([*held.placed, *held.passing])
             self._meters[tier].reset_peak()
         return holdings
 
@@ -132,6 +132,6 @@ class MemStatsCollector:
         return holdings
 
 
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     storages = (tensor.untyped_storage() for tensor in tensors)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

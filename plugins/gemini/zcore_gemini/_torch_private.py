@@ -179,6 +179,18 @@ def has_a_meta_kernel(op: Any) -> bool:
 
 
 @functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether an operator is only ever a sequence of others. One that may return a view may then also return a copy."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
+    composite, *direct = (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+    return composite and not any(direct)
+
+
+def decompose(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
 def name_of(op: Any) -> str:
     """An ATen operator's name without its overload. It is empty for any other operator."""
     schema = schema_of(op)

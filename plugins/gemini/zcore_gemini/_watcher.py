@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import zcore
-from zcore_gemini._arrange import PARTS, Arrangement, share_of_activations, unplaced
+from zcore_gemini._arrange import PARTS, SPARE, Arrangement, share_of_activations, unplaced
 from zcore_gemini._culprits import Culprits
 from zcore_gemini._evictor import Evictor, Shards
 from zcore_gemini._gauge import Gauge
@@ -19,7 +19,7 @@ from zcore_gemini._retry import checkpoint, leaves_no_trace
 from zcore_gemini._route import Route, Stop
 from zcore_gemini._scratch import size_of_scratch
 from zcore_gemini._sizes import is_left_unwritten, is_only_a_view, size_of_decoded, size_of_results
-from zcore_gemini._stats import MemStatsCollector
+from zcore_gemini._stats import MemStatsCollector, bytes_of
 
 _LONGEST = 1 << 16  # periods that are remembered, where no step ever comes
 _MEASURED = 16  # uses of each unit that are measured in one step
@@ -192,6 +192,13 @@ class MemoryWatcher(zcore.Watcher):
             if self._meter.used() - before > expected:
                 self._admit(0)
         return result
+
+    def promised_to_shards(self) -> int:
+        """The free bytes of an accelerator that shards and transfers would take: those elsewhere, or yet to be made."""
+        if self._on_the_host or not self._evicts:
+            return 0
+        present = bytes_of(self._memory.holdings("device").placed)
+        return max(self._wanted() - present, 0) + self.gauge.capacity // SPARE
 
     def expect_tensor(self, size: int) -> None:
         """Memory is about to be allocated where no operator of this thread shows it."""

@@ -94,8 +94,8 @@ class _Operators(EngineMode):
         strategy = self._strategy()
         if strategy is None or not self._is_on:
             return pass_on(op, args, kwargs)
-        if torch.is_inference_mode_enabled() and isinstance(op, Operator) and can_decompose(op, args):
-            with self:  # in any other mode, autograd has taken it apart already
+        if _has_skipped_autograd(types, args) and isinstance(op, Operator) and can_decompose(op, args):
+            with self:  # which would have taken it apart
                 return decompose(op, args, kwargs)
         result = call_as_if_undispatched(op, strategy.run, op, args, kwargs)
         return pass_on(op, args, kwargs) if result is NotImplemented else result
@@ -108,6 +108,12 @@ class _Operators(EngineMode):
         if on or self._is_on:
             self._is_on = on
             self.update()
+
+
+def _has_skipped_autograd(types: Any, args: Any) -> bool:
+    """As in inference mode, and for a subclass's tensor that was made there."""
+    is_from_there = bool(types and args) and isinstance(args[0], torch.Tensor) and args[0].is_inference()
+    return is_from_there or torch.is_inference_mode_enabled()
 
 
 class _Saved(NamedTuple):

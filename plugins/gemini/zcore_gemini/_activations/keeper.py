@@ -157,6 +157,9 @@ class Keeper:
         rest = size - self._evictable()
         return not gauge.lacks(rest) or not gauge.lacks(rest - self._watcher.evictor.movable())  # which is slow
 
+    def has_room_beside_shards(self, size: int) -> bool:
+        return self.has_room(size) and self.has_room(size + self._watcher.promised_to_shards())  # which is slow
+
     def step_aside(self, size: int) -> None:
         """Evict activations until that many more bytes fit."""
         self._watcher.allow_for(size, only_activations=True)

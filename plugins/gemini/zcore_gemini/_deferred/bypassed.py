@@ -36,8 +36,8 @@ class LastStep:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self.versions: list[SavedVersion] = []
-        """Those of its whole operands, and then of any whole results."""
+        self.versions: list[SavedVersion | None] = []
+        """Those of its whole operands, and then of any whole results. None where torch would have saved a copy."""
         self._is_saved: list[bool] | None = None
 
     def __call__(self, *tiles: torch.Tensor) -> Any:
@@ -50,7 +50,7 @@ class LastStep:
         return result
 
     def saved(self) -> Iterator[SavedVersion]:
-        return itertools.compress(self.versions, self._is_saved or ())
+        return filter(None, itertools.compress(self.versions, self._is_saved or ()))
 
 
 @attrs.define(eq=False)
@@ -87,6 +87,11 @@ class Bypassed:
         saved = [*self.saved, *(self.last_step.saved() if self.last_step else ())]
         if any(each.has_changed() for each in saved):
             raise RuntimeError(f"{private.CHANGED_IN_PLACE}: a tensor of what has been computed in tiles.")
+
+
+def checks_versions() -> bool:
+    """Whether a change in place to a tensor that is saved now would be an error. Under the user's hooks it is not."""
+    return (hook := private.packing_hook()) is None or is_own(hook)
 
 
 def is_own(hook: Callable[..., Any] | None) -> bool:

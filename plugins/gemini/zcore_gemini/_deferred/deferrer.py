@@ -19,7 +19,7 @@ from zcore_gemini._deferred.formula import Formula, Layer, Node, Origin, Product
 from zcore_gemini._deferred.matrix import Matrix
 from zcore_gemini._deferred.products import PRODUCTS, product
 from zcore_gemini._deferred.reductions import reductions
-from zcore_gemini._deferred.rehearsal import rehearse
+from zcore_gemini._deferred.rehearsal import Claim, rehearse
 from zcore_gemini._deferred.rowwise import RowWise, works_by_rows
 from zcore_gemini._deferred.tensor import Deferred
 from zcore_gemini._deferred.tiles import Tiling
@@ -30,8 +30,6 @@ _FEWEST_COPIES, _USUAL_COPIES, _MOST_COPIES = 5, 8, 12
 """How many of its widest tensor an MLP needs at once. Only one with a gate needs more than is usual."""
 _LOSS_COPIES = 3
 """What a usual reduction and its backward add to the tensors that lead to it."""
-_WRITE_COPIES = 4
-"""What the backward of a write to a view has at once."""
 _TILE_SHARE = 8
 """A tile's tensors take one part in this many of the device."""
 _LARGEST_TILE = 1 << 31  # bytes
@@ -52,6 +50,9 @@ class Space(Protocol):
     def capacity(self) -> int: ...
 
     def has_room(self, size: int, after_evicting: bool = False) -> bool: ...
+
+    def has_room_beside_shards(self, size: int) -> bool:
+        """With all of them on the device. Tiles cost less than an update on the host, so logits give way first."""
 
 
 class Deferrer:
@@ -159,7 +160,7 @@ class Deferrer:
         to_make = sum(matrix.size for matrix in pending)
         if not self._space.has_room(to_make + self._one_copy(formula, rows)):
             return False
-        if needs_gradient and not self._has_room_to_train(formula, rows, related, to_make):
+        if needs_gradient and not self._claim_room_to_train(formula, rows, related, to_make):
             return False
         for origin in formula.origins:
             origin.has_fitted = True
@@ -195,30 +196,22 @@ class Deferrer:
         self._in_vain |= {origin.layer for origin in origins if origin.layer and origin.has_a_graph}
 
     def _one_copy(self, formula: Formula, rows: int) -> int:
-        """A kernel may take that much inside, where no rehearsal sees it."""
+        """The bytes of a reduction's widest operand. A kernel may copy it inside, where no rehearsal sees that."""
         casts = torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type)
         return rows * formula.widest * max(formula.itemsize, 4 if casts else 0)  # autocast computes losses in fp32
 
-    def _has_room_to_train(self, formula: Formula, rows: int, related: Sequence[Matrix], to_make: int) -> bool:
-        """For a reduction with no tiles, and for its backward and that of any earlier one."""
+    def _claim_room_to_train(self, formula: Formula, rows: int, related: Sequence[Matrix], to_make: int) -> bool:
+        """For a reduction with no tiles, and for its backward. Returns whether there was enough."""
         with self._computing():
             needs = rehearse(formula, rows, self._device)
-        origins = formula.origins
-        whole, saved = sum(each.size for each in origins), max(each.saved_bytes for each in origins)
-        # A rehearsal has no views. A part keeps the rest alive, and its gradient is copied into one of the whole.
-        rest = sum(each.size * max(each.rows - rows, 0) // each.rows for each in origins)
-        own = max(saved + needs.backward + rest, 2 * whole)
-        if any(each.was_written for each in origins):
-            own = max(own + whole, _WRITE_COPIES * whole)
-        # That gradient then waits for those of the earlier reductions.
-        earlier = max(each.backward_bytes for each in origins)
-        backward = max(own, earlier + whole)
-        # Matrices that are not saved may well be gone by backward. If the user still has them, they are dropped.
-        backward += to_make if self._has_dropped else -sum(each.size for each in related if each.is_spare())
-        if not self._space.has_room(max(to_make + needs.forward, backward)):
+        if needs is None:
             return False
-        for origin in origins:
-            origin.saved_bytes, origin.backward_bytes = saved + needs.saved, max(own, earlier)
+        claim = Claim(needs, formula.origins)
+        # Matrices that are not saved may well be gone by backward. If the user still has them, they are dropped.
+        held = to_make if self._has_dropped else -sum(each.size for each in related if each.is_spare())
+        if not self._space.has_room_beside_shards(max(to_make + needs.forward, claim.backward + held)):
+            return False
+        claim.record()
         return True
 
     def _may_run_at_once(self, wide: Sequence[Deferred], args: Sequence[Any]) -> bool:
@@ -294,7 +287,7 @@ class Deferrer:
         if size < space.capacity // _NEGLIGIBLE:
             return False
         if layer is None:
-            return not space.has_room(_HEAD_COPIES * size * max(4 // itemsize, 1))
+            return not space.has_room_beside_shards(_HEAD_COPIES * size * max(4 // itemsize, 1))
         # Until its activation has been seen. Nothing that a checkpointed function saves can be evicted.
         copies = self._copies.get(layer, _USUAL_COPIES if self.checkpoints.running() is None else _MOST_COPIES)
         return not space.has_room(copies * size + space.capacity // _TILE_SHARE, after_evicting=True)

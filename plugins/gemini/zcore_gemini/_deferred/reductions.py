@@ -5,6 +5,7 @@ Each has the signature of the function that it replaces, and returns None for a 
 
 import functools
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 
 from zcore_gemini import _torch_private as private
 from zcore_gemini._deferred.bypass import bypass
-from zcore_gemini._deferred.bypassed import LastStep, SavedVersion
+from zcore_gemini._deferred.bypassed import LastStep, SavedVersion, checks_versions
 from zcore_gemini._deferred.checkpointed import is_in_forward
 from zcore_gemini._deferred.formula import call
 from zcore_gemini._deferred.matrix import given
@@ -34,11 +35,12 @@ def _in_tiles(
     summed: bool = False,
     has_a_gradient: bool = True,
     untiled: Callable[..., Any] | None = None,
+    flattens: bool = False,
 ) -> list[torch.Tensor] | None:
     """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`.
 
     With `summed`, the result is the sum over all rows, in at least fp32. `untiled` is the call that the user made, if
-    that takes other memory than `function`.
+    that takes other memory than `function`. With `flattens`, that call makes its operands' leading dimensions one.
     """
     if not isinstance(wide, Deferred) or not wide.dim():
         return None
@@ -62,10 +64,17 @@ def _in_tiles(
         return None
     tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
     tiling.bypassed = bypassed
-    if needs_gradient and all(origin.saved is not None for origin in formula.origins):
-        bypassed.last_step, last_step.versions = last_step, [SavedVersion.of(each) for each in (wide, *rows, *whole)]
+    if needs_gradient and checks_versions() and all(origin.saved is not None for origin in formula.origins):
+        is_copied = [flattens and wide.dim() > 2 and not each.is_contiguous() for each in (wide, *rows)]
+        last_step.versions = [
+            None if copied else SavedVersion.of(each)
+            for each, copied in itertools.zip_longest((wide, *rows, *whole), is_copied)
+        ]
+        bypassed.last_step = last_step
     # A copy of what is small leaves the user free to change it before backward, as a running mean is.
-    tensors = [t.clone() if t.numel() <= small else t for t in (each.tensor for each in formula.given.values())]
+    # What a teacher has computed in inference mode cannot be saved as it is.
+    leaves = (each.tensor for each in formula.given.values())
+    tensors = [t.clone() if t.numel() <= small or (needs_gradient and t.is_inference()) else t for t in leaves]
     room.tiled(formula, tiling, tensors)
     for origin in formula.origins:
         origin.was_bypassed |= needs_gradient
@@ -193,13 +202,14 @@ def _classification_loss(
         return losses
 
     targets = target.movedim(1, -1) if has_probabilities else target[..., None]
-    if (results := _in_tiles(by_row, _with_last(input, 1), [targets], [weight], reduction != "none")) is None:
+    results = _in_tiles(by_row, _with_last(input, 1), [targets], [weight], reduction != "none", flattens=True)
+    if results is None:
         return None
     total = results[0]
     if reduction == "mean" and has_probabilities:
         total = total / targets.shape[:-1].numel()
     elif reduction == "mean":
-        counted = target != ignore_index
+        counted = target.long() != ignore_index  # as a byte, -100 would be class 156
         shares = exact_sum(counted if weight is None else weight[target.long() * counted] * counted)
         # With every target ignored, the mean is NaN and yet its gradients are zero.
         total = total / torch.where(shares == 0, 1, shares) + torch.where(shares == 0, torch.nan, 0)
@@ -231,13 +241,13 @@ def _linear(input: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) 
     """The way out of an MLP."""
     if weight.dim() != 2 or (bias is not None and bias.dim() != 1) or len(weight) >= weight.shape[1]:
         return None
-    results = _in_tiles(F.linear, input, whole=[weight, bias])
+    results = _in_tiles(F.linear, input, whole=[weight, bias], flattens=True)
     return results and results[0]
 
 
 def _matmul(input: Any, other: torch.Tensor) -> Any:
     if other.dim() == 1:  # as in an expected value
-        results = _in_tiles(torch.matmul, input, whole=[other])
+        results = _in_tiles(torch.matmul, input, whole=[other], flattens=True)
         return results and results[0]
     return _linear(input, other.t()) if other.dim() == 2 else None
 
@@ -268,7 +278,7 @@ def _einsum(equation: Any, first: Any, second: Any) -> Any:
     if not match["both"]:
         return _matmul(first, second)
     first, second = (first, second) if isinstance(first, Deferred) else (second, first)
-    results = _in_tiles(functools.partial(torch.einsum, "rv,rv->r"), first, [second])
+    results = _in_tiles(functools.partial(torch.einsum, "rv,rv->r"), first, [second], flattens=True)
     return results and results[0]
 
 

@@ -64,6 +64,8 @@ class Deferred(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with private.no_subclass_functions():
+            if op.is_view and private.is_composite(op):  # as `to` and `reshape` come for a tensor from inference mode
+                return private.decompose(op, args, kwargs)
             is_view = op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS
             # A conjugate is more than a layout, and a nested view hangs on other tensors too.
             if is_view and op not in private.LAZY_VIEWS and len(private.operands(args, kwargs)) == 1:

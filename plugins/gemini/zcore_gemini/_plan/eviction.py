@@ -84,15 +84,14 @@ class Eviction(private.TorchDispatchMode):
     """It is its deferrer's `Space` and `zcore.Stash` too."""
 
     def __init__(
-        self, capacity: int, refuge: int, used: Callable[[], int], note: Callable[[torch.Tensor], None], tiles: bool
+        self, capacity: int, refuge: int, used: Callable[[], int], note: Callable[[torch.Tensor], None]
     ) -> None:
         """`refuge` is the room in further tiers, and `used` gives the device's bytes that cannot leave.
 
-        `note` is shown each tensor that comes back. Without `tiles`, every product is made.
+        `note` is shown each tensor that comes back.
         """
         super().__init__()
         self.capacity, self._refuge, self._used, self._note = capacity, refuge, used, note
-        self._tiles = tiles
         self.away = Counter[_Way]()
         self.tiled = 0
         self.largest_block = 0
@@ -126,8 +125,7 @@ class Eviction(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         deferrer, in_a_block = self._deferrer, self._inputs is not None
-        may_defer = self._tiles and deferrer.may_defer(op)
-        deferred = deferrer.defer(op, args, kwargs or {}, "", in_a_block) if may_defer else None
+        deferred = deferrer.defer(op, args, kwargs or {}, "", in_a_block) if deferrer.may_defer(op) else None
         result = op(*args, **kwargs or {}) if deferred is None else deferred
         if in_a_block and not (op.is_view or private.name_of(op) in private.UNDECLARED_VIEWS):
             self._follow(op, args, private.operands(args, kwargs or {}), _storages(private.tensors_in(result)))
@@ -136,6 +134,9 @@ class Eviction(private.TorchDispatchMode):
     def has_room(self, size: int, after_evicting: bool = False) -> bool:
         stranded = max(self.away["moved"] - self._refuge, 0)
         return after_evicting and self._used() + stranded + size <= self.capacity
+
+    def has_room_beside_shards(self, size: int) -> bool:
+        return False
 
     def is_weight(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, Shape)

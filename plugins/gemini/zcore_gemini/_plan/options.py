@@ -59,7 +59,4 @@ def _option(
     is_short = has_made_way or option.peak[device] > job.capacities[device]
     if name != "auto" or not is_short or recording.record_evicting is None:
         return option
-    # The measuring step has no other shards on an accelerator. If it needs no tiles, room stays reserved for that.
-    weights = sum(unit.weights if zcore.Stage(stage).shards_weights else unit.gathered for unit in units)
-    needs_tiles = device == "host" or weights + working > job.capacities[device]
-    return with_activations_fitted(recording.record_evicting(needs_tiles), stage, units, job)
+    return with_activations_fitted(recording.record_evicting(), stage, units, job)

@@ -64,11 +64,11 @@ class Recording:
     """The bytes of the wide tensors that were never made."""
     largest_block: int
     """The most bytes that one block could recompute."""
-    record_evicting: "Callable[[bool], Recording] | None"
-    """Gives the same pass with all evicted that can be, and with tiles if they are wanted. None if this is that."""
+    record_evicting: "Callable[[], Recording] | None"
+    """Gives the same pass with the most that `activations="auto"` can do. None for a recording that is that."""
 
 
-def record(target: Target, job: Job, evicting: bool = False, tiles: bool = True) -> Recording:
+def record(target: Target, job: Job, evicting: bool = False) -> Recording:
     advice = "Its constructor must not read values or load a checkpoint: build it from its configuration."
     with blaming(f"{target.name} could not be built on the meta device", advice), torch.device("meta"):
         workload = target.build(job.batch, job.sequence)
@@ -87,7 +87,7 @@ def record(target: Target, job: Job, evicting: bool = False, tiles: bool = True)
     if evicting:
         capacity = job.capacities[job.tier("device")]
         for_tensors = max(capacity - job.process_memory * (job.device == "cpu"), 0)
-        recorder.evict(for_tensors, sum(job.capacities.values()) - capacity, _immovable(job, units), tiles)
+        recorder.evict(for_tensors, sum(job.capacities.values()) - capacity, _immovable(job, units))
     advice = "Check that it runs in plain PyTorch with this input."
     failure = f"{target.name} could not be run without its weights"
     dtypes = {name: dtype for unit in units for name, dtype in zip(unit.parameters, unit.dtypes, strict=True)}
@@ -99,7 +99,7 @@ def record(target: Target, job: Job, evicting: bool = False, tiles: bool = True)
             zcore.match_input_dtypes(model)
         forward, backward = recorder.run(workload, job.precision, target.name)
     shape = next((tuple(tensor.shape) for tensor in private.tensors_in(workload.data)), ())
-    again = None if evicting else functools.cache(functools.partial(record, target, job, True))
+    again = None if evicting else functools.cache(functools.partial(record, target, job, evicting=True))
     return Recording(
         model,
         parameters,
@@ -143,8 +143,8 @@ class _Recorder(private.TorchDispatchMode):
     def largest_block(self) -> int:
         return 0 if self._eviction is None else self._eviction.largest_block
 
-    def evict(self, capacity: int, refuge: int, immovable: int, tiles: bool) -> None:
-        self._eviction = Eviction(capacity, refuge, lambda: immovable + self._live(), self._note, tiles)
+    def evict(self, capacity: int, refuge: int, immovable: int) -> None:
+        self._eviction = Eviction(capacity, refuge, lambda: immovable + self._live(), self._note)
 
     def run(self, workload: Workload, precision: str, name: str) -> tuple[list[Event], list[Event]]:
         dtype = torch.float32 if precision == AUTOCAST else DTYPES[precision]
