@@ -20,10 +20,12 @@ from zcore._runtime.storage.slots import MemorySlot, ShardSlot, factor_key
 from zcore._runtime.storage.stores import Store
 from zcore._torch.tensors import norms_of
 
+_MODEST = 2.0**32  # a 2-norm overflows at 2 ** 64, so this leaves room for true norms of 4e9
+
 
 @attrs.define(eq=False)
 class Norms:
-    """The number of its operators does not grow with the tensors, unless they are on a disk."""
+    """The number of its operators does not grow with the tensors, unless they are on a disk or may overflow."""
 
     _peers: Peers
     _catalog: Catalog
@@ -59,16 +61,29 @@ class Norms:
         device = self._peers.device
         alike: defaultdict[object, list[int]] = defaultdict(list)
         for index, shard in enumerate(shards):
-            # What is not in memory is read one at a time, since it may not all fit there.
-            kind = (slot.tensor.dtype, slot.tensor.device) if isinstance(slot := shard.slot, MemorySlot) else index
-            alike[kind, factor_key(shard.factor), copies[index]].append(index)
+            if isinstance(slot := shard.slot, MemorySlot) and _may_scale_afterwards(shard.factor, order):
+                alike[slot.tensor.dtype, slot.tensor.device, factor_key(shard.factor), copies[index]].append(index)
+            else:  # one at a time, since copies of all may not fit
+                alike[index].append(index)
         terms = [torch.zeros((), dtype=torch.float32, device=device)] * len(shards)
         for indices in alike.values():
-            filled = {index: values for index in indices if (values := shards[index].read()).numel()}
+            factor, read = shards[indices[0]].factor, ShardSlot.read
+            if not _may_scale_afterwards(factor, order):
+                factor, read = 1.0, ShardSlot.values
+            filled = {index: values for index in indices if (values := read(shards[index])).numel()}
             if filled:
                 norms = sent(torch.stack(norms_of(list(filled.values()), order)), device)
-                norms = (norms * shards[indices[0]].factor).abs()
+                norms = (norms * factor).abs()
                 norms = norms if order == math.inf else norms**order / copies[indices[0]]
                 for index, norm in zip(filled, norms.unbind(), strict=True):
                     terms[index] = norm
         return torch.stack(terms)
+
+
+def _may_scale_afterwards(factor: float | torch.Tensor, order: float) -> bool:
+    """Whether a pending factor may go on the norm. Without it, the powers of the elements may overflow or vanish."""
+    if order == math.inf:
+        return True
+    if isinstance(factor, torch.Tensor):  # the host would have to wait for its value
+        return False
+    return factor == 1 or (order <= 2 and 1 / _MODEST <= abs(factor) <= _MODEST)

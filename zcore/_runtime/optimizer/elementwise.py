@@ -114,6 +114,8 @@ class ElementwiseUpdater(DividedUpdater):
     def _describe(self, member: Member) -> ShardUpdate:
         weight, data = member.weight, member.weight.data
         assert weight.grad is not None
+        if weight.grad.may_be_shared:  # one update may apply the factor in place, and the other would apply it again
+            weight.grad.shard.apply_factor()
         state = self._optimizer.state.get(member.parameter, {})
         stores = self._shard_state(weight, state)
         return ShardUpdate(

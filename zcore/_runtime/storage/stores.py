@@ -82,3 +82,6 @@ class EarlyStore(Store):
 
 class GradientStore(Store):
     """The mean of a weight's gradient over the ranks."""
+
+    may_be_shared = False
+    """Whether it has been assigned to a `.grad`, so that two weights may have it."""
