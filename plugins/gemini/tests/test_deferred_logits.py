@@ -351,6 +351,21 @@ def test_a_teacher_that_changes_behind_autograds_back_is_never_read_with_its_new
     spawn(rank, 1)
 
 
+def test_a_teacher_that_moves_before_backward_is_named_in_the_error():
+    def rank():
+        teacher, (_, model, _) = Model(), prepared(Model(), placement="auto", device_memory=TIGHT)
+        logits = model(batch())
+        with torch.no_grad():
+            targets = teacher(batch()).softmax(-1)
+        loss = F.kl_div(logits.log_softmax(-1), targets, reduction="batchmean")
+        with torch.no_grad():
+            teacher.head.weight.mul_(0.99)
+        with pytest.raises(RuntimeError, match="The same holds for a teacher's logits"):
+            loss.backward()
+
+    spawn(rank, 1)
+
+
 def test_a_change_to_what_they_follow_from_does_not_reach_them():
     def head(model, hidden):
         logits = model.head(hidden)

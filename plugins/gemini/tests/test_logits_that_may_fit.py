@@ -76,6 +76,33 @@ def test_nor_is_it_for_a_loss_on_some_of_the_rows():
     spawn(rank, 1)
 
 
+def in_chunks(logits, tokens):
+    return sum(map(cross_entropy, logits.chunk(16, 1), tokens.chunk(16, 1))) / 16
+
+
+@pytest.mark.parametrize(("loss", "budgets"), [(OF_TWO_TERMS["z-loss"], (3.3, 3.45, 3.6, 3.75)), (in_chunks, (2.5,))])
+def test_nor_is_it_where_each_term_has_a_gradient_of_a_large_head(loss, budgets):
+    def step(model):
+        loss(model(batch() % 8), batch()).backward()
+        return gradients(model)
+
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(8, 128), nn.Linear(128, VOCABULARY))  # a quarter of the logits
+
+    def rank():
+        gc.freeze()
+        expected = step(model())
+        for copies in budgets:
+            gc.collect()
+            engine, wide, _ = prepared(model(), placement="auto", device_memory=int(copies * LOGITS))
+            with engine:
+                assert_close(step(wide), expected)
+            del engine, wide
+
+    spawn(rank, 1)
+
+
 def test_every_loss_trains_where_it_is_rehearsed():
     def rank():
         gc.freeze()

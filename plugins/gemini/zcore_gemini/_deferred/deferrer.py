@@ -189,6 +189,14 @@ class Deferrer:
                 self._count(origin.block, "tiled", origin.size)
             origin.was_tiled = True
 
+    def claim_early_gradients(self, formula: Formula, tiling: Tiling) -> bool:
+        """Each holds a gradient of the whole head, and a loop over samples or chunks has a sum for each."""
+        held, size = sum(each.early_bytes for each in self._tilings), formula.gradient_bytes()
+        if held and held + size > self._space.capacity // _TILE_SHARE:
+            return False
+        tiling.early_bytes = size
+        return True
+
     def made(self, origins: frozenset[Origin]) -> None:
         """As with attention's joint projection. Autograd keeps the deferred tensor, which cannot be evicted."""
         for origin in origins:
@@ -209,7 +217,9 @@ class Deferrer:
         claim = Claim(needs, formula.origins)
         # Matrices that are not saved may well be gone by backward. If the user still has them, they are dropped.
         held = to_make if self._has_dropped else -sum(each.size for each in related if each.is_spare())
-        if not self._space.has_room_beside_shards(max(to_make + needs.forward, claim.backward + held)):
+        # A later term may have to run in tiles. Its backward comes first, and its gradients wait through this one's.
+        backward = claim.backward + held + formula.gradient_bytes()
+        if not self._space.has_room_beside_shards(max(to_make + needs.forward, backward)):
             return False
         claim.record()
         return True

@@ -163,6 +163,10 @@ class Formula:
     has_a_graph: bool = False
     """Whether gradients flow through it to any of the tensors."""
 
+    def gradient_bytes(self) -> int:
+        """Those of its tensors."""
+        return sum(each.tensor.nbytes for each in self.given.values() if each.required_grad)
+
     def detached(self) -> "Formula":
         return attrs.evolve(self, node=Call(torch.Tensor.detach, [self.node]), has_a_graph=False)
 

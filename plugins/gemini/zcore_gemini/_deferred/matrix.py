@@ -43,6 +43,9 @@ class Room(Protocol):
 
     def tiled(self, formula: Formula, tiling: Tiling, tensors: Sequence[torch.Tensor]) -> None: ...
 
+    def claim_early_gradients(self, formula: Formula, tiling: Tiling) -> bool:
+        """Returns whether a sum may find its gradients now, and hold them until backward."""
+
     def made(self, origins: frozenset[Origin]) -> None:
         """All the values that follow from these were needed after all."""
 

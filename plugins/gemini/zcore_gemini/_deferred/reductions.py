@@ -35,12 +35,12 @@ def _in_tiles(
     summed: bool = False,
     has_a_gradient: bool = True,
     untiled: Callable[..., Any] | None = None,
-    flattens: bool = False,
+    is_copied: Sequence[bool] = (),
 ) -> list[torch.Tensor] | None:
     """`function(wide, *rows, *whole)` on tiles of two dimensions. Each of `rows` has the leading shape of `wide`.
 
     With `summed`, the result is the sum over all rows, in at least fp32. `untiled` is the call that the user made, if
-    that takes other memory than `function`. With `flattens`, that call makes its operands' leading dimensions one.
+    that takes other memory than `function`. `is_copied` says which operands that call would copy before it saves them.
     """
     if not isinstance(wide, Deferred) or not wide.dim():
         return None
@@ -65,7 +65,6 @@ def _in_tiles(
     tiling, small = room.tiling(formula, math.prod(leading)), max(math.prod(leading), formula.widest)
     tiling.bypassed = bypassed
     if needs_gradient and checks_versions() and all(origin.saved is not None for origin in formula.origins):
-        is_copied = [flattens and wide.dim() > 2 and not each.is_contiguous() for each in (wide, *rows)]
         last_step.versions = [
             None if copied else SavedVersion.of(each)
             for each, copied in itertools.zip_longest((wide, *rows, *whole), is_copied)
@@ -80,12 +79,18 @@ def _in_tiles(
         origin.was_bypassed |= needs_gradient
         origin.was_bypassed_in_its_run |= needs_gradient and run is not None
     # In fp16, gradients vanish unless the loss's scale is known first.
-    if summed and needs_gradient and all(each.dtype != torch.float16 for each in tensors):
+    may_start = summed and needs_gradient and all(each.dtype != torch.float16 for each in tensors)
+    if may_start and room.claim_early_gradients(formula, tiling):
         return [TiledSum.apply(tiling, *tensors)]
     with torch.set_grad_enabled(needs_gradient):
         results = Tiled.apply(tiling, *tensors)
     last_step.versions += map(SavedVersion.of, results if bypassed.last_step else ())
     return [exact_sum(each) if summed else each.view((*leading, *each.shape[1:])) for each in results]
+
+
+def _copied_to_flatten(*operands: torch.Tensor) -> list[bool]:
+    """By a product, which makes their leading dimensions one."""
+    return [each.dim() > 2 and not each.is_contiguous() for each in operands]
 
 
 def _with_this_autocast(function: Callable[..., Any], device: str) -> Callable[..., Any]:
@@ -202,7 +207,9 @@ def _classification_loss(
         return losses
 
     targets = target.movedim(1, -1) if has_probabilities else target[..., None]
-    results = _in_tiles(by_row, _with_last(input, 1), [targets], [weight], reduction != "none", flattens=True)
+    has_a_kernel = has_probabilities or input.dim() in (2, 4)  # for any other, torch makes both contiguous
+    is_copied = [not (has_a_kernel or each.is_contiguous()) for each in (input, target)]
+    results = _in_tiles(by_row, _with_last(input, 1), [targets], [weight], reduction != "none", is_copied=is_copied)
     if results is None:
         return None
     total = results[0]
@@ -241,13 +248,13 @@ def _linear(input: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) 
     """The way out of an MLP."""
     if weight.dim() != 2 or (bias is not None and bias.dim() != 1) or len(weight) >= weight.shape[1]:
         return None
-    results = _in_tiles(F.linear, input, whole=[weight, bias], flattens=True)
+    results = _in_tiles(F.linear, input, whole=[weight, bias], is_copied=_copied_to_flatten(input))
     return results and results[0]
 
 
 def _matmul(input: Any, other: torch.Tensor) -> Any:
     if other.dim() == 1:  # as in an expected value
-        results = _in_tiles(torch.matmul, input, whole=[other], flattens=True)
+        results = _in_tiles(torch.matmul, input, whole=[other], is_copied=_copied_to_flatten(input))
         return results and results[0]
     return _linear(input, other.t()) if other.dim() == 2 else None
 
@@ -278,7 +285,8 @@ def _einsum(equation: Any, first: Any, second: Any) -> Any:
     if not match["both"]:
         return _matmul(first, second)
     first, second = (first, second) if isinstance(first, Deferred) else (second, first)
-    results = _in_tiles(functools.partial(torch.einsum, "rv,rv->r"), first, [second], flattens=True)
+    by_row = functools.partial(torch.einsum, "rv,rv->r")
+    results = _in_tiles(by_row, first, [second], is_copied=_copied_to_flatten(first, second))
     return results and results[0]
 
 

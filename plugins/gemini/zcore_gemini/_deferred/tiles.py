@@ -13,6 +13,11 @@ from zcore_gemini._deferred.bypassed import Bypassed
 from zcore_gemini._deferred.formula import Evaluation, Leaf, Node, Rows
 
 _Gather = Callable[[torch.Tensor], torch.Tensor]
+_WRITTEN = (
+    "A weight or an input of logits that did not fit was written to between the loss and its backward, which has to "
+    "compute them again. The same holds for a teacher's logits, and for an MLP that runs in tiles. Write to it after "
+    'backward, or use activations="keep".'
+)
 
 
 @attrs.define(eq=False)
@@ -29,6 +34,8 @@ class Tiling:
     computing: Callable[[], AbstractContextManager[None]]
     is_spoiled: bool = False
     """Whether one of its tensors has been written to since."""
+    early_bytes: int = 0
+    """Those of the gradients that it holds from forward until backward."""
     bypassed: Bypassed = attrs.Factory(Bypassed)
 
     def tiles(self) -> Iterator[slice]:
@@ -71,7 +78,7 @@ class Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        tensors = ctx.saved_tensors
+        tensors = _saved(ctx)
         gradients = _gradients(ctx, tensors, incoming)
         ctx.tiling.bypassed.check_in_backward()  # now that a tile has had a graph
         return None, *_like(tensors, gradients)
@@ -96,7 +103,8 @@ class TiledSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ctx.tiling.bypassed.check_in_backward()
-        tensors, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None
+        tensors, gradients, ctx.gradients = _saved(ctx), ctx.gradients, None
+        ctx.tiling.early_bytes = 0
         if gradients is None or torch.is_grad_enabled():
             return None, *_like(tensors, _gradients(ctx, tensors, [factor.expand(ctx.tiling.rows)]))
         return None, *_like(
@@ -110,6 +118,16 @@ def exact_sum(values: torch.Tensor) -> torch.Tensor:
 
 def is_tiled(node: Any) -> bool:
     return isinstance(getattr(node, "tiling", None), Tiling)
+
+
+def _saved(ctx: Any) -> Sequence[torch.Tensor]:
+    """Tiles save tensors that plain PyTorch does not, such as a teacher's weights, so its error needs more words."""
+    try:
+        return list(ctx.saved_tensors)
+    except RuntimeError as error:
+        if ctx.tiling.is_spoiled:
+            raise RuntimeError(f"{error}\n{_WRITTEN}") from None
+        raise
 
 
 def _like(tensors: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -126,11 +144,7 @@ def _gradients(
     """Those of the leaves. `seen` is given the first result of each tile."""
     tiling = ctx.tiling
     if tiling.is_spoiled:
-        raise zcore.ZcoreError(
-            "A weight or an input of logits that did not fit was written to between the loss and its backward, which "
-            "has to compute them again. The same holds for an MLP that runs in tiles. Write to it after backward, or "
-            'use activations="keep".'
-        )
+        raise zcore.ZcoreError(_WRITTEN)
     wanted = {leaf for leaf, needed in zip(tiling.leaves, ctx.needs_input_grad[1:], strict=True) if needed}
     # A second derivative has to lead back to the tensors themselves.
     values = tiling.values(tensors, (lambda tensor: tensor) if torch.is_grad_enabled() else tiling.gathered)
