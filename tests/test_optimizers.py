@@ -212,38 +212,6 @@ def test_torchs_own_grad_scaler_works(fused):
     spawn(lambda: assert_close(run(zcore.launch().prepare(stack())[0]), run(stack())), 2)
 
 
-def test_the_norm_of_gradients_does_not_overflow_for_a_scale_that_has_been_taken_out():
-    def run(model, scale, order):
-        optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", init_scale=scale)
-        scaler.scale(100 * model(torch.ones(2, 8)).square().sum()).backward()
-        scaler.unscale_(optimizer)
-        norms = [nn.utils.clip_grad_norm_(model.parameters(), most, order) for most in (1, 0.5)]
-        scaler.step(optimizer)
-        return norms, model.state_dict()
-
-    def rank():
-        engine = zcore.launch()
-        for case in [(2.0**62, 2), (2.0**16, 8), (2.0**-100, 2), (2.0**62, float("inf"))]:
-            assert_close(run(engine.prepare(stack())[0], *case), run(stack(), *case))
-
-    spawn(rank, 2)
-
-
-@pytest.mark.parametrize("offload", ["none", "host"])
-def test_two_weights_may_share_a_gradient(offload):
-    def run(model):
-        optimizer = sgd(model)
-        for _ in range(2):
-            model(torch.ones(2, 8)).square().mean().backward()
-            model[0][0].weight.grad = model[3][0].weight.grad
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
-            optimizer.zero_grad()
-        return model.state_dict()
-
-    spawn(lambda: assert_close(run(zcore.launch(offload=offload).prepare(stack())[0]), run(stack())), 2)
-
-
 def test_one_optimizer_may_span_two_models():
     def rank():
         engine, reference, model = zcore.launch(), stack(), stack()

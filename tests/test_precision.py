@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import zcore
 from support import prepared, stack
 from zcore import ZcoreError
 from zcore_zoo import compare, spawn
@@ -88,6 +89,57 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all_and_says_so(stage, caplog
         assert ("skipped a step: the gradient of weight" in caplog.text) == (rank == 0)
 
     spawn(rank, 2)
+
+
+def added_back(weight, backward):
+    saved, weight.grad = weight.grad.clone(), None
+    backward()
+    weight.grad.add_(saved)
+
+
+def assigned_back(weight, backward):
+    saved, weight.grad = weight.grad.clone(), None
+    backward()
+    weight.grad = weight.grad + saved
+
+
+def hidden(weight, backward):
+    weight.grad.nan_to_num_().clamp_(-1, 1)
+    backward()
+
+
+def cleared(weight, backward):
+    weight.grad.zero_()
+    backward()
+
+
+def test_an_overflow_skips_the_step_wherever_it_went_unless_it_was_cleared():
+    def outcome(then):
+        engine, model, optimizer = prepared(one_weight(), plain_sgd(1.0), precision="fp16")
+        with engine:
+            engine.backward(model(torch.tensor([2.0])).float().sum())
+            then(model.weight, lambda: engine.backward(model(torch.ones(1)).float().sum() / 4))
+            optimizer.step()
+            return engine.skipped_steps, model.weight.item()
+
+    found = spawn(lambda: [outcome(each) for each in (added_back, assigned_back, hidden, cleared)], 2)
+    assert found == [[(1, 1), (1, 1), (1, 1), (0, 0.75)]] * 2
+
+
+def test_optimizers_that_take_turns_move_the_scale_once():
+    def rank():
+        engine = zcore.launch(precision="fp16", loss_scale={"initial": 1024, "window": 3})
+        model, scales = engine.prepare(nn.Sequential(one_weight(), one_weight()))[0], []
+        optimizers = [plain_sgd(0.0)(each) for each in model]
+        for size in (100.0, 1.0, 1.0, 1.0):
+            engine.backward(model(torch.ones(1)).float().sum() * size)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            scales.append(engine.loss_scale)
+        return scales
+
+    assert spawn(rank, 1) == [[512, 512, 512, 1024]]
 
 
 @pytest.mark.slow

@@ -26,6 +26,8 @@ class Edit:
     def write(self, store: Store, shard: torch.Tensor, whole: torch.Tensor | None = None) -> None:
         """Replace this rank's shard, and that of its master or working copy. Giving `whole` too saves a gather."""
         store.mark(Contents.VALUES)
+        if isinstance(store, GradientStore):
+            store.is_checked = False
         for each in store.family:
             each.shard.write(shard)
             if whole is None:

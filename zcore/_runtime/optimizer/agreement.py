@@ -30,25 +30,35 @@ from zcore._torch.tensors import tree_leaves
 
 @attrs.define(eq=False)
 class Overflow:
-    """Under fp16, the ranks decide together whether a gradient has overflowed, and adjust the loss scale."""
+    """Under fp16, the ranks decide together whether a gradient has overflowed, and adjust the loss scale.
+
+    Optimizers that take turns move the scale once in each round, as they do with one `update()` of a GradScaler.
+    """
 
     _sync: Sync
     _loss_scale: LossScale
+    _round: dict[int, bool] = attrs.field(factory=dict, init=False)
+    """For each optimizer that has stepped in this round, whether it met an overflow."""
 
     @property
     def is_possible(self) -> bool:
         return self._loss_scale.enabled
 
-    def has_happened(self, subject: str, weights: Sequence[Weight]) -> bool:
+    def has_happened(self, subject: str, optimizer: int, weights: Sequence[Weight]) -> bool:
         self._sync.agree(subject)  # after it, no rank adds gradients
         flags = {weight.name: take_finite(weight) for weight in weights if weight.grad is not None}
         finite = torch.stack(list(flags.values())).tolist() if flags else []
         mine = [name for name, good in zip(flags, finite, strict=True) if not good][:1]
         culprits = [name for names in self._sync.agree(subject, value=mine or None) or () for name in names or ()]
+        if optimizer in self._round:
+            self._round.clear()
         if culprits:
+            if not any(self._round.values()):
+                self._loss_scale.back_off(culprits[0])
             self._loss_scale.skip(culprits[0], announce=self._sync.rank == 0)
-        else:
+        elif not self._round:
             self._loss_scale.grow()
+        self._round[optimizer] = bool(culprits)
         return bool(culprits)
 
 
@@ -81,7 +91,7 @@ class StepAgreement:
             for member in present:
                 member.weight.states = states.get(member.parameter, NO_STATE)
             self._placer.before_step(subject)
-        if self.overflow.is_possible and self.overflow.has_happened(subject, weights):
+        if self.overflow.is_possible and self.overflow.has_happened(subject, members.index, weights):
             yield None
         else:
             with (

@@ -61,6 +61,12 @@ class StoreFactory:
         dtype = (shard.info or shard.read()).dtype
         return self._catalog.add(Store(f"{key} of {weight.name}", data.layout, dtype, data.device, data.mesh, shard))
 
+    def zeros_like(self, store: Store, unit: Unit) -> Store:
+        """For a gradient, or for optimizer state."""
+        assert store.shard.info is not None
+        shard = self._tiers.put(unit, store.shard.info, None)
+        return self._catalog.add(type(store)(store.name, store.layout, store.dtype, store.device, store.mesh, shard))
+
     def ensure_master(self, weight: Weight, values: torch.Tensor | None = None) -> None:
         """Give a low-precision weight its fp32 master. A frozen one gets it only when it is first trained."""
         data, dtype = weight.data, weight.exact_dtype

@@ -85,3 +85,5 @@ class GradientStore(Store):
 
     may_be_shared = False
     """Whether it has been assigned to a `.grad`, so that two weights may have it."""
+    is_checked = False
+    """Under fp16: whether it has been checked for overflow since it was last written to."""

@@ -130,8 +130,8 @@ class Weight:
         self.grad: GradientStore | None = None
         self.grad_tensor: torch.Tensor | None = None
         """What the user sees of `grad`."""
-        self.finite: torch.Tensor | None = None
-        """Under fp16: whether this rank's shard of `grad` has not overflowed."""
+        self.finite: list[torch.Tensor] = []
+        """Under fp16: whether this rank's shard of `grad` was free of overflow, each time that it was settled."""
         self.spoiled = False
         """Whether an interrupt has left its gradient neither as it was nor as it should be."""
         self._no_swapping = weakref.ref(parameter)  # torch.utils.swap_tensors refuses a tensor that has one
@@ -206,6 +206,10 @@ class Inventory:
         weight.unit.stores = [*weight.unit.stores, data.part]
         self.weights.append(weight)
         return weight
+
+    def holder_of(self, shard: ShardSlot) -> Unit | None:
+        """The unit in whose tiers a shard is."""
+        return next((unit for unit in self.units if any(shard in each for each in unit.shards.values())), None)
 
     def owns(self, unit: Unit) -> bool:
         """Whether a unit is this engine's, or was before its release."""

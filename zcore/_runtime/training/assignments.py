@@ -9,10 +9,10 @@ from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.sync import SAME_WRITES, Sync
 from zcore._runtime.storage.factory import StoreFactory, with_low_bits
 from zcore._runtime.storage.meshes import Meshes
-from zcore._runtime.storage.stores import Contents, EarlyStore, GradientStore
-from zcore._runtime.storage.units import Weight, WeightStore, unit_of
+from zcore._runtime.storage.stores import Contents, EarlyStore, GradientStore, Store
+from zcore._runtime.storage.units import Inventory, Weight, WeightStore, unit_of
 from zcore._runtime.tensor.dispatch import is_blank_for
-from zcore._runtime.tensor.paged import PagedTensor, plain, repoint, whole_store
+from zcore._runtime.tensor.paged import PagedTensor, paged, plain, repoint, whole_store
 from zcore._runtime.training.gradients import Gradients
 from zcore._runtime.training.writer import Writer, is_cut_like
 from zcore._torch.layout import Layout
@@ -29,6 +29,7 @@ class Assignments:
     _stores: StoreFactory
     _meshes: Meshes
     _gradients: Gradients
+    _inventory: Inventory
 
     def assign_data(self, tensor: PagedTensor, value: torch.Tensor) -> None:
         if not isinstance(value, torch.Tensor):
@@ -47,9 +48,26 @@ class Assignments:
                     given = self._stores.early(old.name, values)
             repoint(tensor, given)
         elif old is not None and unit_of(old) is None and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):
-            tensor.detach().copy_(value.detach())
+            self._assign_gradient_or_state(tensor, old, value)
         else:
             raise ZcoreError("Only a parameter's .data can be replaced, not that of a view of it. Use copy_().")
+
+    def _assign_gradient_or_state(self, tensor: PagedTensor, old: Store, value: torch.Tensor) -> None:
+        """In a new store, since views of the tensor keep the old values."""
+        new = self._zeros_like(old)
+        paged(new, tensor._zcore_backing).copy_(value.detach())
+        repoint(tensor, new)
+        for weight in self._inventory.weights:
+            if weight.grad_tensor is tensor:
+                self.assign_gradient(weight, tensor)
+
+    @mutation("an assignment to .data")
+    def _zeros_like(self, store: Store) -> Store:
+        store.shard.open()
+        with self._sync.change(f"an assignment to the .data of {store.name}", advice=SAME_WRITES):
+            unit = self._inventory.holder_of(store.shard)
+            # A slot that an offload has made by itself cannot be made again, so that one is written to.
+            return store if unit is None else self._stores.zeros_like(store, unit)
 
     @mutation("an assignment to a gradient")
     def assign_gradient(self, weight: Weight, value: torch.Tensor | None) -> None:
@@ -59,8 +77,8 @@ class Assignments:
         data = weight.data
         self._gradients.settle(weight)
         if value is None:
-            weight.grad_tensor = weight.grad = weight.finite = None
-            weight.spoiled = False
+            weight.grad_tensor = weight.grad = None
+            weight.finite, weight.spoiled = [], False
             return
         data.shard.open()
         if not isinstance(value, torch.Tensor):
@@ -73,7 +91,7 @@ class Assignments:
         given = whole_store(value)
         if isinstance(given, GradientStore) and is_cut_like(value, data):
             weight.grad, weight.grad_tensor, weight.spoiled = given, value, False
-            given.may_be_shared = True
+            given.may_be_shared, given.is_checked = True, False
             return
         subject, flat = f"an assignment to {weight.name}.grad", data.layout.flatten(plain(value).to_dense())
         self._sync.require_same(subject, flat)

@@ -124,7 +124,7 @@ class Gradients:
         weights = self._reduction.collect(touched, anyone_holds)
         self._any_since_step |= bool(weights)
         for weight in weights if self._loss_scale.enabled else ():
-            weight.finite = _is_finite(weight, on_host=only_copying)  # now, before clipping can hide an overflow
+            _check_for_overflow(weight, on_host=only_copying)  # now, before clipping can hide one
 
     @access("a read of a gradient")
     def get(self, weight: Weight) -> torch.Tensor | None:
@@ -174,12 +174,18 @@ def gradient_facts(weights: Sequence[Weight]) -> dict[str, str]:
 
 
 def take_finite(weight: Weight) -> torch.Tensor:
-    """Whether this rank's shard of a gradient has been free of overflow."""
-    finite, weight.finite = weight.finite, None
-    return _is_finite(weight) if finite is None else finite
+    """Whether this rank's shard of a gradient has been free of overflow since it was last cleared or stepped."""
+    assert weight.grad is not None
+    if weight.grad.contents is Contents.ZEROED:
+        weight.finite.clear()
+    if not (weight.finite and weight.grad.is_checked):
+        _check_for_overflow(weight)
+    flags, weight.finite = weight.finite, []
+    return flags[0] if len(flags) == 1 else torch.stack(flags).all()
 
 
-def _is_finite(weight: Weight, on_host: bool = False) -> torch.Tensor:
+def _check_for_overflow(weight: Weight, on_host: bool = False) -> None:
     assert weight.grad is not None
     values = weight.grad.shard.read()
-    return (values.cpu() if on_host else values).isfinite().all().to(weight.grad.device)
+    weight.finite.append((values.cpu() if on_host else values).isfinite().all().to(weight.grad.device))
+    weight.grad.is_checked = True

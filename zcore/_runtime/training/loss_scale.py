@@ -82,7 +82,7 @@ class LossScale:
         if 0 < self._rule.window <= self._clean_steps:
             self.value, self._clean_steps, self._overflows = self.value * 2, 0, 0
 
-    def skip(self, name: str, announce: bool) -> None:
+    def back_off(self, name: str) -> None:
         rule = self._rule
         self._overflows += 1
         if rule.window and self._overflows >= rule.hysteresis:
@@ -93,6 +93,8 @@ class LossScale:
                 )
             self.value = max(self.value / 2, rule.minimum)
         self._clean_steps = 0
+
+    def skip(self, name: str, announce: bool) -> None:
         self.skipped_steps += 1
         if announce:
             _log.warning("zcore skipped a step: the gradient of %s overflowed. Loss scale is now %g.", name, self.value)

@@ -163,8 +163,9 @@ class Writer:
             other = whole_store(tensor)
             values = shard if other is store else other.exact.shard.values() if other else tensor
             values = values.to(shard.device, _operand_dtype(tensor, store))
-            return values[: store.span.stop - store.span.start] if other else values  # the padding stays zero
+            return values[:filled] if other else values
 
+        filled = store.span.stop - store.span.start  # the rest of a shard is padding
         if any(isinstance(whole_store(tensor), GradientStore) for tensor in tensors_in([*args, *kwargs.values()])):
             self._gradients.settle()
         trial_args, trial_kwargs = substitute(lambda tensor: _specimen(tensor, store), args, kwargs, torch.Tensor)
@@ -176,6 +177,8 @@ class Writer:
             shard = store.exact.shard.values()
             args, kwargs = substitute(local, args, kwargs, torch.Tensor)
             op(*args, **kwargs)
+            if filled < len(shard):  # a factor that is not finite has reached it too, and norms read it
+                shard[filled:].zero_()
             edit.write(store, shard)
 
     def _remember_unedited(self, store: Store) -> None:
