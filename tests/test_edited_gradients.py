@@ -83,3 +83,17 @@ def test_an_assignment_to_data_leaves_the_old_values_to_their_aliases(offload, t
         assert_close(run(engine.prepare(stack())[0]), run(stack()))
 
     spawn(rank, 2)
+
+
+def test_a_gradient_may_become_optimizer_state():
+    def run(model):
+        optimizer = sgd(model)
+        model(torch.ones(2, 8)).sum().backward()
+        for parameter in model.parameters():
+            optimizer.state[parameter]["momentum_buffer"] = parameter.grad
+        optimizer.zero_grad()
+        model(torch.ones(2, 8)).square().mean().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    spawn(lambda: assert_close(run(zcore.launch().prepare(stack())[0]), run(stack())), 2)

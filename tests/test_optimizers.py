@@ -212,6 +212,19 @@ def test_torchs_own_grad_scaler_works(fused):
     spawn(lambda: assert_close(run(zcore.launch().prepare(stack())[0]), run(stack())), 2)
 
 
+@pytest.mark.parametrize(("first", "second"), [(0, 1), (1, 0)], ids=["freezing", "unfreezing"])
+def test_state_that_one_rank_keeps_may_be_carried_into_a_new_optimizer(first, second):
+    def run(model):
+        train(model, old := optim.Adafactor(model[first:].parameters(), 0.1), steps=2)
+        model.zero_grad()
+        new = optim.Adafactor(model[second:].parameters(), 0.1)
+        new.state.update({each: old.state[each] for each in model[second:].parameters() if each in old.state})
+        train(model, new, steps=2)
+        return model.state_dict()
+
+    spawn(lambda: assert_close(run(zcore.launch().prepare(stack())[0]), run(stack())), 2)
+
+
 def test_one_optimizer_may_span_two_models():
     def rank():
         engine, reference, model = zcore.launch(), stack(), stack()

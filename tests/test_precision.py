@@ -1,6 +1,7 @@
 """Mixed precision, beyond the zoo's comparison with a plain mixed-precision reference."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -105,11 +106,10 @@ def assigned_back(weight, backward):
 
 def hidden(weight, backward):
     weight.grad.nan_to_num_().clamp_(-1, 1)
-    backward()
 
 
 def cleared(weight, backward):
-    weight.grad.zero_()
+    weight.grad.fill_(0)
     backward()
 
 
@@ -140,6 +140,20 @@ def test_optimizers_that_take_turns_move_the_scale_once():
         return scales
 
     assert spawn(rank, 1) == [[512, 512, 512, 1024]]
+
+
+@pytest.mark.parametrize("by_torch", [False, True])
+def test_an_overflow_reaches_no_other_optimizer_through_a_clip(by_torch):
+    def rank():
+        engine = zcore.launch(precision="fp16", loss_scale={"initial": 1024})
+        model = engine.prepare(nn.ModuleList([one_weight(), one_weight()]))[0]
+        engine.backward((model[0](torch.tensor([math.nan])) + model[1](torch.ones(1))).float().sum())
+        (nn.utils if by_torch else engine).clip_grad_norm_(model.parameters(), 1.0)
+        for each in model:
+            plain_sgd(1.0)(each).step()
+        return [each.weight.item() for each in model], engine.loss_scale
+
+    assert spawn(rank, 2) == [([1, 1], 512)] * 2
 
 
 @pytest.mark.slow

@@ -202,7 +202,7 @@ def build_engine(
     )
 
     # Optimizers
-    overflow = Overflow(sync, loss_scale)
+    overflow = Overflow(sync, loss_scale, gradients)
     agreement = StepAgreement(sync, passes, history, residency, editor, stores, gradients, handed_out, placer, overflow)
     joint = JointUpdate(gate, sync, agreement, publication, editor, observers, may_fail_alone=bool(tiers.added))
 

@@ -287,8 +287,6 @@ class Reduction:
             weight.pending = self._stores.pending_gradient(weight, shard, factor)
         else:
             self._residency.forget(store)
-            if store.contents is Contents.ZEROED:
-                weight.finite.clear()
             spoiled = weight.has_spoiled_gradient()
             weight.spoiled, store.contents = True, Contents.VALUES
             self._count_copies(store.shard, shard, weight.name)

@@ -1,6 +1,7 @@
 """What the ranks settle before any optimizer's update: the gradients, the placement, and whether to skip the step."""
 
 import contextlib
+import math
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from zcore._runtime.optimizer.kinds import states_per_weight
 from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.scaler import NO_SCALER, ScalerReport
 from zcore._runtime.storage.factory import StoreFactory
+from zcore._runtime.storage.slots import factor_key
 from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.units import Weight
 from zcore._runtime.storage.wrapping import NO_STATE
@@ -32,11 +34,12 @@ from zcore._torch.tensors import tree_leaves
 class Overflow:
     """Under fp16, the ranks decide together whether a gradient has overflowed, and adjust the loss scale.
 
-    Optimizers that take turns move the scale once in each round, as they do with one `update()` of a GradScaler.
+    Optimizers that step in turn after one backward are a *round*, which moves the scale once.
     """
 
     _sync: Sync
     _loss_scale: LossScale
+    _gradients: Gradients
     _round: dict[int, bool] = attrs.field(factory=dict, init=False)
     """For each optimizer that has stepped in this round, whether it met an overflow."""
 
@@ -48,9 +51,9 @@ class Overflow:
         self._sync.agree(subject)  # after it, no rank adds gradients
         flags = {weight.name: take_finite(weight) for weight in weights if weight.grad is not None}
         finite = torch.stack(list(flags.values())).tolist() if flags else []
-        mine = [name for name, good in zip(flags, finite, strict=True) if not good][:1]
+        mine = [name for name, good in zip(flags, finite, strict=True) if not good][:1] or _clipped_by_nan(weights)[:1]
         culprits = [name for names in self._sync.agree(subject, value=mine or None) or () for name in names or ()]
-        if optimizer in self._round:
+        if self._gradients.any_since_step or optimizer in self._round:
             self._round.clear()
         if culprits:
             if not any(self._round.values()):
@@ -60,6 +63,13 @@ class Overflow:
             self._loss_scale.grow()
         self._round[optimizer] = bool(culprits)
         return bool(culprits)
+
+
+def _clipped_by_nan(weights: Sequence[Weight]) -> list[str]:
+    """A name for each pending factor that is not finite, as after an overflow in another optimizer's gradients."""
+    factors = {weight.name: weight.grad.shard.factor for weight in weights if weight.grad is not None}
+    names = {factor_key(factor): name for name, factor in factors.items()}
+    return [name for name in names.values() if not math.isfinite(factors[name])]
 
 
 @attrs.define(eq=False)

@@ -27,7 +27,7 @@ from zcore._runtime.storage.local_shards import local_shard, read_shard
 from zcore._runtime.storage.meshes import Meshes
 from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.tiers import StateTier, Tiers
-from zcore._runtime.storage.units import Inventory, Unit, Weight, unit_of
+from zcore._runtime.storage.units import Inventory, Unit, Weight
 from zcore._runtime.tensor.paged import paged_beside, plain, whole_store
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # tells them from the state of a scalar parameter
@@ -154,7 +154,7 @@ class ElementwiseUpdater(DividedUpdater):
         data, stores = weight.data, {}
         for key, value in state.items():
             store = whole_store(value)
-            if store is not None and (store.layout, store.mesh, unit_of(store)) == (data.layout, data.mesh, None):
+            if type(store) is Store and (store.layout, store.mesh) == (data.layout, data.mesh):  # and no gradient's
                 stores[key] = store
             elif not isinstance(value, torch.Tensor) or value.shape != data.layout.shape:
                 continue

@@ -25,11 +25,17 @@ class Owners:
         self._loads: collections.Counter[tuple[LocalMesh, int]] = collections.Counter()
 
     def assign(self, weights: Iterable[Weight]) -> None:
-        """Give new weights to the least loaded ranks, the largest first."""
-        for weight in sorted((each for each in weights if each not in self.of), key=lambda each: -each.data.numel):
+        """Give new weights to the least loaded ranks, the largest first.
+
+        One that had an owner under another optimizer keeps it, since the user may carry its state over.
+        """
+        new = (each for each in weights if each not in self.of)
+        for weight in sorted(new, key=lambda each: (each.owner is None, -each.data.numel)):
             mesh = weight.unit.mesh
-            self.of[weight] = min(range(len(mesh.row)), key=lambda index: self._loads[mesh, index])
-            self._loads[mesh, self.of[weight]] += weight.data.numel
+            if weight.owner is None:
+                weight.owner = min(range(len(mesh.row)), key=lambda index: self._loads[mesh, index])
+            self.of[weight] = weight.owner
+            self._loads[mesh, weight.owner] += weight.data.numel
 
     def is_mine(self, weight: Weight) -> bool:
         return self.of[weight] == weight.unit.mesh.index

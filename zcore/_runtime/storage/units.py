@@ -130,8 +130,10 @@ class Weight:
         self.grad: GradientStore | None = None
         self.grad_tensor: torch.Tensor | None = None
         """What the user sees of `grad`."""
-        self.finite: list[torch.Tensor] = []
-        """Under fp16: whether this rank's shard of `grad` was free of overflow, each time that it was settled."""
+        self.finite: torch.Tensor | None = None
+        """Under fp16: whether this rank's shard of `grad` was free of overflow when it was last settled."""
+        self.owner: int | None = None
+        """The place in its mesh's row that keeps its state, for every optimizer that works tensor by tensor."""
         self.spoiled = False
         """Whether an interrupt has left its gradient neither as it was nor as it should be."""
         self._no_swapping = weakref.ref(parameter)  # torch.utils.swap_tensors refuses a tensor that has one

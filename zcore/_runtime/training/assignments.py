@@ -77,8 +77,8 @@ class Assignments:
         data = weight.data
         self._gradients.settle(weight)
         if value is None:
-            weight.grad_tensor = weight.grad = None
-            weight.finite, weight.spoiled = [], False
+            weight.grad_tensor = weight.grad = weight.finite = None
+            weight.spoiled = False
             return
         data.shard.open()
         if not isinstance(value, torch.Tensor):

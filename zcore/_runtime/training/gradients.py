@@ -63,7 +63,8 @@ class Gradients:
     _passes: Passes
     _reduction: Reduction
     _loss_scale: LossScale
-    _any_since_step: bool = attrs.field(default=False, init=False)
+    any_since_step: bool = attrs.field(default=False, init=False)
+    """Whether any rank's backward has been settled since the last step of any optimizer."""
     _backward: int = attrs.field(default=-1, init=False)
     """The last one that a gradient came from."""
     _seen_missing: set[Weight] | None = attrs.field(default=None, init=False)
@@ -122,9 +123,9 @@ class Gradients:
         A deputy thread is `only_copying`: a kernel's launch could wait for the collective that blocks its rank.
         """
         weights = self._reduction.collect(touched, anyone_holds)
-        self._any_since_step |= bool(weights)
+        self.any_since_step |= bool(weights)
         for weight in weights if self._loss_scale.enabled else ():
-            _check_for_overflow(weight, on_host=only_copying)  # now, before clipping can hide one
+            weight.finite = _is_finite(weight, on_host=only_copying)  # now, before clipping can hide an overflow
 
     @access("a read of a gradient")
     def get(self, weight: Weight) -> torch.Tensor | None:
@@ -152,10 +153,10 @@ class Gradients:
         return self.get(weight)
 
     def stepped(self) -> None:
-        self._any_since_step, self._seen_missing = False, None
+        self.any_since_step, self._seen_missing = False, None
 
     def _may_be_elsewhere(self) -> bool:
-        return not (self._reduction.unsettled or self._any_since_step or self._passes.running())
+        return not (self._reduction.unsettled or self.any_since_step or self._passes.running())
 
     def _hold(self, weight: Weight, gradient: torch.Tensor) -> None:
         self._reduction.hold(weight, plain(gradient) if isinstance(gradient, PagedTensor) else gradient)
@@ -174,18 +175,14 @@ def gradient_facts(weights: Sequence[Weight]) -> dict[str, str]:
 
 
 def take_finite(weight: Weight) -> torch.Tensor:
-    """Whether this rank's shard of a gradient has been free of overflow since it was last cleared or stepped."""
-    assert weight.grad is not None
-    if weight.grad.contents is Contents.ZEROED:
-        weight.finite.clear()
-    if not (weight.finite and weight.grad.is_checked):
-        _check_for_overflow(weight)
-    flags, weight.finite = weight.finite, []
-    return flags[0] if len(flags) == 1 else torch.stack(flags).all()
+    """Whether this rank's shard of a gradient was free of overflow after backward, and still is."""
+    finite, weight.finite = weight.finite, None
+    if finite is None:
+        return _is_finite(weight)
+    return finite if weight.grad is not None and weight.grad.is_checked else finite & _is_finite(weight)
 
 
-def _check_for_overflow(weight: Weight, on_host: bool = False) -> None:
+def _is_finite(weight: Weight, on_host: bool = False) -> torch.Tensor:
     assert weight.grad is not None
-    values = weight.grad.shard.read()
-    weight.finite.append((values.cpu() if on_host else values).isfinite().all().to(weight.grad.device))
-    weight.grad.is_checked = True
+    values, weight.grad.is_checked = weight.grad.shard.read(), True
+    return (values.cpu() if on_host else values).isfinite().all().to(weight.grad.device)
