@@ -1,5 +1,6 @@
 """Other libraries' trainers through `trainer_class` on 2 ranks, against the stock ones on the same ranks."""
 
+import copy
 import functools
 import os
 
@@ -158,6 +159,45 @@ def test_it_trains_as_the_stock_one_and_resumes(job, has_lora, tmp_path):
         return 2 * max(each.nbytes for each in trainer.model.parameters())
 
     spawn(rank, 2, timeout=600)
+
+
+def precomputed_dpo(folder, options):
+    import trl
+
+    parts = {"model": save_once(folder, vocab_size=32768), "train_dataset": data("prompt", "chosen", "rejected")}
+    options |= {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 32}
+    return trl.DPOTrainer, trl.DPOConfig(str(folder / "output"), **options), parts
+
+
+def distillation(folder, options):
+    import trl
+
+    teacher = save_once(folder / "teacher", vocab_size=32768, initializer_range=0.3)
+    parts = {"model": save_once(folder, vocab_size=32768), "teacher_model": teacher, "train_dataset": data("prompt")}
+    options |= {"max_completion_length": 24}
+    return trl.DistillationTrainer, trl.DistillationConfig(str(folder / "output"), **options), parts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [precomputed_dpo, distillation])
+def test_trls_other_tiles_fit_the_budget_too(job, tmp_path):
+    cls, arguments, parts = job(tmp_path, COMMON | {"max_steps": 1, "save_strategy": "no"})
+
+    def train(cls, **engine):
+        transformers.set_seed(0)
+        trainer = cls(args=copy.deepcopy(arguments), **parts, **engine)
+        weights = trainer.engine.report()["memory"]["host"]["weights"] if engine else None
+        trainer.train()
+        return trainer.model.state_dict(), weights
+
+    def rank():
+        expected, _ = train(cls)
+        engine = zcore.launch(placement="auto", device_memory="80MB")
+        trained, weights = train(trainer_class(cls), engine=engine)
+        assert weights  # so what ran as the trainer was built, ran inside the budget
+        assert_close(trained, expected)
+
+    spawn(rank, 1)
 
 
 def test_a_model_that_the_trainer_loads_by_name_is_streamed(tmp_path):

@@ -92,6 +92,13 @@ class Trainer(GroupTrainer):
         with _trl.tiles_that_fit(self.engine):
             return super().evaluation_loop(*args, **kwargs)
 
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's DPO and KTO trainers call it as they are built. With no reference model, it runs the model itself."""
+        if getattr(self, "ref_model", None) is None:
+            self.accelerator._sharding.add(self.model)
+        with _trl.tiles_that_fit(self.engine):
+            return super()._precompute_ref_logps(*args, **kwargs)
+
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         """Each trial of a search, and each call of `train`, starts a new model. The engine would keep the last."""
         last: Any = getattr(self, "model", None)
@@ -159,7 +166,8 @@ def _check_order_of_bases(cls: type) -> None:
 
 _METHODS = {**vars(StockSaving), **vars(ShardedSaving), **vars(Trainer)}
 _OWN = "__init__", "_loose_parameters", "_load_optimizer_shards", "_save_shards"
-_OVERRIDDEN = [name for name, value in _METHODS.items() if inspect.isfunction(value) and name not in _OWN]
+_OF_TRL = ("_precompute_ref_logps",)
+_OVERRIDDEN = [name for name, value in _METHODS.items() if inspect.isfunction(value) and name not in _OWN + _OF_TRL]
 _private.require("transformers", transformers.Trainer, *_OVERRIDDEN)
 if importlib.util.find_spec("deepspeed") is None:  # so only arguments that could not be made at all are changed
     _deepspeed.keep_deepspeed_out(transformers.TrainingArguments)
