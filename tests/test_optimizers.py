@@ -225,6 +225,18 @@ def test_state_that_one_rank_keeps_may_be_carried_into_a_new_optimizer(first, se
     spawn(lambda: assert_close(run(zcore.launch().prepare(stack())[0]), run(stack())), 2)
 
 
+def test_optimizers_of_one_layer_each_spread_their_state_over_the_ranks():
+    def rank():
+        model, _ = zcore.launch(unit_size=0).prepare(stack())
+        optimizers = [optim.Adafactor([layer[0].weight]) for layer in model]
+        model(torch.ones(2, 8)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        return sum(len(optimizer.state) for optimizer in optimizers)
+
+    assert spawn(rank, 2) == [2, 2]
+
+
 def test_one_optimizer_may_span_two_models():
     def rank():
         engine, reference, model = zcore.launch(), stack(), stack()

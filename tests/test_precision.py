@@ -108,6 +108,15 @@ def hidden(weight, backward):
     weight.grad.nan_to_num_().clamp_(-1, 1)
 
 
+def hidden_between_micro_batches(weight, backward):
+    hidden(weight, backward)
+    backward()
+
+
+def zeroed_for_good(weight, backward):
+    weight.grad.zero_()
+
+
 def cleared(weight, backward):
     weight.grad.fill_(0)
     backward()
@@ -122,8 +131,9 @@ def test_an_overflow_skips_the_step_wherever_it_went_unless_it_was_cleared():
             optimizer.step()
             return engine.skipped_steps, model.weight.item()
 
-    found = spawn(lambda: [outcome(each) for each in (added_back, assigned_back, hidden, cleared)], 2)
-    assert found == [[(1, 1), (1, 1), (1, 1), (0, 0.75)]] * 2
+    expected = dict.fromkeys([added_back, assigned_back, hidden, hidden_between_micro_batches], (1, 1))
+    expected |= {zeroed_for_good: (0, 1), cleared: (0, 0.75)}
+    assert spawn(lambda: list(map(outcome, expected)), 2) == [list(expected.values())] * 2
 
 
 def test_optimizers_that_take_turns_move_the_scale_once():

@@ -27,7 +27,7 @@ class Edit:
         """Replace this rank's shard, and that of its master or working copy. Giving `whole` too saves a gather."""
         store.mark(Contents.VALUES)
         if isinstance(store, GradientStore):
-            store.is_checked = False
+            store.note_write()
         for each in store.family:
             each.shard.write(shard)
             if whole is None:

@@ -33,7 +33,9 @@ class Owners:
         for weight in sorted(new, key=lambda each: (each.owner is None, -each.data.numel)):
             mesh = weight.unit.mesh
             if weight.owner is None:
-                weight.owner = min(range(len(mesh.row)), key=lambda index: self._loads[mesh, index])
+                # Each unit starts at another rank, or optimizers of one layer each would all choose the first.
+                places = [(weight.unit.index + offset) % len(mesh.row) for offset in range(len(mesh.row))]
+                weight.owner = min(places, key=lambda place: self._loads[mesh, place])
             self.of[weight] = weight.owner
             self._loads[mesh, weight.owner] += weight.data.numel
 

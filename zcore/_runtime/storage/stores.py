@@ -21,6 +21,14 @@ class Contents(enum.Enum):
     VALUES = enum.auto()
 
 
+class SinceCheck(enum.Enum):
+    """Under fp16: what the user has done to a gradient since it was checked for overflow."""
+
+    UNCHANGED = enum.auto()
+    EDITED = enum.auto()  # as by a clamp, which may hide an overflow
+    REPLACED = enum.auto()
+
+
 class Store(Source):
     """This rank has one shard of it. A store of this very class is optimizer state."""
 
@@ -85,5 +93,8 @@ class GradientStore(Store):
 
     may_be_shared = False
     """Whether it has been assigned to a `.grad`, so that two weights may have it."""
-    is_checked = False
-    """Under fp16: whether it has been checked for overflow since it was last written to."""
+    since_check = SinceCheck.REPLACED
+
+    def note_write(self) -> None:
+        if self.since_check is SinceCheck.UNCHANGED:
+            self.since_check = SinceCheck.EDITED

@@ -131,7 +131,7 @@ class Weight:
         self.grad_tensor: torch.Tensor | None = None
         """What the user sees of `grad`."""
         self.finite: torch.Tensor | None = None
-        """Under fp16: whether this rank's shard of `grad` was free of overflow when it was last settled."""
+        """Under fp16: whether this rank's shard of `grad` was free of overflow each time that it was settled."""
         self.owner: int | None = None
         """The place in its mesh's row that keeps its state, for every optimizer that works tensor by tensor."""
         self.spoiled = False

@@ -9,7 +9,7 @@ from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.sync import SAME_WRITES, Sync
 from zcore._runtime.storage.factory import StoreFactory, with_low_bits
 from zcore._runtime.storage.meshes import Meshes
-from zcore._runtime.storage.stores import Contents, EarlyStore, GradientStore, Store
+from zcore._runtime.storage.stores import Contents, EarlyStore, GradientStore, SinceCheck, Store
 from zcore._runtime.storage.units import Inventory, Weight, WeightStore, unit_of
 from zcore._runtime.tensor.dispatch import is_blank_for
 from zcore._runtime.tensor.paged import PagedTensor, paged, plain, repoint, whole_store
@@ -91,7 +91,7 @@ class Assignments:
         given = whole_store(value)
         if isinstance(given, GradientStore) and is_cut_like(value, data):
             weight.grad, weight.grad_tensor, weight.spoiled = given, value, False
-            given.may_be_shared, given.is_checked = True, False
+            given.may_be_shared, given.since_check = True, SinceCheck.REPLACED
             return
         subject, flat = f"an assignment to {weight.name}.grad", data.layout.flatten(plain(value).to_dense())
         self._sync.require_same(subject, flat)

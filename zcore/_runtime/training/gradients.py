@@ -22,7 +22,7 @@ from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import reentry
-from zcore._runtime.storage.stores import Contents
+from zcore._runtime.storage.stores import Contents, SinceCheck
 from zcore._runtime.storage.units import Weight
 from zcore._runtime.tensor.paged import PagedTensor, paged_beside, plain, take_local_gradient
 from zcore._runtime.training.loss_scale import LossScale
@@ -125,6 +125,9 @@ class Gradients:
         weights = self._reduction.collect(touched, anyone_holds)
         self.any_since_step |= bool(weights)
         for weight in weights if self._loss_scale.enabled else ():
+            assert weight.grad is not None
+            if weight.grad.since_check is SinceCheck.REPLACED:  # the user has cleared it, and started again
+                weight.finite = None
             weight.finite = _is_finite(weight, on_host=only_copying)  # now, before clipping can hide an overflow
 
     @access("a read of a gradient")
@@ -175,14 +178,21 @@ def gradient_facts(weights: Sequence[Weight]) -> dict[str, str]:
 
 
 def take_finite(weight: Weight) -> torch.Tensor:
-    """Whether this rank's shard of a gradient was free of overflow after backward, and still is."""
-    finite, weight.finite = weight.finite, None
-    if finite is None:
-        return _is_finite(weight)
-    return finite if weight.grad is not None and weight.grad.is_checked else finite & _is_finite(weight)
+    """Whether this rank's shard of a gradient was free of overflow after each backward, and still is."""
+    assert weight.grad is not None
+    if weight.grad.contents is Contents.ZEROED:
+        weight.finite = None
+    is_known = weight.grad.since_check is SinceCheck.UNCHANGED
+    finite = weight.finite if weight.finite is not None and is_known else _is_finite(weight)
+    weight.finite = None
+    return finite
 
 
 def _is_finite(weight: Weight, on_host: bool = False) -> torch.Tensor:
+    """Now, and at the earlier checks."""
     assert weight.grad is not None
-    values, weight.grad.is_checked = weight.grad.shard.read(), True
-    return (values.cpu() if on_host else values).isfinite().all().to(weight.grad.device)
+    values, weight.grad.since_check = weight.grad.shard.read(), SinceCheck.UNCHANGED
+    finite = (values.cpu() if on_host else values).isfinite().all()
+    if weight.finite is not None:
+        finite &= weight.finite.to(finite.device)
+    return finite.to(weight.grad.device)

@@ -24,7 +24,7 @@ from zcore._runtime.exchange.sync import SAME_WRITES, Sync
 from zcore._runtime.storage.factory import StoreFactory, with_low_bits
 from zcore._runtime.storage.meshes import Meshes
 from zcore._runtime.storage.sources import Source
-from zcore._runtime.storage.stores import Contents, EarlyStore, GradientStore, Store
+from zcore._runtime.storage.stores import Contents, EarlyStore, GradientStore, SinceCheck, Store
 from zcore._runtime.storage.units import PartStore, WeightStore
 from zcore._runtime.tensor.arguments import substitute, tensors_in
 from zcore._runtime.tensor.backing import Arguments, Keywords
@@ -76,6 +76,9 @@ class Writer:
         # Copying low-precision values onto a weight must not wipe out what training has added to its master.
         rounded = name == "copy_" and operands[-1].dtype.itemsize == 2
         covered = whole_store(targets[0]) if len(targets) == 1 else None
+        if isinstance(covered, GradientStore) and name in _OVERWRITE:
+            self._gradients.settle()
+            covered.since_check = SinceCheck.REPLACED
         by_shard = not (alone or rounded) and name in _ELEMENTWISE
         if covered and by_shard and all(is_cut_like(each, covered) for each in operands):
             for store in filter(None, map(whole_store, operands[name in _OVERWRITE :])):
