@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import os
 
 import pytest
@@ -196,6 +197,19 @@ def test_trls_other_tiles_fit_the_budget_too(job, tmp_path):
         trained, weights = train(trainer_class(cls), engine=engine)
         assert weights  # so what ran as the trainer was built, ran inside the budget
         assert_close(trained, expected)
+
+    spawn(rank, 1)
+
+
+@pytest.mark.slow
+def test_an_evaluation_before_training_prepares_the_model_as_it_does_the_reference(tmp_path):
+    cls, arguments, parts = dpo(tmp_path / "base", False, dict(COMMON))
+
+    def rank():
+        trainer = trainer_class(cls)(args=arguments(str(tmp_path)), **parts(), engine=zcore.launch(precision="bf16"))
+        loss = trainer.evaluate(parts()["train_dataset"])["eval_loss"]
+        assert trainer.model.dtype == torch.bfloat16
+        assert loss == pytest.approx(math.log(2), rel=1e-6)  # the two are equal
 
     spawn(rank, 1)
 

@@ -24,8 +24,11 @@ class Sharding:
         if optimizer not in self._waiting:
             self._waiting.append(optimizer)
 
+    def has(self, model: torch.nn.Module) -> bool:
+        return model in self._models()
+
     def add(self, model: torch.nn.Module) -> None:
-        is_new = model not in self._models()
+        is_new = not self.has(model)
         if is_new and _ambient.session is not None:
             _ambient.session.preparing()
         optimizers = [optimizer for optimizer in self._waiting if _trains(optimizer, model)]

@@ -89,13 +89,15 @@ class Trainer(GroupTrainer):
             return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self.accelerator._models:  # such as a reference, which the stock loop would take for the trainer's own
+            _prepare_for_evaluation(self)
         with _trl.tiles_that_fit(self.engine):
             return super().evaluation_loop(*args, **kwargs)
 
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
         """TRL's DPO and KTO trainers call it as they are built. With no reference model, it runs the model itself."""
         if getattr(self, "ref_model", None) is None:
-            self.accelerator._sharding.add(self.model)
+            _prepare_for_evaluation(self)
         with _trl.tiles_that_fit(self.engine):
             return super()._precompute_ref_logps(*args, **kwargs)
 
@@ -125,6 +127,12 @@ def trainer_class(cls: Any) -> Any:
     if cls is transformers.Trainer:
         return Trainer
     return type(cls.__name__, (Trainer, cls), {"__module__": cls.__module__, "__doc__": cls.__doc__})
+
+
+def _prepare_for_evaluation(trainer: Trainer) -> None:
+    """Before `train`, its model is neither sharded nor on the device."""
+    if not trainer.accelerator._sharding.has(trainer.model):
+        trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
 
 
 def _choose_engine(engine: Engine | None, arguments: Any) -> Engine:
