@@ -166,6 +166,26 @@ def test_an_overflow_reaches_no_other_optimizer_through_a_clip(by_torch):
     assert spawn(rank, 2) == [([1, 1], 512)] * 2
 
 
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_change_of_the_scale_leaves_the_gradients_so_far_as_they_are(stage, tmp_path):
+    def rank(rank):
+        engine, model, _ = prepared(one_weight(), stage=stage)
+        changes = [
+            lambda: engine.prefer_precision("fp16"),
+            lambda: setattr(engine, "loss_scale", 4),
+            lambda: engine.save(tmp_path / "saved", model=model),
+            lambda: setattr(engine, "loss_scale", 64),
+            lambda: engine.load(tmp_path / "saved", model=model),
+        ]
+        for change in changes:
+            if rank:  # the other has no batch, and nothing of its own to settle
+                engine.backward(model(torch.ones(1)).sum())
+            change()
+        return model.weight.grad.item(), engine.loss_scale
+
+    assert spawn(rank, 2) == [(5 / 2, 4)] * 2
+
+
 @pytest.mark.slow
 def test_the_scale_doubles_after_2000_clean_steps():
     def rank():

@@ -179,7 +179,8 @@ class TrainingState(Protocol):
     def state_dict(self) -> dict[str, Any]:
         """The engine's own state, such as the loss scale, in Python's plain types."""
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Every rank calls it."""
 
 
 class StateCodec(Protocol):

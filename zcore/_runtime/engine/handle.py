@@ -38,8 +38,8 @@ from zcore._runtime.tensor.formats import all_behind, weights_behind
 from zcore._runtime.tensor.paged import weight_of
 from zcore._runtime.training.clipping import Clipper
 from zcore._runtime.training.initializer import Initializer, is_early, make_whole
-from zcore._runtime.training.loss_scale import LossScale
 from zcore._runtime.training.pager import Pager
+from zcore._runtime.training.rescaling import Rescaler
 from zcore._torch.tensors import tree_leaves
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -57,7 +57,7 @@ class Engine:
     _plugins: Plugins
     _arrangement: Arrangement
     _backing: Backing
-    _loss_scale: LossScale
+    _rescaler: Rescaler
     _initializer: Initializer
     _pager: Pager
     _clipper: Clipper
@@ -142,18 +142,17 @@ class Engine:
     @property
     def skipped_steps(self) -> int:
         """The steps that fp16 has skipped because a gradient overflowed."""
-        return self._loss_scale.skipped_steps
+        return self._rescaler.scale.skipped_steps
 
     @property
     def loss_scale(self) -> float:
         """What `backward` multiplies the loss by, and so what hooks see gradients multiplied by. 1 but for fp16."""
-        return self._loss_scale.value
+        return self._rescaler.scale.value
 
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
-        """Every rank sets the same, between steps. It has no effect unless the scale is dynamic."""
-        self._sync.agree("a change of the loss scale", {"its value": value}, "Set the same on every rank.")
-        self._loss_scale.resume_at(value)
+        """Every rank sets the same. It has no effect unless the scale is dynamic."""
+        self._rescaler.set(value)
 
     def init(self) -> contextlib.AbstractContextManager[None]:
         """Shard parameters as they are made inside. They get the values that rank 0 would get without it."""
@@ -204,7 +203,7 @@ class Engine:
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """`loss.backward(**options)`, with the loss scaling that fp16 needs."""
-        self._loss_scale.backward(loss, **options)
+        self._rescaler.scale.backward(loss, **options)
 
     def clip_grad_norm_(
         self, model: torch.nn.Module | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2.0

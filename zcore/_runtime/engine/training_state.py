@@ -31,7 +31,7 @@ from zcore._runtime.tensor.backing import Backing
 from zcore._runtime.tensor.formats import inner_tensors
 from zcore._runtime.tensor.paged import PagedTensor, to_host, weight_of, whole_store
 from zcore._runtime.training.handed_out import HandedOut
-from zcore._runtime.training.loss_scale import LossScale
+from zcore._runtime.training.rescaling import Rescaler
 
 _T = TypeVar("_T")
 _SCHEDULES = 1  # changes with the meaning of a learned schedule, which is then learned again
@@ -43,7 +43,7 @@ class OwnState:
 
     _inventory: Inventory
     _history: History
-    _loss_scale: LossScale
+    _rescaler: Rescaler
     _stage: Stage
     _size: int
     _placement: str
@@ -54,11 +54,12 @@ class OwnState:
         if keeping := [unit.index for unit in self._inventory.units if unit.keeps_gradients]:
             backwards = list(self._history.in_a_step.items())
             state["micro-batches"] = {(self._arrangement(), self._placement): (keeping, backwards)}
-        return state | ({"loss_scale": self._loss_scale.state()} if self._loss_scale.enabled else {})
+        scale = self._rescaler.scale
+        return state | ({"loss_scale": scale.state()} if scale.enabled else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        if self._loss_scale.enabled and "loss_scale" in state:
-            self._loss_scale.restore(**state["loss_scale"])
+        if self._rescaler.scale.enabled and "loss_scale" in state:
+            self._rescaler.restore(state["loss_scale"])
         if learned := state["schedules"].get(self._arrangement()):  # they fix the order in which gradients are summed
             self._history.restore(**learned)
         if kept := state.get("micro-batches", {}).get((self._arrangement(), self._placement)):  # and so do these

@@ -88,6 +88,7 @@ from zcore._runtime.training.periods import Periods
 from zcore._runtime.training.placer import Placer
 from zcore._runtime.training.rebalancer import Rebalancer
 from zcore._runtime.training.recovery import Recovery
+from zcore._runtime.training.rescaling import Rescaler
 from zcore._runtime.training.responder import Responder
 from zcore._runtime.training.stash import EngineStash
 from zcore._runtime.training.teams import EngineTeam
@@ -154,6 +155,7 @@ def build_engine(
     # Training: reading and writing
     handed_out = HandedOut()
     gradients = Gradients(gate, peers, sync, passes, reduction, loss_scale)
+    rescaler = Rescaler(sync, gradients, loss_scale)
     checks = ReadChecks(peers, groups, inventory, passes, residency, publication, gradients, handed_out)
     pager = Pager(gate, checks, passes, residency, sweeps, served, pool, is_lossy=bool(sharding.tolerance))
     writer = Writer(gate, sync, pager, editor, residency, stores, meshes, gradients, history, private)
@@ -190,7 +192,7 @@ def build_engine(
     # Models
     state_dicts = StateDicts(gate, capacities, handed_out)
     graph_hooks = GraphHooks(passes, gradients, pool, plugins.transforms, placer.counts_memory)
-    precision = LatePrecision(settings, states_precision, loss_scale, by_model, settings_as_text)
+    precision = LatePrecision(settings, states_precision, rescaler, by_model, settings_as_text)
     looping = LoopingMethods(pager, placer, plugins.transforms)
     models = PreparedModels(
         gate, passes, history, pager, periods, teams, batches, activations, graph_hooks, state_dicts,
@@ -229,7 +231,7 @@ def build_engine(
     # Checkpoints, and giving memory back
     loader = WeightLoader(editor, residency, stores, handed_out)
     placement, shared_axes = type(plugins.placement).__name__, {name: grid.sizes[name] for name in grid.shared}
-    own_state = OwnState(inventory, history, loss_scale, stage, peers.size, placement, shared_axes)
+    own_state = OwnState(inventory, history, rescaler, stage, peers.size, placement, shared_axes)
     saves = BackgroundSaves(gate, peers, snapshot)
     state = EngineState(
         gate, sync, publication, backing, models, optimizers, loader, own_state, saves, device, peers.timeout
@@ -254,6 +256,6 @@ def build_engine(
     arrangement = Arrangement(grid, sync, groups, device, data_rank, data_size)
     observers.start(plugins.observers, settings_as_text, weakref.proxy(memory))
     return Engine(
-        gate, peers, sync, private, plugins, arrangement, backing, loss_scale, initializer, pager, clipper,
+        gate, peers, sync, private, plugins, arrangement, backing, rescaler, initializer, pager, clipper,
         precision, recipe, preparer, optimizers, checkpoints, releaser, closer,
     )  # fmt: skip

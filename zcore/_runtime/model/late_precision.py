@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from zcore._kernel.settings import Settings
-from zcore._runtime.training.loss_scale import LossScale
+from zcore._runtime.training.rescaling import Rescaler
 
 
 @attrs.define(eq=False)
@@ -15,7 +15,7 @@ class LatePrecision:
 
     settings: Settings
     _is_stated: bool
-    _loss_scale: LossScale
+    _rescaler: Rescaler
     _models: Collection[torch.nn.Module]
     _as_text: MutableMapping[str, str]
     """The settings as observers see them."""
@@ -24,5 +24,7 @@ class LatePrecision:
         preferred = attrs.evolve(self.settings, precision=precision)
         if not self._is_stated:
             self.settings, self._as_text["precision"] = preferred, repr(preferred.precision)
-            still_needed = self._loss_scale.enabled and bool(self._models)
-            self._loss_scale.enable(preferred.scales_loss or still_needed)
+            if not self._models:
+                self._rescaler.scale.enable(preferred.scales_loss)
+            elif preferred.scales_loss:  # it is never turned off under a model that may need it
+                self._rescaler.turn_on()

@@ -50,7 +50,10 @@ class Assignments:
         elif old is not None and unit_of(old) is None and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):
             self._assign_gradient_or_state(tensor, old, value)
         else:
-            raise ZcoreError("Only a parameter's .data can be replaced, not that of a view of it. Use copy_().")
+            raise ZcoreError(
+                "Only a parameter's .data can be replaced freely. That of a view cannot, nor that of state which one "
+                "rank keeps whole, and a sharded gradient or state must keep its shape and dtype. Use copy_()."
+            )
 
     def _assign_gradient_or_state(self, tensor: PagedTensor, old: Store, value: torch.Tensor) -> None:
         """In a new store, since views of the tensor keep the old values."""

@@ -28,7 +28,7 @@ class Scaling:
 
 
 class LossScale:
-    """It changes only at a step, on what all ranks have found, so it is the same everywhere."""
+    """It is the same on all ranks: a step changes it on what all have found, and else only `Rescaler` does."""
 
     def __init__(self, enabled: bool, scaling: Scaling) -> None:
         self.enabled, self.value, self._rule = False, 1.0, scaling
