@@ -62,6 +62,25 @@ def test_a_steady_clipped_step_has_no_blocking_copy(offload, placement, precisio
     spawn_on_strict_sim(rank, 2)
 
 
+@pytest.mark.parametrize(
+    ("placement", "expected"), [("device", 1), pytest.param("host", 0, marks=pytest.mark.needs("zcore-gemini"))]
+)
+def test_the_check_for_overflow_copies_once_and_only_from_the_device(placement, expected):
+    def rank(rank):
+        settings = {"offload": "host", "placement": placement, "precision": "fp16", "loss_scale": {"initial": 4}}
+        engine, model, optimizer = prepared(stack(), adam, **settings)
+        batch = torch.linspace(-1, rank, 8, device="sim")
+        for _ in range(3):
+            before = simdevice.counts()
+            engine.backward(model(batch).float().square().sum())
+            engine.clip_grad_norm_(model, 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+        return simdevice.counts().since(before).blocking_copies, engine.skipped_steps
+
+    assert spawn_on_strict_sim(rank, 2) == [(expected, 0)] * 2
+
+
 @pytest.mark.parametrize(("offload", "ranks"), [("host", 2), (HOST, 2), (HOST, 1)], ids=["2", "overlap-2", "overlap-1"])
 def test_tensors_of_many_pieces_cross_a_late_device_intact(offload, ranks, monkeypatch):
     monkeypatch.setattr(_pipeline, "_STAGED_BLOCK", 40)

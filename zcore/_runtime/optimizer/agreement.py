@@ -23,7 +23,8 @@ from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.units import Weight
 from zcore._runtime.storage.wrapping import NO_STATE
 from zcore._runtime.tensor.paged import whole_store
-from zcore._runtime.training.gradients import SAME_GRADIENTS, Gradients, gradient_facts, require_unspoiled, take_finite
+from zcore._runtime.training.finite import take_overflowed
+from zcore._runtime.training.gradients import SAME_GRADIENTS, Gradients, gradient_facts, require_unspoiled
 from zcore._runtime.training.handed_out import HandedOut
 from zcore._runtime.training.loss_scale import LossScale
 from zcore._runtime.training.placer import Placer
@@ -49,9 +50,7 @@ class Overflow:
 
     def has_happened(self, subject: str, optimizer: int, weights: Sequence[Weight]) -> bool:
         self._sync.agree(subject)  # after it, no rank adds gradients
-        flags = {weight.name: take_finite(weight) for weight in weights if weight.grad is not None}
-        finite = torch.stack(list(flags.values())).tolist() if flags else []
-        mine = [name for name, good in zip(flags, finite, strict=True) if not good][:1] or _clipped_by_nan(weights)[:1]
+        mine = (take_overflowed(weights) or _clipped_by_nan(weights))[:1]
         culprits = [name for names in self._sync.agree(subject, value=mine or None) or () for name in names or ()]
         if self._gradients.any_since_step or optimizer in self._round:
             self._round.clear()

@@ -130,8 +130,8 @@ class Weight:
         self.grad: GradientStore | None = None
         self.grad_tensor: torch.Tensor | None = None
         """What the user sees of `grad`."""
-        self.finite: torch.Tensor | None = None
-        """Under fp16: whether this rank's shard of `grad` was free of overflow each time that it was settled."""
+        self.finite: dict[torch.device, torch.Tensor] = {}
+        """Under fp16: whether this rank's shard of `grad` has passed every check for overflow on each device."""
         self.owner: int | None = None
         """The place in its mesh's row that keeps its state, for every optimizer that works tensor by tensor."""
         self.spoiled = False

@@ -80,7 +80,8 @@ class Assignments:
         data = weight.data
         self._gradients.settle(weight)
         if value is None:
-            weight.grad_tensor = weight.grad = weight.finite = None
+            weight.grad_tensor = weight.grad = None
+            weight.finite.clear()
             weight.spoiled = False
             return
         data.shard.open()

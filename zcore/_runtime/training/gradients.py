@@ -22,9 +22,10 @@ from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.messages import reentry
-from zcore._runtime.storage.stores import Contents, SinceCheck
+from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.units import Weight
 from zcore._runtime.tensor.paged import PagedTensor, paged_beside, plain, take_local_gradient
+from zcore._runtime.training.finite import check_after_backward
 from zcore._runtime.training.loss_scale import LossScale
 from zcore._torch.autograd import backward_number, in_backward
 from zcore._torch.dynamo import uncompiled
@@ -125,10 +126,7 @@ class Gradients:
         weights = self._reduction.collect(touched, anyone_holds)
         self.any_since_step |= bool(weights)
         for weight in weights if self._loss_scale.enabled else ():
-            assert weight.grad is not None
-            if weight.grad.since_check is SinceCheck.REPLACED:  # the user has cleared it, and started again
-                weight.finite = None
-            weight.finite = _is_finite(weight, on_host=only_copying)  # now, before clipping can hide an overflow
+            check_after_backward(weight, on_host=only_copying)
 
     @access("a read of a gradient")
     def get(self, weight: Weight) -> torch.Tensor | None:
@@ -175,24 +173,3 @@ def gradient_facts(weights: Sequence[Weight]) -> dict[str, str]:
     """Equal on ranks that have kept, cleared and replaced the same gradients."""
     keys = [weight.grad.key for weight in weights if weight.grad is not None]
     return {"which gradients there are": f"{len(keys)} of {len(weights)}, set {zlib.crc32(str(keys).encode()):x}"}
-
-
-def take_finite(weight: Weight) -> torch.Tensor:
-    """Whether this rank's shard of a gradient was free of overflow after each backward, and still is."""
-    assert weight.grad is not None
-    if weight.grad.contents is Contents.ZEROED:
-        weight.finite = None
-    is_known = weight.grad.since_check is SinceCheck.UNCHANGED
-    finite = weight.finite if weight.finite is not None and is_known else _is_finite(weight)
-    weight.finite = None
-    return finite
-
-
-def _is_finite(weight: Weight, on_host: bool = False) -> torch.Tensor:
-    """Now, and at the earlier checks."""
-    assert weight.grad is not None
-    values, weight.grad.since_check = weight.grad.shard.read(), SinceCheck.UNCHANGED
-    finite = (values.cpu() if on_host else values).isfinite().all()
-    if weight.finite is not None:
-        finite &= weight.finite.to(finite.device)
-    return finite.to(weight.grad.device)
