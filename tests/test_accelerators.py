@@ -225,6 +225,25 @@ def test_a_rank_that_waits_in_a_collective_launches_no_kernel_to_serve_another(s
     assert spawn_on_strict_sim(rank, 2, timeout=60)[1] == [0, 0]
 
 
+def test_a_shard_that_a_deputy_made_outlives_the_step_that_reads_it():
+    def rank(rank):
+        model = torch.nn.Linear(3, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        _, model, optimizer = prepared(model, lambda model: torch.optim.SGD(model.parameters(), lr=1))
+        for _ in range(3):
+            if rank == 1:
+                model(torch.ones(3, device="sim")).backward()
+                assert model.weight.grad.tolist() == [[0.5] * 3]
+            token = torch.ones(1, device="sim")
+            dist.all_reduce(token)
+            assert token.item() == 2
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.weight.tolist()
+
+    assert spawn_on_strict_sim(rank, 2, timeout=60) == [[[-1.5] * 3]] * 2
+
+
 # After an error
 
 FAILING_JOB = """

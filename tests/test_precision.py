@@ -113,6 +113,21 @@ def hidden_between_micro_batches(weight, backward):
     backward()
 
 
+def hidden_by_an_assignment(weight, backward):
+    weight.grad = weight.grad.clamp(-1, 1)
+    backward()
+
+
+def hidden_by_new_data(weight, backward):
+    weight.grad.data = weight.grad.data.clamp(-1, 1)
+    backward()
+
+
+def hidden_by_a_copy(weight, backward):
+    weight.grad.copy_(weight.grad.nan_to_num(posinf=0))
+    backward()
+
+
 def zeroed_for_good(weight, backward):
     weight.grad.zero_()
 
@@ -132,6 +147,7 @@ def test_an_overflow_skips_the_step_wherever_it_went_unless_it_was_cleared():
             return engine.skipped_steps, model.weight.item()
 
     expected = dict.fromkeys([added_back, assigned_back, hidden, hidden_between_micro_batches], (1, 1))
+    expected |= dict.fromkeys([hidden_by_an_assignment, hidden_by_new_data, hidden_by_a_copy], (1, 1))
     expected |= {zeroed_for_good: (0, 1), cleared: (0, 0.75)}
     assert spawn(lambda: list(map(outcome, expected)), 2) == [list(expected.values())] * 2
 
@@ -184,6 +200,24 @@ def test_a_change_of_the_scale_leaves_the_gradients_so_far_as_they_are(stage, tm
         return model.weight.grad.item(), engine.loss_scale
 
     assert spawn(rank, 2) == [(5 / 2, 4)] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["clean first", "clean last"])
+def test_a_round_in_which_any_optimizer_overflows_halves_the_scale(order):
+    def rank():
+        engine = zcore.launch(precision="fp16", loss_scale={"initial": 1024, "window": 1})
+        model, scales = engine.prepare(nn.ModuleList([one_weight(), one_weight()]))[0], []
+        optimizers = [plain_sgd(0.0)(each) for each in model]
+        for _ in range(4):
+            small, large = (each(torch.ones(1)).float().sum() for each in model)
+            engine.backward(small + 100 * large)  # fp16 ends at 65,504
+            for optimizer in optimizers[::order]:
+                optimizer.step()
+                optimizer.zero_grad()
+            scales.append(engine.loss_scale)
+        return scales
+
+    assert spawn(rank, 1) == [[512, 1024, 512, 1024]]
 
 
 @pytest.mark.slow

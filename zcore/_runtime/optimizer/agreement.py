@@ -56,6 +56,8 @@ class Overflow:
             self._round.clear()
         if culprits:
             if not any(self._round.values()):
+                if self._round:
+                    self._loss_scale.undo_growing()
                 self._loss_scale.back_off(culprits[0])
             self._loss_scale.skip(culprits[0], announce=self._sync.rank == 0)
         elif not self._round:

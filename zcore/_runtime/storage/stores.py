@@ -25,8 +25,8 @@ class SinceCheck(enum.Enum):
     """Under fp16: what the user has done to a gradient since it was checked for overflow."""
 
     UNCHANGED = enum.auto()
-    EDITED = enum.auto()  # as by a clamp, which may hide an overflow
-    REPLACED = enum.auto()
+    EDITED = enum.auto()  # as by a clamp, in place or not, which may hide an overflow
+    CLEARED = enum.auto()  # by `zero_` or `fill_`, which discards one
 
 
 class Store(Source):
@@ -93,7 +93,7 @@ class GradientStore(Store):
 
     may_be_shared = False
     """Whether it has been assigned to a `.grad`, so that two weights may have it."""
-    since_check = SinceCheck.REPLACED
+    since_check = SinceCheck.EDITED
 
     def note_write(self) -> None:
         if self.since_check is SinceCheck.UNCHANGED:

@@ -95,7 +95,7 @@ class Assignments:
         given = whole_store(value)
         if isinstance(given, GradientStore) and is_cut_like(value, data):
             weight.grad, weight.grad_tensor, weight.spoiled = given, value, False
-            given.may_be_shared, given.since_check = True, SinceCheck.REPLACED
+            given.may_be_shared, given.since_check = True, SinceCheck.EDITED
             return
         subject, flat = f"an assignment to {weight.name}.grad", data.layout.flatten(plain(value).to_dense())
         self._sync.require_same(subject, flat)

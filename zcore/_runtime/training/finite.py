@@ -9,16 +9,20 @@ from collections.abc import Iterable
 
 import torch
 
-from zcore._runtime.storage.stores import Contents, SinceCheck
+from zcore._runtime.storage.stores import SinceCheck
 from zcore._runtime.storage.units import Weight
 
 
-def check_after_backward(weight: Weight, on_host: bool) -> None:
-    """Before clipping can hide an overflow."""
+def check_for_overflow(weight: Weight, on_host: bool = False) -> None:
+    """What it finds holds until the step, unless the user clears the gradient."""
     assert weight.grad is not None
-    if weight.grad.since_check is SinceCheck.REPLACED:  # the user has cleared it, and started again
+    if weight.grad.since_check is SinceCheck.CLEARED:
         weight.finite.clear()
-    _check(weight, on_host)
+    values, weight.grad.since_check = weight.grad.shard.read(), SinceCheck.UNCHANGED
+    finite = (values.cpu() if on_host else values).isfinite().all()
+    if (earlier := weight.finite.get(finite.device)) is not None:
+        finite &= earlier
+    weight.finite[finite.device] = finite
 
 
 def take_overflowed(weights: Iterable[Weight]) -> list[str]:
@@ -27,10 +31,8 @@ def take_overflowed(weights: Iterable[Weight]) -> list[str]:
     for weight in weights:
         if weight.grad is None:
             continue
-        if weight.grad.contents is Contents.ZEROED:
-            weight.finite.clear()
         if not weight.finite or weight.grad.since_check is not SinceCheck.UNCHANGED:
-            _check(weight)
+            check_for_overflow(weight)
         for device, flag in weight.finite.items():
             flags[device][weight] = flag
         weight.finite.clear()
@@ -39,12 +41,3 @@ def take_overflowed(weights: Iterable[Weight]) -> list[str]:
         finite = torch.stack(list(on_device.values())).tolist()
         overflowed += [weight.name for weight, good in zip(on_device, finite, strict=True) if not good]
     return overflowed
-
-
-def _check(weight: Weight, on_host: bool = False) -> None:
-    assert weight.grad is not None
-    values, weight.grad.since_check = weight.grad.shard.read(), SinceCheck.UNCHANGED
-    finite = (values.cpu() if on_host else values).isfinite().all()
-    if (earlier := weight.finite.get(finite.device)) is not None:
-        finite &= earlier
-    weight.finite[finite.device] = finite

@@ -25,7 +25,7 @@ from zcore._runtime.messages import reentry
 from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.units import Weight
 from zcore._runtime.tensor.paged import PagedTensor, paged_beside, plain, take_local_gradient
-from zcore._runtime.training.finite import check_after_backward
+from zcore._runtime.training.finite import check_for_overflow
 from zcore._runtime.training.loss_scale import LossScale
 from zcore._torch.autograd import backward_number, in_backward
 from zcore._torch.dynamo import uncompiled
@@ -126,7 +126,7 @@ class Gradients:
         weights = self._reduction.collect(touched, anyone_holds)
         self.any_since_step |= bool(weights)
         for weight in weights if self._loss_scale.enabled else ():
-            check_after_backward(weight, on_host=only_copying)
+            check_for_overflow(weight, on_host=only_copying)  # now, before clipping can hide one
 
     @access("a read of a gradient")
     def get(self, weight: Weight) -> torch.Tensor | None:

@@ -34,6 +34,7 @@ class LossScale:
         self.enabled, self.value, self._rule = False, 1.0, scaling
         self.skipped_steps = 0
         self._clean_steps = self._overflows = 0
+        self._before_growing: tuple[float, int] | None = None
         self._scaling = False
         self.enable(enabled)
 
@@ -69,7 +70,7 @@ class LossScale:
 
     def restore(self, value: float, skipped_steps: int, clean_steps: int, overflows: int = 0) -> None:
         self.skipped_steps, self._clean_steps, self._overflows = skipped_steps, clean_steps, overflows
-        self.value = value if self._rule.window else self.value
+        self.value, self._before_growing = value if self._rule.window else self.value, None
 
     def resume_at(self, value: float) -> None:
         if not 0 < value < math.inf:
@@ -78,9 +79,15 @@ class LossScale:
             self.restore(max(value, self._rule.minimum), self.skipped_steps, clean_steps=0)
 
     def grow(self) -> None:
+        self._before_growing = self.value, self._overflows
         self._clean_steps += 1
         if 0 < self._rule.window <= self._clean_steps:
             self.value, self._clean_steps, self._overflows = self.value * 2, 0, 0
+
+    def undo_growing(self) -> None:
+        """The step that counted as clean was not, as another optimizer has found since."""
+        if self._before_growing is not None:
+            self.value, self._overflows = self._before_growing
 
     def back_off(self, name: str) -> None:
         rule = self._rule

@@ -38,6 +38,7 @@ class Responder:
         self._sync, self._passes, self._reduction, self._gradients = sync, passes, reduction, gradients
         self._sweeps, self._norms = sweeps, norms
         self._stream = None if peers.device.type == "cpu" else torch.Stream(peers.device)
+        self._main_stream = None if self._stream is None else torch.accelerator.current_stream(peers.device)
 
     def describe(self, request: Request) -> None:
         request.passive |= not self._groups.usable()
@@ -85,4 +86,6 @@ class Responder:
         with self._publication.working_on(self._stream):
             self._stream.wait_event(self._reduction.written)
             yield
+            assert self._main_stream is not None
+            self._reduction.keep_for(self._main_stream)
             self._stream.record_event().synchronize()  # unlike a stream's own method, this lets other threads run

@@ -78,7 +78,7 @@ class Writer:
         covered = whole_store(targets[0]) if len(targets) == 1 else None
         if isinstance(covered, GradientStore) and name in _OVERWRITE:
             self._gradients.settle()
-            covered.since_check = SinceCheck.REPLACED
+            covered.since_check = SinceCheck.CLEARED if name in ("zero_", "fill_") else SinceCheck.EDITED
         by_shard = not (alone or rounded) and name in _ELEMENTWISE
         if covered and by_shard and all(is_cut_like(each, covered) for each in operands):
             for store in filter(None, map(whole_store, operands[name in _OVERWRITE :])):
