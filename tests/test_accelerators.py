@@ -244,6 +244,22 @@ def test_a_shard_that_a_deputy_made_outlives_the_step_that_reads_it():
     assert spawn_on_strict_sim(rank, 2, timeout=60) == [[[-1.5] * 3]] * 2
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_model_may_train_on_other_streams_than_it_was_prepared_on(stage):
+    def rank():
+        plain = stack()
+        train(plain, sgd(plain), steps=3)
+        _, model, optimizer = prepared(stage=stage)
+        for _ in range(3):
+            torch.accelerator.synchronize()
+            with torch.Stream("sim"):
+                train(model, optimizer)
+        torch.accelerator.synchronize()
+        assert_close(model.state_dict(), plain.state_dict(), check_device=False)
+
+    spawn_on_strict_sim(rank, 2, timeout=60)
+
+
 # After an error
 
 FAILING_JOB = """

@@ -69,6 +69,7 @@ from zcore._runtime.storage.meshes import Meshes
 from zcore._runtime.storage.pinned import Staging
 from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.snapshot import Snapshot
+from zcore._runtime.storage.streams import TrainingStream
 from zcore._runtime.storage.tiers import Tiers
 from zcore._runtime.storage.units import Inventory
 from zcore._runtime.tables import from_table
@@ -242,7 +243,10 @@ def build_engine(
     closer = Closer(peers, placer.interceptor, activations, inventory, dropper)
 
     # What the lowest layer calls back, and holds only weakly
-    responder = Responder(peers, groups, catalog, publication, sync, passes, sweeps, norms, reduction, gradients)
+    stream = TrainingStream(inventory, device)
+    responder = Responder(
+        peers, groups, catalog, publication, sync, passes, sweeps, norms, reduction, gradients, stream
+    )
     recovery = Recovery(peers, catalog, residency, passes, gathers, reduction, checks)
     backing.keep_alive(responder, recovery, optimizers, models)
     peers.participant = weakref.ref(responder)

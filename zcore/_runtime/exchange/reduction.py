@@ -164,13 +164,6 @@ class Reduction:
             self._accumulate(weight, torch.cat([piece, piece.new_zeros(padding)]) if padding else piece)
         self._mark_written()
 
-    def keep_for(self, stream: torch.Stream) -> None:
-        """Shards may have been made on another stream. Once freed, their memory must still wait for this one."""
-        for store in filter(None, (weight.grad or weight.pending for weight in self._inventory.weights)):
-            for tensor in store.shard.memory():
-                if not tensor.is_cpu:
-                    tensor.record_stream(stream)
-
     def describe(self, request: Request) -> None:
         request.touched = f"{sum(1 << index for index in self._touched):x}"
         request.backwards, request.holding = self.backwards, bool(self._holding)

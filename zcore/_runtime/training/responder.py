@@ -15,6 +15,7 @@ from zcore._runtime.exchange.reduction import Reduction
 from zcore._runtime.exchange.sweeps import Sweeps
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.storage.catalog import Catalog
+from zcore._runtime.storage.streams import TrainingStream
 from zcore._runtime.training.gradients import Gradients
 
 
@@ -33,14 +34,16 @@ class Responder:
         norms: Norms,
         reduction: Reduction,
         gradients: Gradients,
+        training_stream: TrainingStream,
     ) -> None:
         self._peers, self._groups, self._catalog, self._publication = peers, groups, catalog, publication
         self._sync, self._passes, self._reduction, self._gradients = sync, passes, reduction, gradients
-        self._sweeps, self._norms = sweeps, norms
+        self._sweeps, self._norms, self._training_stream = sweeps, norms, training_stream
         self._stream = None if peers.device.type == "cpu" else torch.Stream(peers.device)
-        self._main_stream = None if self._stream is None else torch.accelerator.current_stream(peers.device)
 
     def describe(self, request: Request) -> None:
+        if not request.passive:
+            self._training_stream.follow()
         request.passive |= not self._groups.usable()
         request.dropped = self._catalog.take_dropped()
         self._reduction.describe(request)
@@ -86,6 +89,5 @@ class Responder:
         with self._publication.working_on(self._stream):
             self._stream.wait_event(self._reduction.written)
             yield
-            assert self._main_stream is not None
-            self._reduction.keep_for(self._main_stream)
+            self._training_stream.record_memory()
             self._stream.record_event().synchronize()  # unlike a stream's own method, this lets other threads run
