@@ -26,6 +26,7 @@ NAMES = {
         _get_dispatch_stack_at _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
         _len_torch_dispatch_stack _set_grad_enabled _set_throw_on_mutable_data_ptr _storage_Use_Count _swap_tensor_impl
         _will_engine_execute_node DispatchKey.CompositeImplicitAutograd Future.wait
+        _dispatch_tls_is_dispatch_key_included DispatchKey.Python
         _dynamo.eval_frame.set_code_exec_strategy
         _dynamo.guards._empty_strided_cpu _dynamo.guards._empty_strided_cuda _dynamo.guards._empty_strided_xpu
         _autograd._get_sequence_nr _autograd._profiler_enabled _autograd._top_saved_tensors_default_hooks

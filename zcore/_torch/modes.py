@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,15 @@ from torch.utils import _python_dispatch
 _C: Any = torch._C
 _AS_IT_IS = contextlib.nullcontext()
 DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+class _OutsideInference(threading.local):
+    """What a thread had when it was last outside inference mode."""
+
+    has_modes = False
+
+
+_outside_inference = _OutsideInference()
 
 
 def enter_if_alone(mode: Any) -> None:
@@ -44,11 +54,19 @@ class EngineMode(DispatchMode):
     def wanted(self) -> bool:
         return True
 
-    def update(self) -> None:
-        """Enter or leave this thread, as it is `wanted`. Those of engines that are gone leave too."""
+    def update(self, briefly: bool = False) -> None:
+        """Enter or leave this thread, as it is `wanted`. Those of engines that are gone leave too.
+
+        The end of inference mode puts back whether the thread dispatches to modes at all. It would then find none, so
+        the last one stays and passes operators on, unless it leaves only `briefly`. One that entered is woken here.
+        """
         present = engine_modes()
         modes = sorted((mode for mode in dict.fromkeys([*present, self]) if mode.wanted), key=lambda mode: mode.height)
-        if modes != present:
+        if not _C.is_inference_mode_enabled():
+            _outside_inference.has_modes = bool(modes)
+        elif _outside_inference.has_modes and not (modes or briefly):
+            modes = [self]
+        if modes != present or (modes and not _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.Python)):
             set_engine_modes(modes)
 
     def resting(self) -> contextlib.AbstractContextManager[None]:

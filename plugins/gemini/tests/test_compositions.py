@@ -1,11 +1,13 @@
 """Fitted activations with code that the dispatcher does not show plainly: compiled, nested and custom."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import zcore
 from activation_support import (
@@ -86,6 +88,35 @@ def test_torchs_encoder_may_evaluate_on_nested_tensors(mode):
         with mode():
             actual, expected = (each(x, src_key_padding_mask=padding)[~padding] for each in (model, plain))
         assert_close(actual, expected)
+
+    spawn(rank, 1)
+
+
+@pytest.mark.parametrize("placement", ["host", "auto"])
+@pytest.mark.parametrize("inside", ["prepare", "step", "close"])
+def test_dispatch_modes_work_after_a_call_under_inference_mode(placement, inside):
+    """Leaving that mode restores the thread's dispatch keys, whatever modes the engine has entered or left."""
+
+    def flops(work):
+        with FlopCounterMode(display=False) as counter:
+            work()
+        return counter.get_total_flops()
+
+    def rank():
+        def call(name, function, *args):
+            with torch.inference_mode() if name == inside else contextlib.nullcontext():
+                return function(*args)
+
+        engine, model, x = zcore.launch(placement=placement), nn.Linear(4, 4, bias=False), torch.ones(4, 4)
+        nn.init.zeros_(model.weight)
+        model, optimizer = call("prepare", engine.prepare, model, torch.optim.SGD(model.parameters(), lr=1))
+        for _ in range(2):
+            assert flops(lambda: model(x).sum().backward()) == 2 * 2 * 4**3
+            call("step", optimizer.step)
+            optimizer.zero_grad()
+        assert model.weight.tolist() == [[-8] * 4] * 4
+        call("close", engine.close)
+        assert flops(lambda: x @ x) == 2 * 4**3
 
     spawn(rank, 1)
 

@@ -52,7 +52,7 @@ class Interceptor(EngineMode):
         """Leave this thread until `wake`, if the watcher has no use for the work that is about to start."""
         watcher = self._watcher()
         self._is_resting = watcher is not None and watcher.intercepts and self._may_rest and watcher.rests()
-        self.update()
+        self.update(briefly=self._is_resting)
 
     def wake(self) -> None:
         if self._is_resting:
