@@ -81,6 +81,24 @@ def test_the_check_for_overflow_copies_once_and_only_from_the_device(placement, 
     assert spawn_on_strict_sim(rank, 2) == [(expected, 0)] * 2
 
 
+@pytest.mark.needs("zcore-gemini")
+@pytest.mark.parametrize(("clips", "expected"), [(1, 0), (2, 1)])
+def test_gradients_on_the_host_fetch_a_clips_factor_once_and_only_if_they_need_it(clips, expected):
+    def rank(rank):
+        engine, model, optimizer = prepared(stack(), adam, offload="host", placement="host")
+        batch = torch.linspace(-1, rank, 8, device="sim")
+        for _ in range(3):
+            before = simdevice.counts()
+            model(batch).square().sum().backward()
+            for _ in range(clips):
+                engine.clip_grad_norm_(model, 0.01)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        return simdevice.counts().since(before).blocking_copies
+
+    assert spawn_on_strict_sim(rank, 2) == [expected] * 2
+
+
 @pytest.mark.parametrize(("offload", "ranks"), [("host", 2), (HOST, 2), (HOST, 1)], ids=["2", "overlap-2", "overlap-1"])
 def test_tensors_of_many_pieces_cross_a_late_device_intact(offload, ranks, monkeypatch):
     monkeypatch.setattr(_pipeline, "_STAGED_BLOCK", 40)
@@ -123,6 +141,22 @@ def test_a_fault_of_the_disk_reaches_every_rank_and_nothing_can_be_saved(tmp_pat
         dist.barrier()
 
     spawn(rank, 2, timeout=60)
+
+
+def test_an_evaluation_raises_a_fault_that_came_after_its_weights_were_updated(tmp_path):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def rank():
+        engine, model, optimizer = prepared(stack(2, 64), adam, offload=NVME | {"dir": tmp_path})
+        os.pwritev = full
+        train(model, optimizer, width=64)
+        with pytest.raises(zcore.ZcoreError, match="No space left"):
+            engine.save(tmp_path / "checkpoint", model=model)  # which waits for all of the update
+        with torch.no_grad(), pytest.raises(zcore.ZcoreError, match="No space left"):
+            model(torch.ones(64))
+
+    spawn(rank, 1, timeout=60)
 
 
 @pytest.mark.parametrize("name", ["host", "nvme"])

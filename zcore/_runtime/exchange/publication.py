@@ -33,7 +33,8 @@ class Publication:
         self._earlier: tuple[float, torch.Event | None] = -1, None  # the number and the event before those
         self._serving = None if device.type == "cpu" else torch.Stream(device)
         self._updating: str | None = None
-        self._torn: str | None = None
+        self.torn: str | None = None
+        """Why no shard may be read any more."""
 
     def publish(self, number: float) -> None:
         """Announce that this rank has done its part of a meeting."""
@@ -57,7 +58,7 @@ class Publication:
             raise
 
     def tear(self, error: BaseException) -> None:
-        self._torn = self._torn or f"A step was left half-applied by {error!r}, so the model cannot be read or saved."
+        self.torn = self.torn or f"A step was left half-applied by {error!r}, so the model cannot be read or saved."
 
     def require_at_rest(self, doing: str) -> None:
         """For this rank's own reads. Those of other ranks wait for the update to be published."""
@@ -66,8 +67,8 @@ class Publication:
             raise reentry(doing, self._updating)
 
     def require_intact(self) -> None:
-        if self._torn:
-            raise ZcoreError(f"{self._torn} Go back to what you last saved.")
+        if self.torn:
+            raise ZcoreError(f"{self.torn} The engine has stopped. Go back to what you last saved.")
 
     @contextlib.contextmanager
     def working_on(self, stream: torch.Stream, after: float = math.inf) -> Iterator[None]:
@@ -88,7 +89,7 @@ class Publication:
         deadline = time.monotonic() + min(_FINISHING, self._timeout)
         while self._ready is not None and not self._ready.query():
             if time.monotonic() > deadline:
-                self._torn = "The device had not finished a step when the engine stopped, so the model cannot be read."
+                self.torn = "The device had not finished a step when the engine stopped, so the model cannot be read."
                 return
             time.sleep(0.001)
 

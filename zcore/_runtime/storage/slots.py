@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.tiers import HOST, Slot, SlotInfo, Tier
 from zcore._runtime.messages import CLOSED, RELEASED
 from zcore._torch.tensors import multiply_all
+
+_on_the_host = WeakIdKeyDictionary()  # a copy of each factor, since many shards share one and each copy blocks
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -145,7 +148,12 @@ class ShardSlot(Slot):
             slot.write(total.add_(shard.to(total.device), alpha=alpha))
 
     def _factor_on(self, device: torch.device) -> float | torch.Tensor:
-        return self.factor.to(device) if isinstance(self.factor, torch.Tensor) else self.factor
+        factor = self.factor
+        if not isinstance(factor, torch.Tensor) or factor.device == device:
+            return factor
+        if factor not in _on_the_host:
+            _on_the_host[factor] = factor.to(device)
+        return _on_the_host[factor]
 
 
 def apply_factors(shards: Iterable[ShardSlot]) -> None:

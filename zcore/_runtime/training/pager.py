@@ -47,6 +47,8 @@ class ReadChecks:
             self._handed_out.check(store.exact)
         if store.contents is Contents.UNFILLED or self._peers.rpc.inherited or self._groups.aborted:
             self._require_readable(store)
+        if self._publication.torn:  # resident weights would be of two steps
+            self._publication.require_intact()
         if store.is_withheld:
             store.shard.open()
             store.lend_again()
@@ -66,7 +68,6 @@ class ReadChecks:
         if self._peers.rpc.inherited:  # what is resident may be memory that the parent goes on changing
             raise ZcoreError(FORKED)
         if self._groups.aborted:
-            self._publication.require_intact()
             unit = unit_of(store)
             if unit is None or not unit.stays_whole:  # its gather may be one that was given up
                 self._residency.forget(store)

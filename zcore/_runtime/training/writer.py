@@ -34,7 +34,8 @@ from zcore._runtime.training.pager import Pager
 from zcore._torch.modes import unobserved
 from zcore._torch.operators import Operator, returns_nothing, single_name
 
-_OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
+_FILL = {"fill_", "zero_"}
+_OVERWRITE = {"copy_", "normal_", "uniform_"} | _FILL
 _ELEMENTWISE = {"copy_", "fill_", "zero_", "clamp_", "clamp_min_", "clamp_max_", "nan_to_num_", "lerp_", "neg_"}
 _ELEMENTWISE |= {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_"}
 
@@ -78,7 +79,7 @@ class Writer:
         covered = whole_store(targets[0]) if len(targets) == 1 else None
         if isinstance(covered, GradientStore) and name in _OVERWRITE:
             self._gradients.settle()
-            covered.since_check = SinceCheck.CLEARED if name in ("zero_", "fill_") else SinceCheck.EDITED
+            covered.since_check = SinceCheck.CLEARED if name in _FILL else SinceCheck.EDITED
         by_shard = not (alone or rounded) and name in _ELEMENTWISE
         if covered and by_shard and all(is_cut_like(each, covered) for each in operands):
             for store in filter(None, map(whole_store, operands[name in _OVERWRITE :])):
@@ -176,6 +177,8 @@ class Writer:
         facts = {"the operation": f"{op}{substitute(describe, args, kwargs, torch.Tensor)}"}
         with self._sync.change(f"a write to {store.name}", facts, SAME_WRITES), self._editor.editing() as edit:
             self._remember_unedited(store)
+            if single_name(op) in _FILL:
+                store.exact.shard.factor = 1.0
             store.exact.shard.apply_factor()
             shard = store.exact.shard.values()
             args, kwargs = substitute(local, args, kwargs, torch.Tensor)
