@@ -2,12 +2,15 @@
 
 import collections
 import copy
+import gc
 import os
 import random
 import re
 import signal
+import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -28,6 +31,7 @@ from interrupt_support import (
 )
 from support import prepared, spawn_on_sim, stack
 from zcore import ZcoreError
+from zcore._torch.frames import place_of
 from zcore_zoo import spawn
 
 MANY = int(os.environ.get("ZCORE_TEST_INTERRUPTS", 1))  # times as many as usual
@@ -124,6 +128,24 @@ def test_after_an_interrupt_in_the_users_own_code_a_submodules_call_is_a_pass_of
         assert_close(model[1](batch(0)), stack()[1].bfloat16()(batch(0).bfloat16()), rtol=0, atol=0)
 
     spawn(rank, 1)
+
+
+def test_an_interrupt_or_a_handler_in_the_search_for_the_users_line_leaves_no_lock_held_and_the_collector_on():
+    def search():
+        return place_of(threading.current_thread())
+
+    def rank():
+        gc.freeze()  # since each tripwire collects
+        thresholds = gc.get_threshold()
+        for line in range(1, lines_of(search) + 1):
+            where = interrupted(line, search)
+            with Tripwire(line, search):
+                search()
+            assert gc.get_threshold() == thresholds, where
+            with ThreadPoolExecutor(1) as other:
+                assert other.submit(place_of, threading.current_thread()).result()
+
+    spawn(rank, 1, timeout=20)
 
 
 def test_an_interrupt_in_a_finalizer_is_not_lost():

@@ -8,7 +8,8 @@ tests/test_internals.py fails if a new Python or torch changes what is found her
 Note: another thread's frames
 Python 3.11 makes the object for a frame when it is first asked for, and may collect garbage just then. A collection can
 let the other thread run, and leave the very frame that is being read. The process then crashes, or deadlocks on the
-interpreter's list of threads. So no collection may start while another thread's frames are read.
+interpreter's list of threads. So no collection may start while another thread's frames are read. A thread reads its own
+with no such pause, because Ctrl-C or a signal's handler could come while it held the pause's lock.
 """
 
 import contextlib
@@ -60,22 +61,27 @@ def _without_collections() -> Iterator[None]:
 
 
 def place_of(thread: threading.Thread) -> Place | None:
-    """None if it has ended. The thread may run on meanwhile, so each frame's caller is asked for only once."""
+    """None if it has ended."""
+    if thread.ident == threading.get_ident():
+        return _place_in(sys._getframe(1))
     with _without_collections():
         frame = sys._current_frames().get(thread.ident or 0)
-        if frame is None:
-            return None
-        if frame.f_code.co_filename == waits.__file__:
-            frame = frame.f_back or frame
-        call = group = None
-        if frame.f_code.co_filename == dist.distributed_c10d.__file__:
-            call = frame.f_code.co_name
-            names = frame.f_locals if "async_op" in frame.f_code.co_varnames else {}
-            if call not in _POINT_TO_POINT and names.get("async_op") is False:
-                group = names.get("group") or dist.group.WORLD
-        while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back) is not None:
-            frame = caller
-        return Place(f"{frame.f_code.co_filename}:{frame.f_lineno}", call, group)
+        return None if frame is None else _place_in(frame)
+
+
+def _place_in(frame: FrameType) -> Place:
+    """Its thread may run on meanwhile, so each frame's caller is asked for only once."""
+    if frame.f_code.co_filename == waits.__file__:
+        frame = frame.f_back or frame
+    call = group = None
+    if frame.f_code.co_filename == dist.distributed_c10d.__file__:
+        call = frame.f_code.co_name
+        names = frame.f_locals if "async_op" in frame.f_code.co_varnames else {}
+        if call not in _POINT_TO_POINT and names.get("async_op") is False:
+            group = names.get("group") or dist.group.WORLD
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back) is not None:
+        frame = caller
+    return Place(f"{frame.f_code.co_filename}:{frame.f_lineno}", call, group)
 
 
 def frame_above(calls: int) -> FrameType:
