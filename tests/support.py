@@ -1,6 +1,7 @@
 """Helpers that the kernel's tests share."""
 
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -37,6 +38,18 @@ class Evicting(zcore.PlacementStrategy):
     def place(self, units, budget):
         self.units = units
         return [zcore.UnitPlacement()] * len(units)
+
+
+class PartlyPrefetched(zcore.PlacementStrategy):
+    """All shards wait on the host. Units take turns at the answers, which say whether each is prefetched."""
+
+    def __init__(self, *answers):
+        self.answers = answers
+
+    def place(self, units, budget):
+        on_the_host = dict.fromkeys(("weights", "gradients", "optimizer"), "host")
+        answers = zip(units, itertools.cycle(self.answers))
+        return [zcore.UnitPlacement(**on_the_host, prefetch=answer) for _, answer in answers]
 
 
 def stack(layers=4, width=8):

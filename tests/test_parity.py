@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from support import spawn_on_sim, spawn_on_strict_sim
+from support import PartlyPrefetched, spawn_on_sim, spawn_on_strict_sim
 from zcore_zoo import compare, model_zoo, spawn
 
 AXES = {
@@ -95,6 +95,17 @@ def test_trains_as_plain_pytorch_on_a_strict_device(name, strict_settings):
     """With a late default stream, a device index for each rank, and collectives that hold up only their stream."""
     model_zoo[name].preload()
     spawn_on_strict_sim(lambda: compare(name, device="sim", timeout=60, **strict_settings), 2)
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.sample(8)
+@pytest.mark.parametrize("answers", [(True, False), (False, True, True)], ids=["every other", "two in three"])
+@pytest.mark.parametrize("name", model_zoo)
+def test_any_of_the_units_may_be_prefetched(name, answers):
+    device = "cpu" if "cpu_only" in model_zoo[name].tags else "sim"
+    settings = {"placement": PartlyPrefetched(*answers), "unit_size": 0, "device": device, "timeout": 60}
+    model_zoo[name].preload()
+    (spawn if device == "cpu" else spawn_on_strict_sim)(lambda: compare(name, **settings), 2)
 
 
 @pytest.mark.sample(2)

@@ -22,8 +22,8 @@ class FakeUnit:
 
 
 class Rank:
-    def __init__(self, schedule, prefetch=True):
-        self.units = [FakeUnit(index, prefetch) for index in range(5)]
+    def __init__(self, schedule, prefetched=range(5)):
+        self.units = [FakeUnit(index, index in prefetched) for index in range(5)]
         self.issued, self.delivered, self.unfinished, self.most_gathers = [], [], [], 0
         transport = Transport(self._gather, self._reduce, self.delivered.append, lambda _: contextlib.nullcontext())
         self.current = Pass(schedule, self.units, transport)
@@ -53,12 +53,13 @@ def test_entries_keep_the_json_form_that_checkpoints_have():
     assert [type(entry) for entry in entries_from([[2], [2, 2, 3]])] == [Gather, Reduce]
 
 
-@pytest.mark.parametrize(("prefetch", "ahead"), [(True, 1), (False, 0)])
-def test_a_gather_starts_when_the_one_before_it_is_used(prefetch, ahead):
-    rank = Rank(FORWARD, prefetch)
-    assert len(rank.issued) == ahead
-    for index in range(4):
+@pytest.mark.parametrize("prefetched", [range(5), (), (1, 2, 3), (0, 2, 4)])
+def test_the_gather_of_a_prefetched_unit_starts_when_the_one_before_it_is_used(prefetched):
+    rank = Rank(FORWARD, prefetched)
+    assert len(rank.issued) == (0 in prefetched)
+    for index in range(5):
         assert rank.take(index) == [index]
+        ahead = index + 1 in prefetched
         assert rank.issued == [f"gather {each}" for each in range(index + 1 + ahead)]
 
 
@@ -116,13 +117,13 @@ def test_a_rank_with_no_room_to_overlap_starts_each_gather_where_the_others_do_a
         assert rank.issued == other.issued and not rank.unfinished
 
 
-@pytest.mark.parametrize("prefetch", [True, False])
-def test_every_route_issues_the_same_collectives_and_finishes_each(prefetch):
-    idle = Rank(FORWARD + BACKWARD, prefetch)
+@pytest.mark.parametrize("prefetched", [range(5), (), (1, 2, 3), (0, 2, 4), (1,)])
+def test_every_route_issues_the_same_collectives_and_finishes_each(prefetched):
+    idle = Rank(FORWARD + BACKWARD, prefetched)
     idle.current.finish()
     assert len(idle.issued) == len(FORWARD + BACKWARD)
     for seed in range(200):
-        rank, chance = Rank(FORWARD + BACKWARD, prefetch), random.Random(seed)
+        rank, chance = Rank(FORWARD + BACKWARD, prefetched), random.Random(seed)
         for index in chance.choices(range(5), k=chance.randrange(20)):
             if seed % 2 and chance.random() < 0.2:
                 rank.current.stop_overlapping()

@@ -1,4 +1,4 @@
-"""A batch that comes after shorter ones, and needs the room of the transfers that are under way, or more."""
+"""A later batch that needs the room of transfers that are under way, or of weights that linger, or more."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
-from activation_support import WIDTH, Places, batch
+from activation_support import WIDTH, Places, batch, net
 from support import prepared, sgd, spawn_on_sim, spawn_on_strict_sim
 
 UNIT = 256 * 256 * 4
@@ -35,7 +35,13 @@ def wide(x):
 
 
 def job(model, **settings):
-    return prepared(model, **{"placement": "auto", "device_memory": 16 * UNIT, "unit_size": UNIT} | settings)
+    """Its update is on the host, so that prefetching does not lose its room to the optimizer's state."""
+    usual = {"placement": "auto", "offload": "host", "device_memory": 16 * UNIT, "unit_size": UNIT}
+    return prepared(model, **usual | settings)
+
+
+def prefetched(places):
+    return [place.prefetch for place in places.latest]
 
 
 def train(model, optimizer, lengths, ranks):
@@ -57,9 +63,11 @@ def assert_as_plain(model, reference, lengths):
 def test_a_batch_that_fits_as_the_first_fits_later_too(ranks, after, overlaps):
     def rank(rank):
         _, model, optimizer = job(ballasted({3: wide}), observers=[places := Places()])
-        train(model, optimizer, lengths := (8, 8, LONGEST, LONGEST, *after), [rank])
-        assert [place.prefetch for place in places.latest] == [overlaps] * 8
-        assert_as_plain(model, ballasted({3: wide}), lengths)
+        train(model, optimizer, (8, 8), [rank])
+        assert all(prefetched(places))
+        train(model, optimizer, lengths := (LONGEST, LONGEST, *after), [rank])
+        assert prefetched(places) == [overlaps] * 8
+        assert_as_plain(model, ballasted({3: wide}), (8, 8, *lengths))
 
     spawn_on_strict_sim(rank, ranks)
 
@@ -74,9 +82,12 @@ def test_ranks_that_run_short_in_different_blocks_still_meet_in_the_users_collec
 
     def rank(rank):
         needs_the_room = {(2, 4)[rank]: lambda x: counting_the_ranks(x, copies=128)}
-        _, model, optimizer = job(ballasted(needs_the_room, counting_the_ranks), timeout=20)
-        train(model, optimizer, lengths := (8, 8, 2 * LONGEST), [rank])
-        assert_as_plain(model, ballasted({}), lengths)
+        places = Places()
+        _, model, optimizer = job(ballasted(needs_the_room, counting_the_ranks), observers=[places], timeout=20)
+        train(model, optimizer, (8, 8), [rank])
+        assert all(prefetched(places))
+        train(model, optimizer, (2 * LONGEST,), [rank])
+        assert_as_plain(model, ballasted({}), (8, 8, 2 * LONGEST))
 
     spawn_on_sim(rank, 2)
 
@@ -123,9 +134,11 @@ class Greedy(torch.autograd.Function):
 @pytest.mark.parametrize(("ranks", "settings"), [(2, {}), (1, {"stage": 2, "reduce_dtype": "bf16"})], ids=str)
 def test_shorter_batches_train_after_each_refusal_in_backward(ranks, settings):
     def rank(rank):
-        _, model, optimizer = job(ballasted({3: Greedy.apply}), **{"device_memory": 24 * UNIT} | settings)
+        places = Places()
+        _, model, optimizer = job(ballasted({3: Greedy.apply}), observers=[places], device_memory=24 * UNIT, **settings)
         for _ in range(3):
             train(model, optimizer, (8, 8), [rank])
+            assert all(prefetched(places))
             with pytest.raises(torch.OutOfMemoryError, match="nothing left to evict"):
                 train(model, optimizer, (9,), [rank])
             optimizer.zero_grad()
@@ -135,3 +148,20 @@ def test_shorter_batches_train_after_each_refusal_in_backward(ranks, settings):
         assert_as_plain(model, reference, (8,) * 6)
 
     spawn_on_sim(rank, ranks)
+
+
+@pytest.mark.parametrize("placement", ["host", "auto", {"name": "auto", "guard": False}], ids=str)
+def test_a_first_step_that_fits_only_by_letting_weights_go_early_can_be_repeated(placement):
+    """The device has room for the head's weights and their gradient, but not for its shard of the sum beside them."""
+    words = 1 << 14
+
+    def build():
+        return net(layers=2).append(nn.Linear(WIDTH, words, bias=False))
+
+    def rank(rank):
+        budget = words * WIDTH * 4 * 12 // 5
+        _, model, optimizer = job(build(), placement=placement, activations="keep", device_memory=budget, unit_size=0)
+        train(model, optimizer, lengths := (1, 1, 1), [rank])
+        assert_as_plain(model, build(), lengths)
+
+    spawn_on_sim(rank, 1)

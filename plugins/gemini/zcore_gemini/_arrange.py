@@ -1,7 +1,7 @@
 """The arithmetic of placement: what a device needs besides shards, and which shards are worth its room."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from zcore import LIMITS, Budget, Stage, UnitInfo, UnitPlacement
 from zcore_gemini._route import Route
@@ -14,16 +14,34 @@ def size_of(unit: UnitInfo, part: str) -> int:
     return unit.masters + unit.states if part == "optimizer" else getattr(unit, part)
 
 
-def unplaced(units: Sequence[UnitInfo], stage: Stage, prefetch: bool) -> int:
-    """The device memory for weights that the stage keeps whole, and for transfers that overlap computation."""
-    size = 0 if stage.shards_weights else sum(unit.gathered for unit in units)
-    if prefetch and stage.shards_weights:
+def always_whole(units: Sequence[UnitInfo], stage: Stage) -> int:
+    """The device memory for weights that the stage keeps whole."""
+    return 0 if stage.shards_weights else sum(unit.gathered for unit in units)
+
+
+def for_overlap(units: Sequence[UnitInfo], stage: Stage) -> int:
+    """The device memory that lets the transfers of these units overlap computation. The largest ones decide it."""
+    size = 0
+    if stage.shards_weights:
         gathers = (_in_transit(unit, unit.gathered, unit.weights) for unit in units)
         size += sum(heapq.nlargest(LIMITS.gathers_in_flight, gathers))
-    if prefetch and stage.reduces_in_backward:
+    if stage.reduces_in_backward:
         reduces = (_in_transit(unit, unit.whole_gradients, unit.gradients) for unit in units)
         size += sum(heapq.nlargest(LIMITS.reduces_in_flight, reduces))
     return size
+
+
+def choices_to_prefetch(units: Sequence[UnitInfo], stage: Stage) -> Iterator[set[int]]:
+    """All units, then those that need at most half the room of the largest, and so on down to none.
+
+    An embedding or a head may be several times the size of a block. It should not keep the blocks from overlapping.
+    """
+    sizes = {index: for_overlap([unit], stage) for index, unit in enumerate(units)}
+    while sizes:
+        yield set(sizes)
+        largest = max(sizes.values())
+        sizes = {index: size for index, size in sizes.items() if size < largest and 2 * size <= largest}
+    yield set()
 
 
 def share_of_activations(needs: int, least: int, capacity: int, wanted: int) -> int:
@@ -40,15 +58,23 @@ def _in_transit(unit: UnitInfo, whole: int, shard: int) -> int:
     return whole + shard + min(whole, LIMITS.bucketed_bytes * len(unit.parameters))
 
 
+def _weights_of_an_update(unit: UnitInfo) -> int:
+    """One that runs away from the weights sends them back, and fetches them first unless it has masters."""
+    return unit.weights * (1 if unit.masters else 2) if unit.gradients else 0
+
+
 class Arrangement:
     """Parts are given tiers one by one, and each tier's room shrinks."""
 
-    def __init__(self, units: Sequence[UnitInfo], budget: Budget, prefetch: bool, headroom: int = 0) -> None:
-        self.units, self.budget, self.prefetch = units, budget, prefetch
+    def __init__(self, units: Sequence[UnitInfo], budget: Budget, prefetched: Collection[int], headroom: int) -> None:
+        self.units, self.budget, self.prefetched = units, budget, prefetched
+        overlapping = [units[index] for index in prefetched]
+        self.unplaced = always_whole(units, budget.stage) + for_overlap(overlapping, budget.stage)
+        """What is set aside on the device before any part is placed."""
         self.room = {tier: budget.room(tier) for tier in budget.capacities}
         if budget.device_is_host:
             self.room["device"] = min(self.room["device"], self.room.pop("host"))
-        self.room["device"] -= unplaced(units, budget.stage, prefetch) + headroom
+        self.room["device"] -= self.unplaced + headroom
         self.headroom = headroom
         self.tiers: dict[tuple[int, str], str] = {}
         self.kept: set[int] = set()
@@ -93,12 +119,44 @@ class Arrangement:
             self.room["device"] -= unit.whole_gradients
             self.unreduced.add(index)
 
+    def cost(self, route: Route) -> int:
+        """The bytes that a step moves between ranks and between tiers. Those that computation waits for count twice."""
+        return sum(
+            self._moved_in_passes(index, route) * (1 if index in self.prefetched else 2)
+            + self._moved_in_the_update(index) * 2
+            for index in range(len(self.units))
+            if route.uses(index)
+        )
+
+    def gathers(self, index: int, route: Route) -> int:
+        """In a step, if the unit does not stay whole."""
+        return route.loads(index) if index in self.prefetched else route.uses(index)
+
+    def _moved_in_passes(self, index: int, route: Route) -> int:
+        unit, stage = self.units[index], self.budget.stage
+        gathers = self.gathers(index, route) if stage.shards_weights and index not in self.kept else 1
+        reductions = self.budget.micro_batches if stage.reduces_in_backward and index not in self.unreduced else 1
+        gather = unit.gathered - unit.weights * (self.tiers[index, "weights"] == "device")
+        reduction = unit.whole_gradients - unit.gradients * (self.tiers[index, "gradients"] == "device")
+        return gathers * gather + reductions * reduction
+
+    def _moved_in_the_update(self, index: int) -> int:
+        """It runs on the device if the state is there, and otherwise on the host."""
+        unit, tiers = self.units[index], {part: self.tiers[index, part] for part in PARTS}
+        site = "device" if tiers["optimizer"] == "device" or self.budget.device_is_host else "host"
+        sizes = {
+            "weights": _weights_of_an_update(unit),
+            "gradients": unit.gradients,
+            "optimizer": 2 * size_of(unit, "optimizer"),
+        }
+        return sum(size for part, size in sizes.items() if tiers[part] != site)
+
     def placements(self) -> list[UnitPlacement]:
         return [
             UnitPlacement(
                 **{part: self.tiers[index, part] for part in PARTS},
                 keep_gathered=index in self.kept,
-                prefetch=self.prefetch,
+                prefetch=index in self.prefetched,
                 keep_gradients=index in self.unreduced,
             )
             for index in range(len(self.units))
@@ -116,10 +174,9 @@ def fill_the_device(plan: Arrangement, route: Route) -> None:
     offers: list[tuple[float, int, Sequence[str]]] = []
     shards_weights = plan.budget.stage.shards_weights
     for index in by_urgency(len(plan.units), route):
-        unit, uses = plan.units[index], route.uses(index)
-        # An update on the host sends its weights back, and fetches them first unless it has masters.
-        update = unit.weights * (1 if unit.masters else 2) if unit.gradients and uses else 0
-        loads = unit.weights * (route.loads(index) if plan.prefetch else uses) * shards_weights
+        unit = plan.units[index]
+        update = _weights_of_an_update(unit) if route.uses(index) else 0
+        loads = unit.weights * plan.gathers(index, route) * shards_weights
         alone = max(loads - update, 0) / max(unit.weights, 1)
         offers.append((alone, index, ["weights"]))
         if (index, "optimizer") not in plan.tiers:

@@ -74,6 +74,8 @@ class Evictor:
         self.is_at_work = False
         self.has_moved_a_part = False
         self.has_stopped_overlap = False
+        self.has_released = False
+        """Whether weights that linger after their use have had to go."""
         self.is_out_of_parts = False
 
     def free(self, size: int, next_use: NextUse, shards: Shards) -> bool:
@@ -164,7 +166,9 @@ class Evictor:
     def _release(self) -> bool:
         self.is_out_of_parts = True
         with self._stats._holdings_change():
-            return self._memory.release()
+            found = self._memory.release()
+        self.has_released |= found
+        return found
 
     def _destination(self, part: _Part) -> str | None:
         if part.name == "unreduced" or (part.name == "gathered" and self._on_the_host):

@@ -1,11 +1,20 @@
-"""The three placements. Each measures the first step, and overlaps transfers afterwards if there is room for it."""
+"""The three placements. Each measures the first step, and overlaps transfers afterwards as far as there is room."""
 
 import abc
 from collections.abc import Sequence
 
 import zcore
 from zcore import Budget, UnitInfo, UnitPlacement
-from zcore_gemini._arrange import PARTS, SPARE, Arrangement, by_urgency, fill_the_device, size_of, spill
+from zcore_gemini._arrange import (
+    PARTS,
+    SPARE,
+    Arrangement,
+    by_urgency,
+    choices_to_prefetch,
+    fill_the_device,
+    size_of,
+    spill,
+)
 from zcore_gemini._route import Route
 from zcore_gemini._stats import MemStatsCollector
 from zcore_gemini._watcher import MemoryWatcher
@@ -39,11 +48,12 @@ class _Policy(zcore.PlacementStrategy):
         headroom = 2 * max((unit.gathered + unit.whole_gradients for unit in units), default=0) * measuring
         if not (measuring or budget.device_is_host):
             headroom = budget.capacities["device"] // SPARE
-        for prefetch in (False,) if measuring else (True, False):
-            plan = Arrangement(units, budget, prefetch, headroom)
+        choices = [set[int]()] if measuring else choices_to_prefetch(units, budget.stage)
+        plans = [Arrangement(units, budget, prefetched, headroom) for prefetched in choices]
+        for plan in plans:
             self._arrange(plan, route, measuring)
-            if plan.fits:
-                break
+        # If none fits, the engine refuses the one that needs least, with the figures.
+        plan = min((plan for plan in plans if plan.fits), key=lambda plan: plan.cost(route), default=plans[-1])
         if watcher is not None:
             movable = [part for (_, part), tier in plan.tiers.items() if tier == "device" and len(plan.room) > 1]
             can_leave = any(part != "weights" or budget.stage.shards_weights for part in movable)

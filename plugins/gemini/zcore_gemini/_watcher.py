@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import zcore
-from zcore_gemini._arrange import PARTS, SPARE, Arrangement, share_of_activations, unplaced
+from zcore_gemini._arrange import PARTS, SPARE, Arrangement, always_whole, for_overlap, share_of_activations
 from zcore_gemini._culprits import Culprits
 from zcore_gemini._evictor import Evictor, Shards
 from zcore_gemini._gauge import Gauge
@@ -46,6 +46,7 @@ class MemoryWatcher(zcore.Watcher):
         self.stats._recomputable = self.evictor.recomputable
         self.is_needed = False
         """Whether the activation strategy wants this pass guarded."""
+        self._fits_only_guarded = False  # whether the measured step needed room that no placement can leave it
         self._is_familiar = False  # whether all passes of this step are known to fit
         self._step_is_over = self._is_the_longest = False
         self.unit = 0
@@ -57,7 +58,7 @@ class MemoryWatcher(zcore.Watcher):
         self._units = 0
         self._unplaced = 0  # what the placement has set aside on the device
         self._without_overlap = 0  # what it would set aside if no transfer overlapped computation
-        self._for_overlap = 0  # and if all did
+        self._with_overlap = 0  # and if all did
         self._offloaded: Collection[int] = ()  # the units whose update the offload keeps off the device
         self._room = math.inf  # the most that the device has proved to have for that and the shards
         self._overhead: int | None = None
@@ -70,7 +71,7 @@ class MemoryWatcher(zcore.Watcher):
     @property
     def intercepts(self) -> bool:  # type: ignore[override]
         has_nothing_to_do = self.evictor.is_out_of_parts and self._memory.enforced
-        return self.measuring or self.is_needed or (self._guards and not has_nothing_to_do)
+        return self.measuring or self.is_needed or self._fits_only_guarded or (self._guards and not has_nothing_to_do)
 
     def begin_pass(self, is_known_to_fit: bool, is_the_longest: bool) -> None:
         """The activation strategy tells whether a pass like this one has fitted before, and if any was as long."""
@@ -88,9 +89,9 @@ class MemoryWatcher(zcore.Watcher):
             self.stats._restart()
 
     def adopt(self, plan: Arrangement, anything_to_evict: bool) -> None:
-        self._unplaced = unplaced(plan.units, plan.budget.stage, plan.prefetch)
-        self._without_overlap = unplaced(plan.units, plan.budget.stage, prefetch=False)
-        self._for_overlap = unplaced(plan.units, plan.budget.stage, prefetch=True)
+        self._unplaced = plan.unplaced
+        self._without_overlap = always_whole(plan.units, plan.budget.stage)
+        self._with_overlap = self._without_overlap + for_overlap(plan.units, plan.budget.stage)
         self._offloaded, self._placed_for = plan.budget.state_tiers(plan.units), self.route.stops
         self.evictor.is_out_of_parts, self._is_familiar = not anything_to_evict, False
         self.stats._count_holdings()
@@ -146,6 +147,7 @@ class MemoryWatcher(zcore.Watcher):
         was_short = self.evictor.has_moved_a_part or self.evictor.has_stopped_overlap
         if self.measuring:
             self.stats._stop()
+            self._fits_only_guarded = self.evictor.has_released
             if self._ran_out:
                 self._room = min(self._room, max(self.stats._highest - self.stats._least, 0))
         elif was_short:
@@ -274,7 +276,7 @@ class MemoryWatcher(zcore.Watcher):
         """The bytes that the placement would take of a device with room to spare, for shards and their transfers."""
         tiers = self._memory.capacities if self._evicts else ["device"]
         sizes = {key: size for tier in tiers for key, size in self._memory.placed(tier).items()}
-        return self._for_overlap + sum(
+        return self._with_overlap + sum(
             size
             for (unit, part), size in sizes.items()
             if part == "weights" or (part in PARTS and unit not in self._offloaded)
@@ -292,7 +294,8 @@ class MemoryWatcher(zcore.Watcher):
         self._measure_again()
 
     def _forget_shortages(self) -> None:
-        self._ran_out = self.evictor.has_moved_a_part = self.evictor.has_stopped_overlap = False
+        evictor = self.evictor
+        self._ran_out = evictor.has_moved_a_part = evictor.has_stopped_overlap = evictor.has_released = False
 
     def _measure_again(self) -> None:
         self._room, self.measuring, self._is_outdated = math.inf, True, False

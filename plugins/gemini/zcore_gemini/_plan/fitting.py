@@ -7,7 +7,7 @@ import attrs
 
 import zcore
 from zcore_gemini._activations.blocks import blocks_of
-from zcore_gemini._arrange import PARTS, share_of_activations, size_of, unplaced
+from zcore_gemini._arrange import PARTS, always_whole, for_overlap, share_of_activations, size_of
 from zcore_gemini._plan.job import Job
 from zcore_gemini._plan.ledger import IDLE
 from zcore_gemini._plan.option import Option, measure, settled, with_places
@@ -26,7 +26,7 @@ def with_activations_fitted(
     further = [tier for tier in job.capacities if tier != device and (tier != "disk" or job.on_disk is not None)]
     staying = 0 if further else sum(size_of(unit, part) for unit in units for part in PARTS)
     staying += job.process_memory * (device == "host")
-    most = capacity - unplaced(units, zcore.Stage(stage), prefetch=False) - staying
+    most = capacity - always_whole(units, zcore.Stage(stage)) - staying
 
     all_kept = _with_more_activations(evicting, lambda event: event.to_evict)
     recomputes_first = device != "host" and not at_the_limit
@@ -77,10 +77,10 @@ def _least(evicting: Recording, stage: int, units: Sequence[zcore.UnitInfo], job
 def _wanted(stage: int, units: Sequence[zcore.UnitInfo], job: Job) -> int:
     """What shards and their transfers would take of a device with room to spare."""
     offloaded = zcore.Budget(stage=stage, capacities=job.capacities, state_tier=job.state_tier).state_tiers(units)
-    weights = sum(unit.weights for unit in units) * zcore.Stage(stage).shards_weights
+    weights = always_whole(units, zcore.Stage(stage)) or sum(unit.weights for unit in units)
     updated = [unit for index, unit in enumerate(units) if index not in offloaded]
     for_the_update = sum(size_of(unit, part) for unit in updated for part in ("gradients", "optimizer"))
-    return unplaced(units, zcore.Stage(stage), prefetch=True) + weights + for_the_update
+    return for_overlap(units, zcore.Stage(stage)) + weights + for_the_update
 
 
 def _without_idle_buffers(option: Option, device: str) -> Option:

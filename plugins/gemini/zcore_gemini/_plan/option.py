@@ -75,7 +75,7 @@ def settled(
     """Where that placement has the units after a few steps."""
     strategy = zcore.installed("placement")[name]()
     if isinstance(strategy, AutoPlacement):
-        strategy.planned_route = _route_of(recording, units)
+        strategy.planned_route = _route_of(recording, units, job.micro_batches)
     device, offloads = job.tier("device"), job.on_disk is not None
     reserved = {"host": job.process_memory} | {device: working}
     reserved["host"] += zcore.LIMITS.staging_bytes * offloads
@@ -103,11 +103,11 @@ def settled(
     return places
 
 
-def _route_of(recording: Recording, units: Sequence[zcore.UnitInfo]) -> Route:
+def _route_of(recording: Recording, units: Sequence[zcore.UnitInfo], micro_batches: int) -> Route:
     index_of = {name: index for index, unit in enumerate(units) for name in unit.parameters}
     passes = (recording.forward, False), (recording.backward, True)
     stops = [(index_of[each.parameter], backward) for events, backward in passes for each in events if each.parameter]
-    return Route([stop for stop, _ in itertools.groupby(stops)])
+    return Route([stop for stop, _ in itertools.groupby(stops)] * micro_batches)
 
 
 def with_places(

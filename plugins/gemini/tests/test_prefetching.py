@@ -1,0 +1,61 @@
+"""Which units are prefetched, where the room for that is short."""
+
+import pytest
+from torch import nn
+from torch.testing import assert_close
+
+import zcore
+from activation_support import Places
+from support import prepared, sgd, spawn_on_strict_sim, stack, train
+from zcore_zoo import simdevice
+
+LAYERS, WIDTH, WORDS = 12, 64, 2048
+HEAD = WORDS * WIDTH * 4
+
+
+class Served(zcore.Observer):
+    count = 0
+
+    def moved(self, kind, size, subject):
+        self.count += kind == "served"
+
+
+def with_a_wide_head():
+    return stack(LAYERS, WIDTH).append(nn.Linear(WIDTH, WORDS, bias=False))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("placement", ["auto", "host"])
+@pytest.mark.parametrize(("heads", "is_head_prefetched"), [(6, False), (12, True)])
+def test_the_largest_unit_is_the_first_to_go_without(heads, is_head_prefetched, placement, ranks):
+    """The budget is `heads` times the head's weights."""
+
+    def rank():
+        places, served = Places(), Served()
+        settings = {"placement": placement, "offload": "host", "device_memory": heads * HEAD, "unit_size": 0}
+        _, model, optimizer = prepared(with_a_wide_head(), observers=[places, served], **settings)
+        train(model, optimizer, steps=3, width=WIDTH)
+        served.count = 0
+        train(model, optimizer, width=WIDTH)
+        assert [place.prefetch for place in places.latest] == [True] * LAYERS + [is_head_prefetched]
+        assert not served.count and simdevice.peak() <= heads * HEAD
+        train(plain := with_a_wide_head(), sgd(plain), steps=4, width=WIDTH)
+        assert_close(model.state_dict(), plain.state_dict())
+
+    spawn_on_strict_sim(rank, ranks)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_update_does_not_leave_the_device_to_make_room_for_prefetching_a_head(ranks):
+    """There is room for the model's state or for the head's transfers, but not for both."""
+
+    def rank():
+        settings = {"placement": "auto", "device_memory": 9 * HEAD, "unit_size": 0}
+        _, model, optimizer = prepared(with_a_wide_head(), observers=[places := Places()], **settings)
+        train(model, optimizer, steps=3, width=WIDTH)
+        assert all(place.weights == place.gradients == place.optimizer == "device" for place in places.latest)
+        assert [place.prefetch for place in places.latest] == [True] * LAYERS + [False]
+        train(plain := with_a_wide_head(), sgd(plain), steps=3, width=WIDTH)
+        assert_close(model.state_dict(), plain.state_dict())
+
+    spawn_on_strict_sim(rank, ranks)
