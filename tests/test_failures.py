@@ -140,13 +140,22 @@ def test_a_rank_that_dies_during_a_save_in_the_background_fails_it_on_the_others
     assert not (tmp_path / "run").exists()
 
 
-def test_an_error_that_leaves_the_engines_block_is_passed_on(tmp_path):
-    def misbehave(engine, model, optimizer):
-        with engine:
-            fail()
+@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("late", [False, True], ids=["at once", "after it has closed"])
+def test_an_error_that_leaves_the_engines_block_is_passed_on(culprit, late, tmp_path):
+    closed = multiprocessing.get_context("fork").Event()
 
-    for error in errors_of_the_others(tmp_path, 1, misbehave):
-        assert "rank 1 raised ValueError('bad batch')" in error, error
+    def misbehave(engine, model, optimizer):
+        with contextlib.suppress(ValueError), engine:
+            fail()
+        closed.set()
+
+    def go_on(engine, model, optimizer):
+        assert not late or closed.wait(30)
+        train(model, optimizer, steps=2)
+
+    for error in errors_of_the_others(tmp_path, culprit, misbehave, go_on):
+        assert f"rank {culprit} raised ValueError('bad batch')" in error, error
 
 
 def test_a_rank_that_exits_inside_forward_is_named_at_once(tmp_path):

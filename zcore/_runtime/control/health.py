@@ -95,10 +95,14 @@ class Health:
     def give_up(self, reason: str, awaited: str) -> ZcoreError:
         """Stop the engine because joint work cannot be done. Returns the error to raise."""
         error = ZcoreError(self.stop(reason, awaited))
-        self._locator.reason = self._locator.reason or reason
-        self._locator.locate_all(range(self._size))  # which tells them the reason, before they see their transfers fail
+        self._tell_all(reason)  # before they see their transfers fail
         self.on_break()
         return error
+
+    def pass_on_failure(self) -> None:
+        """This rank is about to close. The others ask rank 0 why the engine has stopped, and would find it gone."""
+        if self._coordinator and self._coordinator.failure:
+            self._tell_all(self._coordinator.failure)
 
     def survives(self, error: BaseException) -> bool:
         """With other ranks, an interrupt may have left their collectives unmatched."""
@@ -134,6 +138,10 @@ class Health:
         dead = {rank: place for rank, place in places.items() if place.dead}
         story = contrast({rank: place.text for rank, place in (dead or places).items()}, " ")
         return failure or (story if dead else f"it failed or passed timeout={self._timeout:g} s: {story}")
+
+    def _tell_all(self, reason: str) -> None:
+        self._locator.reason = self._locator.reason or reason
+        self._locator.locate_all(set(range(self._size)) - {self._rank})  # the reason goes along with the question
 
     def _tell_rank_zero(self, reason: str | None, timeout: float) -> str | None:
         """Returns the reason that stands there, if any."""

@@ -222,6 +222,7 @@ class Peers:
         with contextlib.suppress(ZcoreError):
             self.meet(Request(kind=Kind.EXIT, subject="the others to finish", passive=True))
         self.tasks.wait()
+        self.health.pass_on_failure()
         self.health.closed = True
         self._stopped.set()
         if self._coordinator:
