@@ -8,6 +8,7 @@ from zcore_gemini._route import Route
 
 PARTS = ("weights", "gradients", "optimizer")
 SPARE = 32  # one part in this many of a device stays free, since later steps fragment it in other ways than the first
+_CLEARLY_LESS = 0.75  # of another arrangement's cost
 
 
 def size_of(unit: UnitInfo, part: str) -> int:
@@ -161,6 +162,16 @@ class Arrangement:
             )
             for index in range(len(self.units))
         ]
+
+
+def best_of(plans: Sequence[Arrangement], route: Route) -> Arrangement:
+    """Each prefetches less than the one before, and must cost clearly less to be worth that, since costs are rough.
+
+    If none fits, it is the last, which the engine refuses with the figures.
+    """
+    costs = {plan: plan.cost(route) for plan in plans if plan.fits}
+    least = min(costs.values(), default=0)
+    return next((plan for plan, cost in costs.items() if cost * _CLEARLY_LESS <= least), plans[-1])
 
 
 def by_urgency(count: int, route: Route) -> list[int]:

@@ -9,6 +9,7 @@ from zcore_gemini._arrange import (
     PARTS,
     SPARE,
     Arrangement,
+    best_of,
     by_urgency,
     choices_to_prefetch,
     fill_the_device,
@@ -52,8 +53,7 @@ class _Policy(zcore.PlacementStrategy):
         plans = [Arrangement(units, budget, prefetched, headroom) for prefetched in choices]
         for plan in plans:
             self._arrange(plan, route, measuring)
-        # If none fits, the engine refuses the one that needs least, with the figures.
-        plan = min((plan for plan in plans if plan.fits), key=lambda plan: plan.cost(route), default=plans[-1])
+        plan = best_of(plans, route)
         if watcher is not None:
             movable = [part for (_, part), tier in plan.tiers.items() if tier == "device" and len(plan.room) > 1]
             can_leave = any(part != "weights" or budget.stage.shards_weights for part in movable)
