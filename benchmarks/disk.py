@@ -34,13 +34,16 @@ def build(**sizes: int) -> Any:
     return model.train()
 
 
-def train(budget: str | None, steps: int, checkpoint: bool = False, **sizes: int) -> tuple[Any, list[float]]:
-    """With no budget, in plain PyTorch."""
-    if budget is None:
+def launch(budget: str) -> zcore.Engine:
+    return zcore.launch(device="cpu", placement="auto", offload="nvme", host_memory=budget)
+
+
+def train(engine: zcore.Engine | None, steps: int, checkpoint: bool = False, **sizes: int) -> tuple[Any, list[float]]:
+    """With no engine, in plain PyTorch."""
+    if engine is None:
         model = build(**sizes)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     else:
-        engine = zcore.launch(device="cpu", placement="auto", offload="nvme", host_memory=budget)
         with engine.init():
             model = build(**sizes)
         model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-5))
@@ -53,7 +56,7 @@ def train(budget: str | None, steps: int, checkpoint: bool = False, **sizes: int
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-        if checkpoint and step == 1:
+        if engine and checkpoint and step == 1:
             with tempfile.TemporaryDirectory() as folder:
                 engine.save(folder, model=model, optimizer=optimizer)
                 engine.load(folder, model=model, optimizer=optimizer)
@@ -70,17 +73,21 @@ def ten_times() -> None:
     print('GPT-2 XL with host_memory="2.5GB"')
     with raw_rates() as measure:
         before = max(measure())
-        model, _ = train("2.5GB", 3, False, **XL)
+        model, _ = train(launch("2.5GB"), 3, False, **XL)
         print(f"  the disk's raw mixed rate was {before / 1e9:.2f} GB/s before, and {max(measure()) / 1e9:.2f} after")
     print(f"  {16 * model.num_parameters() / 1e9:.1f} GB of state in {peak_resident() / 1e9:.3f} GB")
 
 
 def plain_result() -> None:
     print('GPT-2 124M with host_memory="1.4GB", saved and loaded in step 1; and then in plain PyTorch')
-    model, losses = train("1.4GB", steps=3, checkpoint=True)
-    reference, expected = train(None, steps=3)
-    pairs = zip(model.parameters(), reference.parameters(), strict=True)
-    weights = max((ours.detach() - theirs.detach()).abs().max().item() for ours, theirs in pairs)
+    with tempfile.TemporaryDirectory() as folder:
+        with launch("1.4GB") as engine:  # its budget is the whole process's, so it must end before the reference starts
+            model, losses = train(engine, steps=3, checkpoint=True)
+            for name, weight in model.named_parameters():
+                torch.save(weight.detach().clone(), Path(folder, name))
+        reference, expected = train(None, steps=3)
+        errors = (torch.load(Path(folder, name)) - weight.detach() for name, weight in reference.named_parameters())
+        weights = max(error.abs().max().item() for error in errors)
     loss = max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=True))
     print(f"  the largest difference in a loss is {loss:.1e}, and in a weight {weights:.1e}")
 
