@@ -325,6 +325,9 @@ def main():
         threading.Timer(0.5, lambda: print("saved later", len(model.state_dict()))).start()
     if sys.argv[1] == "raise" and engine.rank == 1:
         raise ValueError("bad batch")
+    if sys.argv[1] == "raise on rank 0":
+        assert engine.rank, "bad batch"
+        input()
     print("training", flush=True)
     while sys.argv[1] != "alone":
         train(model, optimizer)
@@ -341,12 +344,16 @@ def script(tmp_path):
 
 
 @contextlib.contextmanager
-def bare_ranks(script, mode):
+def bare_ranks(script, mode, rank_zero_has_the_store=False):
     """Two ranks with no torchrun above them, which would otherwise end the second when the first exits."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
-    env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    env |= {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    if rank_zero_has_the_store:
+        del store  # its port is free again
+    else:
+        env["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  # a background job inherits "ignore"
     command = [sys.executable, script, mode]
     ranks = [subprocess.Popen(command, env=env | {"RANK": str(r)}, preexec_fn=restore, **pipes) for r in range(2)]
@@ -370,6 +377,13 @@ def test_an_uncaught_exception_reaches_the_other_rank(script):
     with bare_ranks(script, "raise") as ranks:
         assert "rank 1 raised ValueError('bad batch')" in ranks[0].communicate(timeout=60)[1]
         assert [process.wait(60) for process in ranks] == [1, 1]
+
+
+@pytest.mark.slow
+def test_rank_zeros_exception_is_named_though_the_store_has_ended_with_it(script):
+    with bare_ranks(script, "raise on rank 0", rank_zero_has_the_store=True) as ranks:
+        assert ranks[0].wait(60) == 1
+        assert "but rank 0 raised AssertionError('bad batch')" in ranks[1].communicate("\n", timeout=60)[1]
 
 
 @pytest.mark.slow

@@ -41,6 +41,7 @@ class Rpc:
         self.handlers = self.server.handlers
         self._rank, self._directory, self._timeout = rank, directory, timeout
         self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
+        self._addresses: dict[int, tuple[str, int, str]] = {}  # each rank's host, port and token
         self.inherited = False
         _all_rpcs.add(self)
 
@@ -50,7 +51,14 @@ class Rpc:
         self._directory.set(f"address/{self._rank}", json.dumps(address))
 
     def has_listened(self, rank: int) -> bool:
-        return self._directory.check([f"address/{rank}"])
+        """Its address is then kept, because the store may be in rank 0's process, and end with it."""
+        key = f"address/{rank}"
+        try:
+            if rank not in self._addresses and self._directory.check([key]):
+                self._addresses[rank] = json.loads(self._directory.get(key))
+        except dist.DistError as error:
+            raise Unreachable(f"rank {rank} cannot be looked up, because the job's store has gone ({error})") from None
+        return rank in self._addresses
 
     def call(
         self,
@@ -118,7 +126,7 @@ class Rpc:
             if time.monotonic() > deadline:
                 raise TimeoutError
             time.sleep(0.005)
-        host, port, token = json.loads(self._directory.get(f"address/{rank}"))
+        host, port, token = self._addresses[rank]
         while True:
             try:
                 connection = socket.create_connection((host, port), timeout)

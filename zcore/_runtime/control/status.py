@@ -110,9 +110,9 @@ class Locator:
     def _locate(self, rank: int) -> RankStatus:
         if rank == self._rank:
             return self._own_status()
-        if not self._rpc.has_listened(rank):
-            return RankStatus("is still starting")
         try:
+            if not self._rpc.has_listened(rank):
+                return RankStatus("is still starting")
             return RankStatus(**self._rpc.call(rank, "locate", {"reason": self.reason}, timeout=ANSWER_SECONDS)[0])
         except Unreachable as error:
             return RankStatus("has died", dead=True) if error.dead else RankStatus("does not respond")
