@@ -197,6 +197,11 @@ class Watcher(abc.ABC):
     def enter(self, period: Period) -> None:  # noqa: B027
         """A period starts. Its unit has not been gathered for it yet."""
 
+    def note_placements(  # noqa: B027
+        self, units: Sequence[UnitInfo], placements: Sequence[UnitPlacement], budget: Budget
+    ) -> None:
+        """The ranks have adopted rank 0's answer, which may differ from this rank's. Nothing has moved yet."""
+
     @abc.abstractmethod
     def before_step(self) -> bool:
         """The gradients are complete. Returns whether this rank wants a new placement before the update."""

@@ -160,8 +160,39 @@ def test_a_first_step_that_fits_only_by_letting_weights_go_early_can_be_repeated
 
     def rank(rank):
         budget = words * WIDTH * 4 * 12 // 5
-        _, model, optimizer = job(build(), placement=placement, activations="keep", device_memory=budget, unit_size=0)
-        train(model, optimizer, lengths := (1, 1, 1), [rank])
-        assert_as_plain(model, build(), lengths)
+        settings = {"placement": placement, "activations": "keep", "device_memory": budget, "unit_size": 0}
+        engine, model, optimizer = job(build(), **settings)
+        train(model, optimizer, (1, 1), [rank])
+        train(*engine.prepare(small := net(layers=1), sgd(small)), (1,), [rank])  # which is measured without it
+        train(model, optimizer, (1,), [rank])
+        assert_as_plain(model, build(), (1, 1, 1))
 
     spawn_on_sim(rank, 1)
+
+
+@pytest.mark.needs("zcore-shard-bucket")
+def test_a_rank_whose_own_route_asks_for_another_placement_still_evicts_from_the_adopted_one():
+    """Rank 1 skips a layer, so by itself it would have no shard on the device. Its last step needs their room."""
+
+    class Skipping(nn.ModuleList):
+        def forward(self, x, layers, needs_the_room):
+            for index in range(layers):
+                x = self[index](x)
+                x.new_zeros(10 * UNIT // 4 * (needs_the_room and index == 1))
+            return x
+
+    def steps(model, optimizer, ranks, device="cpu"):
+        for step in range(3):
+            for rank in ranks:
+                output = model(batch(rank, 8, device), layers=4 - rank, needs_the_room=(step, rank) == (2, 1))
+                (output.square().mean() / len(ranks)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def rank(rank):
+        _, model, optimizer = job(Skipping(ballasted({})[:4]), offload="none", device_memory=55 * UNIT // 4)
+        steps(model, optimizer, [rank], "sim")
+        steps(reference := Skipping(ballasted({})[:4]), sgd(reference), [0, 1])
+        assert_close(model.state_dict(), reference.state_dict())
+
+    spawn_on_sim(rank, 2)

@@ -45,6 +45,14 @@ def choices_to_prefetch(units: Sequence[UnitInfo], stage: Stage) -> Iterator[set
     yield set()
 
 
+def can_make_way(placement: UnitPlacement, budget: Budget) -> bool:
+    """Whether a unit has anything on the device that could be evicted."""
+    here = {"device", "host"} if budget.device_is_host else {"device"}
+    parts = [part for part in PARTS if part != "weights" or budget.stage.shards_weights]
+    can_move = bool(budget.capacities.keys() - here) and any(getattr(placement, part) in here for part in parts)
+    return can_move or placement.keep_gathered or placement.keep_gradients
+
+
 def share_of_activations(needs: int, least: int, capacity: int, wanted: int) -> int:
     """What a placement leaves them of an accelerator, if shards and their transfers have a use for `wanted` bytes.
 
@@ -69,13 +77,11 @@ class Arrangement:
 
     def __init__(self, units: Sequence[UnitInfo], budget: Budget, prefetched: Collection[int], headroom: int) -> None:
         self.units, self.budget, self.prefetched = units, budget, prefetched
-        overlapping = [units[index] for index in prefetched]
-        self.unplaced = always_whole(units, budget.stage) + for_overlap(overlapping, budget.stage)
-        """What is set aside on the device before any part is placed."""
         self.room = {tier: budget.room(tier) for tier in budget.capacities}
         if budget.device_is_host:
             self.room["device"] = min(self.room["device"], self.room.pop("host"))
-        self.room["device"] -= self.unplaced + headroom
+        self.room["device"] -= always_whole(units, budget.stage) + headroom
+        self.room["device"] -= for_overlap([units[index] for index in prefetched], budget.stage)
         self.headroom = headroom
         self.tiers: dict[tuple[int, str], str] = {}
         self.kept: set[int] = set()

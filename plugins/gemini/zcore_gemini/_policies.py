@@ -53,13 +53,10 @@ class _Policy(zcore.PlacementStrategy):
         plans = [Arrangement(units, budget, prefetched, headroom) for prefetched in choices]
         for plan in plans:
             self._arrange(plan, route, measuring)
-        plan = best_of(plans, route)
-        if watcher is not None:
-            movable = [part for (_, part), tier in plan.tiers.items() if tier == "device" and len(plan.room) > 1]
-            can_leave = any(part != "weights" or budget.stage.shards_weights for part in movable)
-            anything = can_leave or bool(plan.kept | plan.unreduced)
-            watcher.adopt(plan, self._evicts and anything)
-        return plan.placements()
+        placements = best_of(plans, route).placements()
+        if watcher is not None:  # the engine's own call may not reach a watcher that another plugin wraps
+            watcher.note_placements(units, placements, budget)
+        return placements
 
     @abc.abstractmethod
     def _arrange(self, plan: Arrangement, route: Route, measuring: bool) -> None: ...

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import zcore
-from zcore_gemini._arrange import PARTS, SPARE, Arrangement, always_whole, for_overlap, share_of_activations
+from zcore_gemini._arrange import PARTS, SPARE, always_whole, can_make_way, for_overlap, share_of_activations
 from zcore_gemini._culprits import Culprits
 from zcore_gemini._evictor import Evictor, Shards
 from zcore_gemini._gauge import Gauge
@@ -46,7 +46,7 @@ class MemoryWatcher(zcore.Watcher):
         self.stats._recomputable = self.evictor.recomputable
         self.is_needed = False
         """Whether the activation strategy wants this pass guarded."""
-        self._fits_only_guarded = False  # whether the measured step needed room that no placement can leave it
+        self._fits_only_guarded = False  # whether a measured step needed room that no placement can leave it
         self._is_familiar = False  # whether all passes of this step are known to fit
         self._step_is_over = self._is_the_longest = False
         self.unit = 0
@@ -88,12 +88,16 @@ class MemoryWatcher(zcore.Watcher):
             self._units, self.measuring, self.route = units, True, Route.there_and_back(units)
             self.stats._restart()
 
-    def adopt(self, plan: Arrangement, anything_to_evict: bool) -> None:
-        self._unplaced = plan.unplaced
-        self._without_overlap = always_whole(plan.units, plan.budget.stage)
-        self._with_overlap = self._without_overlap + for_overlap(plan.units, plan.budget.stage)
-        self._offloaded, self._placed_for = plan.budget.state_tiers(plan.units), self.route.stops
-        self.evictor.is_out_of_parts, self._is_familiar = not anything_to_evict, False
+    def note_placements(
+        self, units: Sequence[zcore.UnitInfo], placements: Sequence[zcore.UnitPlacement], budget: zcore.Budget
+    ) -> None:
+        prefetched = [unit for unit, placement in zip(units, placements, strict=True) if placement.prefetch]
+        self._without_overlap = always_whole(units, budget.stage)
+        self._with_overlap = self._without_overlap + for_overlap(units, budget.stage)
+        self._unplaced = self._without_overlap + for_overlap(prefetched, budget.stage)
+        self._offloaded, self._placed_for = budget.state_tiers(units), self.route.stops
+        self.evictor.is_out_of_parts = not (self._evicts and any(can_make_way(each, budget) for each in placements))
+        self._is_familiar = False
         self.stats._count_holdings()
 
     def reserved(self) -> Mapping[str, int]:
@@ -147,7 +151,7 @@ class MemoryWatcher(zcore.Watcher):
         was_short = self.evictor.has_moved_a_part or self.evictor.has_stopped_overlap
         if self.measuring:
             self.stats._stop()
-            self._fits_only_guarded = self.evictor.has_released
+            self._fits_only_guarded |= self.evictor.has_released
             if self._ran_out:
                 self._room = min(self._room, max(self.stats._highest - self.stats._least, 0))
         elif was_short:
@@ -298,7 +302,8 @@ class MemoryWatcher(zcore.Watcher):
         self._ran_out = evictor.has_moved_a_part = evictor.has_stopped_overlap = evictor.has_released = False
 
     def _measure_again(self) -> None:
-        self._room, self.measuring, self._is_outdated = math.inf, True, False
+        self._room, self.measuring = math.inf, True
+        self._is_outdated = self._fits_only_guarded = False
         self.stats._restart(forget=True)
         self._growth_inside.clear()
         self.gauge.forget_the_peak()

@@ -8,7 +8,7 @@ import torch
 
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import OffloadStrategy
-from zcore._kernel.placement import Budget, PlacementStrategy, Stage, UnitInfo, UnitPlacement
+from zcore._kernel.placement import Budget, PlacementStrategy, Stage, UnitInfo, UnitPlacement, Watcher
 from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.sync import Sync
@@ -111,6 +111,8 @@ class Placer:
         placements = [UnitPlacement(**fields) for fields in sync.agree("placement", value=proposal)[0]]
         with sync.all_or_none("placement"):
             require_fit(units, placements, mine, self._capacities)
+            if isinstance(self.watcher, Watcher):  # one that was written for 0.1 need not inherit from it
+                self.watcher.note_placements(largest, placements, least)
         self.spare = spare_room(largest, placements, least)
         self._observers.tell("placed", units, placements, mine)
         return placements

@@ -26,6 +26,12 @@ class Beside(zcore.Watcher):
         if self._other is not None:
             self._other.enter(period)
 
+    def note_placements(
+        self, units: Sequence[zcore.UnitInfo], placements: Sequence[zcore.UnitPlacement], budget: zcore.Budget
+    ) -> None:
+        if isinstance(self._other, zcore.Watcher):
+            self._other.note_placements(units, placements, budget)
+
     def before_step(self) -> bool:
         self._own.before_step()
         return self._other is not None and self._other.before_step()
