@@ -6,16 +6,15 @@ import socket
 import subprocess
 import time
 
+from support import free_port
+
 _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
 
 class Server:
     def __init__(self, folder):
         self._folder = folder
-        with contextlib.ExitStack() as taken:
-            ports = {
-                name: taken.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _PORTS
-            }
+        ports = {name: free_port() for name in _PORTS}
         identity = {"name": "tests", "credentials": [{"accessKey": "key", "secretKey": "secret"}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         options = ports | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.config": folder / "s3.json"}

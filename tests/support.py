@@ -1,9 +1,12 @@
 """Helpers that the kernel's tests share."""
 
+import contextlib
 import functools
 import itertools
 import os
+import random
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +20,7 @@ from zcore_zoo import simdevice, spawn
 
 ROOT = Path(__file__).parents[1]
 SHARDS = 4 * (8 * 8 + 8) * 4 // 2  # the bytes of `stack()` on each of two ranks
+_PORTS = iter(random.SystemRandom().sample(range(10_000, 32_768), 1000))  # test processes must not try the same ones
 
 
 class Capacities(zcore.PlacementStrategy):
@@ -50,6 +54,14 @@ class PartlyPrefetched(zcore.PlacementStrategy):
         on_the_host = dict.fromkeys(("weights", "gradients", "optimizer"), "host")
         answers = zip(units, itertools.cycle(self.answers))
         return [zcore.UnitPlacement(**on_the_host, prefetch=answer) for _, answer in answers]
+
+
+def free_port():
+    """For a server that another process starts. The system gives out higher ones, so no socket takes it meanwhile."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("No port is free.")
 
 
 def stack(layers=4, width=8):

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 import zcore
-from support import Capacities, prepared, run
+from support import Capacities, free_port, prepared, run
 from zcore._runtime.storage import capacities, host_memory
 from zcore_zoo import spawn
 
@@ -40,11 +40,6 @@ def outputs_of(environments, **options):
             tasks.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options))
             stack.callback(tasks[-1].kill)
         return [task.communicate(timeout=120)[0].strip() for task in tasks]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def under_srun(rank, size=2):

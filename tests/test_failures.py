@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import zcore
-from support import ROOT, prepared, run, sgd, stack, torchrun, train
+from support import ROOT, free_port, prepared, run, sgd, stack, torchrun, train
 from zcore import ZcoreError
 from zcore._builtin.checkpoints.places import LocalPlace
 from zcore._runtime.control import peers
@@ -346,13 +346,13 @@ def script(tmp_path):
 @contextlib.contextmanager
 def bare_ranks(script, mode, rank_zero_has_the_store=False):
     """Two ranks with no torchrun above them, which would otherwise end the second when the first exits."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2"}
     env |= {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
     if rank_zero_has_the_store:
-        del store  # its port is free again
+        env["MASTER_PORT"] = str(free_port())
     else:
-        env["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        env |= {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  # a background job inherits "ignore"
     command = [sys.executable, script, mode]
