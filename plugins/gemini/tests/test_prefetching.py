@@ -4,20 +4,12 @@ import pytest
 from torch import nn
 from torch.testing import assert_close
 
-import zcore
 from activation_support import Places
 from support import prepared, sgd, spawn_on_strict_sim, stack, train
 from zcore_zoo import simdevice
 
 LAYERS, WIDTH, WORDS = 12, 64, 2048
 HEAD = WORDS * WIDTH * 4
-
-
-class Served(zcore.Observer):
-    count = 0
-
-    def moved(self, kind, size, subject):
-        self.count += kind == "served"
 
 
 def with_a_wide_head():
@@ -31,14 +23,11 @@ def test_the_largest_unit_is_the_first_to_go_without(heads, is_head_prefetched, 
     """The budget is `heads` times the head's weights."""
 
     def rank():
-        places, served = Places(), Served()
         settings = {"placement": placement, "offload": "host", "device_memory": heads * HEAD, "unit_size": 0}
-        _, model, optimizer = prepared(with_a_wide_head(), observers=[places, served], **settings)
-        train(model, optimizer, steps=3, width=WIDTH)
-        served.count = 0
-        train(model, optimizer, width=WIDTH)
+        engine, model, optimizer = prepared(with_a_wide_head(), observers=[places := Places()], **settings)
+        train(model, optimizer, steps=4, width=WIDTH)
         assert [place.prefetch for place in places.latest] == [True] * LAYERS + [is_head_prefetched]
-        assert not served.count and simdevice.peak() <= heads * HEAD
+        assert not engine.report()["served"] and simdevice.peak() <= heads * HEAD
         train(plain := with_a_wide_head(), sgd(plain), steps=4, width=WIDTH)
         assert_close(model.state_dict(), plain.state_dict())
 

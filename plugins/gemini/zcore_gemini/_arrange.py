@@ -143,9 +143,8 @@ class Arrangement:
         unit, stage = self.units[index], self.budget.stage
         gathers = self.gathers(index, route) if stage.shards_weights and index not in self.kept else 1
         reductions = self.budget.micro_batches if stage.reduces_in_backward and index not in self.unreduced else 1
-        gather = unit.gathered - unit.weights * (self.tiers[index, "weights"] == "device")
         reduction = unit.whole_gradients - unit.gradients * (self.tiers[index, "gradients"] == "device")
-        return gathers * gather + reductions * reduction
+        return gathers * self.gathering_cost(index) + reductions * reduction
 
     def _moved_in_the_update(self, index: int) -> int:
         """It runs on the device if the state is there, and otherwise on the host."""
