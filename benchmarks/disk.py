@@ -167,7 +167,8 @@ def overlap() -> None:
 
         return turn
 
-    offloads = {"memory": "host", "disk": "nvme", "disk, overlapped": {"name": "nvme", "overlap": True}}
+    offloads: dict[str, Any] = {"memory": "host", "disk": "nvme"}
+    offloads |= {f"disk, overlap={each!r}": {"name": "nvme", "overlap": each} for each in (True, "backward")}
     turns = list(map(trainer, offloads.values()))
     rounds = [[turn() for turn in turns] for _ in range(6)][1:]
     for index, name in enumerate(offloads):

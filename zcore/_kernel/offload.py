@@ -37,6 +37,8 @@ class ShardUpdate:
     """The name of its unit."""
     dtype: torch.dtype = torch.float32
     """That of `weight`."""
+    version: object = None
+    """If the offload `anticipates`: it is equal until a slot is written, moved or replaced, or a step ends."""
 
     def new_state(self, key: str, dtype: torch.dtype, values: torch.Tensor | None = None) -> Slot:
         """A slot in `tier` that knows what it holds, for `state[key]`. With no values, it holds zeros."""
@@ -84,6 +86,9 @@ class OffloadStrategy(abc.ABC):
     tolerance: float = 0.0
     """For a lossy strategy: the error of its updates, relative to their size. The conformance kit allows for it."""
 
+    anticipates: bool = False
+    """Whether `anticipate` is to be called."""
+
     def tiers(self) -> Mapping[str, Tier]:
         """Further tiers by name, which placement may then use as well. Called once, at launch."""
         return {}
@@ -95,6 +100,12 @@ class OffloadStrategy(abc.ABC):
     @abc.abstractmethod
     def update(self, step: Step) -> None:
         """Update each of the step's shards once, by any means or through `step.run`."""
+
+    def anticipate(self, optimizer: torch.optim.Optimizer, shards: Sequence[ShardUpdate]) -> None:  # noqa: B027
+        """Called on another thread during backward, with one unit's shards whose gradients are probably complete.
+
+        It may only read. `update` may use what it has worked out, where the version, options and scale are the same.
+        """
 
     def close(self) -> None:  # noqa: B027
         """Give back whatever the strategy holds. Called when the engine closes."""

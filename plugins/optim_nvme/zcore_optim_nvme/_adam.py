@@ -61,6 +61,10 @@ class Rule(NamedTuple):
         scale = -float(grad_scale) if maximize else float(grad_scale)
         return Rule(count, float(lr), beta1, beta2, float(eps), float(weight_decay), decoupled, scale, int(step))
 
+    def scaled(self, factor: float) -> "Rule":
+        """For a gradient that is to be multiplied by this too."""
+        return self._replace(grad_scale=self.grad_scale * factor)
+
 
 def adam_update(
     weight: Tensor,

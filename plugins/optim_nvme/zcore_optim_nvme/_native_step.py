@@ -2,7 +2,8 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,9 +26,13 @@ def divide(step: Step) -> tuple[list[ShardUpdate], list[ShardUpdate]]:
     """The shards that the kernel can take, and those that need the optimizer's own code."""
     native, others = list[ShardUpdate](), list[ShardUpdate]()
     for shard in step.shards:
-        suits = shard.dtype is torch.float32 and not any(map(shard.options.get, _BEYOND_THE_KERNEL))
-        (native if suits and type(step.optimizer) in ADAMS else others).append(shard)
+        (native if suits_the_kernel(step.optimizer, shard) else others).append(shard)
     return native, others
+
+
+def suits_the_kernel(optimizer: torch.optim.Optimizer, shard: ShardUpdate) -> bool:
+    is_plain_adam = type(optimizer) in ADAMS and not any(map(shard.options.get, _BEYOND_THE_KERNEL))
+    return is_plain_adam and shard.dtype is torch.float32
 
 
 def dither_next_write(shards: Iterable[ShardUpdate]) -> None:
@@ -49,10 +54,10 @@ class NativeStep:
         for shard in shards:
             count = _count_step(shard)
             if (key := (id(shard.options), count)) not in alike:
-                alike[key] = _rule(step.optimizer, shard.options, count)
+                alike[key] = rule_for(step.optimizer, shard.options, count)
             self._rules[shard.name] = alike[key]
         for shard in shards if queue is not None else ():  # once no new state can push another shard to the disk
-            count_traffic(step.events, shard, {name: slot.resolve() for name, slot in _slots(shard).items()})
+            self._plan(shard)
 
     def apply(self, shards: Iterable[ShardUpdate]) -> Iterator[ShardUpdate]:
         """Gives each shard once it is updated."""
@@ -65,34 +70,15 @@ class NativeStep:
         for _ in Pipeline(self._queue, self._staging).finish_each(map(job, shards)):
             yield under_way.popleft()
 
+    def _plan(self, shard: ShardUpdate) -> None:
+        """Called for each shard, if there is a disk."""
+        count_traffic(self._events, shard, {name: slot.resolve() for name, slot in slots_of(shard).items()})
+
     def _job(self, shard: ShardUpdate) -> Job:
-        slots, rule = _slots(shard), self._rules[shard.name]
-        sources = {name: source_of(slot) for name, slot in slots.items()}
-        rule = rule._replace(grad_scale=rule.grad_scale * self._number(shard.grad_scale))
-        # One thread keeps up with a disk. More would spin between pieces, in the way of those that do the I/O.
-        threaded = self._queue is None or all(isinstance(source, torch.Tensor) for source in sources.values())
-        forms = {key: slot.compact_form for key, slot in _small_moments(shard).items()}
-        del slots["grad"]
+        return adam_job(shard, self._rule(shard), functools.partial(self._events.during, "update", shard.unit))
 
-        def update(pieces: Tensors, last: bool) -> Tensors:
-            with self._events.during("update", shard.unit):
-                if forms:  # a disk then keeps up with several threads
-                    update_small(rule, True, [pieces[name] for name in sources], list(forms.values()))
-                else:
-                    update_flat(rule, threaded, [pieces[name] for name in sources])
-            del pieces["grad"]
-            return pieces
-
-        def finish() -> None:
-            for name, slot in slots.items():
-                if isinstance(source := sources[name], torch.Tensor):
-                    slot.write(source)
-            sources.clear()  # a wrapped slot's is a copy
-
-        extents = {key: functools.partial(extent, form) for key, form in forms.items()}
-        return Job(
-            numel=shard.numel, sources=sources, update=update, overwritten=("working",), finish=finish, extents=extents
-        )
+    def _rule(self, shard: ShardUpdate) -> Rule:
+        return self._rules[shard.name].scaled(self._number(shard.grad_scale))
 
     def _number(self, scale: float | torch.Tensor) -> float:
         if not isinstance(scale, torch.Tensor):
@@ -100,6 +86,36 @@ class NativeStep:
         if scale not in self._scales:
             self._scales[scale] = float(scale) if scale.is_cpu or not self._staging else self._staging.value_of(scale)
         return self._scales[scale]
+
+
+def adam_job(shard: ShardUpdate, rule: Rule, activity: Callable[[], AbstractContextManager[None]]) -> Job:
+    """The kernel runs inside `activity()`."""
+    slots = slots_of(shard)
+    sources = {name: source_of(slot) for name, slot in slots.items()}
+    # One thread keeps up with a disk. More would spin between pieces, in the way of those that do the I/O.
+    threaded = all(isinstance(source, torch.Tensor) for source in sources.values())
+    forms = {key: slot.compact_form for key, slot in _small_moments(shard).items()}
+    del slots["grad"]
+
+    def update(pieces: Tensors, last: bool) -> Tensors:
+        with activity():
+            if forms:  # a disk then keeps up with several threads
+                update_small(rule, True, [pieces[name] for name in sources], list(forms.values()))
+            else:
+                update_flat(rule, threaded, [pieces[name] for name in sources])
+        del pieces["grad"]
+        return pieces
+
+    def finish() -> None:
+        for name, slot in slots.items():
+            if isinstance(source := sources[name], torch.Tensor):
+                slot.write(source)
+        sources.clear()  # a wrapped slot's is a copy
+
+    extents = {key: functools.partial(extent, form) for key, form in forms.items()}
+    return Job(
+        numel=shard.numel, sources=sources, update=update, overwritten=("working",), finish=finish, extents=extents
+    )
 
 
 def source_of(slot: Slot) -> Source:
@@ -114,7 +130,7 @@ def count_traffic(events: Events, shard: ShardUpdate, sources: Mapping[str, obje
     events.moved("to disk", sum(slot.size for name, slot in on_disk.items() if name != "grad"), shard.parameter)
 
 
-def _slots(shard: ShardUpdate) -> dict[str, Slot]:
+def slots_of(shard: ShardUpdate) -> dict[str, Slot]:
     """In the kernel's order. It casts the working weights in the same pass, so half the bytes go to a device."""
     slots = {"weight": shard.weight, "grad": shard.grad} | {key: shard.state[key] for key in MOMENTS}
     slots |= {key: slot.inner for key, slot in _small_moments(shard).items()}
@@ -136,7 +152,7 @@ def _count_step(shard: ShardUpdate) -> int:
     return int(state["step"].item())
 
 
-def _rule(optimizer: torch.optim.Optimizer, options: dict[str, Any], step: int) -> Rule:
+def rule_for(optimizer: torch.optim.Optimizer, options: dict[str, Any], step: int) -> Rule:
     numbers = (options[key] for key in ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"))
     lr, betas, eps, decay, decoupled = numbers
     corrected = options["bias_correction"] if isinstance(optimizer, HybridAdam) else True  # torch's ignores the key

@@ -2,16 +2,17 @@
 
 import copy
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import attrs
 import torch
 
 from zcore import ShardUpdate, Slot, Step, Tier
 from zcore_optim_nvme._disk.tier import DiskSlot, DiskTier
+from zcore_optim_nvme._early import AnticipatedStep, EarlyUpdates
 from zcore_optim_nvme._errors import check_fraction
-from zcore_optim_nvme._native_step import count_traffic, dither_next_write, divide, source_of
+from zcore_optim_nvme._native_step import NativeStep, count_traffic, dither_next_write, divide, source_of
 from zcore_optim_nvme._offload import HostOffload
 from zcore_optim_nvme._pipeline import Job, Pipeline, Source
 from zcore_optim_nvme._staging import Tensors
@@ -20,18 +21,23 @@ _STATE = "state "  # keeps the optimizer's keys apart from the other tensors' na
 
 
 class NvmeOffload(HostOffload):
-    """`fraction` of the state is in `dir`, and the rest on the host. A placement may put more in the tier "disk"."""
+    """`fraction` of the state is in `dir`, and the rest on the host. A placement may put more in the tier "disk".
 
-    _name = "nvme"
+    With `overlap="backward"`, the update also starts before the step is called.
+    """
+
+    _name, _valid_overlaps = "nvme", 'Use true, false or "backward".'
+    _early: EarlyUpdates | None = None
 
     def __init__(
         self,
         dir: str | os.PathLike[str] | None = None,
         fraction: float = 1.0,
-        overlap: bool = False,
+        overlap: bool | Literal["backward"] = False,
         state: str = "fp32",
     ) -> None:
-        super().__init__(overlap, state)
+        self.anticipates = overlap == "backward"
+        super().__init__(True if overlap == "backward" else overlap, state)
         check_fraction('offload "nvme": fraction', fraction)
         self.state_tier = {"disk": fraction, "host": 1 - fraction}
         self._folder = dir
@@ -48,6 +54,7 @@ class NvmeOffload(HostOffload):
     def tiers(self) -> Mapping[str, Tier]:
         self._disk = DiskTier(self._folder)
         self._disk.queue.touch_buffers()
+        self._early = EarlyUpdates(self._disk) if self.anticipates else None
         return {"disk": self._disk}
 
     def update(self, step: Step) -> None:
@@ -57,11 +64,21 @@ class NvmeOffload(HostOffload):
             if others:  # a run ends by waiting for all of the disk's writes
                 dither_next_write(others)
                 Pipeline(queue, self._staging_for(step)).run(_ShardJob(step, shard).job for shard in others)
-            self._update_natively(step, native, queue)
+            self._update_natively(step, native)
+
+    def anticipate(self, optimizer: torch.optim.Optimizer, shards: Sequence[ShardUpdate]) -> None:
+        if self._early is not None:
+            self._early.work_out(optimizer, shards, self._staging)
 
     def close(self) -> None:
         if self._disk is not None:
             self._disk.close()
+
+    def _native_step(self, step: Step, shards: Sequence[ShardUpdate]) -> NativeStep:
+        assert self._disk is not None
+        if self._early is None:
+            return NativeStep(step, shards, self._disk.queue, self._staging_for(step))
+        return AnticipatedStep(step, shards, self._early, self._staging_for(step))
 
 
 @attrs.define(eq=False)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from zcore import MakeSlot, OffloadStrategy, ShardUpdate, Slot, SlotInfo, Step, ZcoreError
-from zcore_optim_nvme._disk.queue import Queue
 from zcore_optim_nvme._native_step import ADAMS, NativeStep, dither_next_write, divide
 from zcore_optim_nvme._small_state import STATES, TOLERANCES, SmallSlot
 from zcore_optim_nvme._staging import Staging
@@ -20,11 +19,14 @@ class HostOffload(OffloadStrategy):
 
     state_tier: str | Mapping[str, float] | None = "host"
     _name, _overlaps = "host", False
+    _valid_overlaps = (
+        'Use true or false. "backward" needs the offload "nvme", since it keeps a second copy on the disk.'
+    )
     _staging: Staging | None = None
 
     def __init__(self, overlap: bool = False, state: str = "fp32") -> None:
         if not isinstance(overlap, bool):
-            raise ZcoreError(f'offload "{self._name}": overlap={overlap!r} is not valid. Use true or false.')
+            raise ZcoreError(f'offload "{self._name}": overlap={overlap!r} is not valid. {self._valid_overlaps}')
         self._overlaps, self._state = overlap, _state_named(self._name, state)
         self.tolerance = TOLERANCES[self._state]
         if self._state != "fp32":  # the engine has more work with a strategy that wraps any slot
@@ -34,22 +36,25 @@ class HostOffload(OffloadStrategy):
         native, others = divide(step)
         dither_next_write(others)
         step.run(others)
-        self._update_natively(step, native, None)
+        self._update_natively(step, native)
 
     def _wrap_moment(self, info: SlotInfo, make: MakeSlot) -> Slot | None:
         """A budget asks about other keys too, before it knows which there will be."""
         is_moment = info.kind == "states" and info.optimizer in ADAMS and info.key != "max_exp_avg_sq"
         return SmallSlot(self._state, info, make) if is_moment and info.dtype is torch.float32 else None
 
-    def _update_natively(self, step: Step, shards: Sequence[ShardUpdate], queue: Queue | None) -> None:
+    def _update_natively(self, step: Step, shards: Sequence[ShardUpdate]) -> None:
         if not shards:
             return
-        native = NativeStep(step, shards, queue, self._staging_for(step))
+        native = self._native_step(step, shards)
         if self._overlaps:
             step.defer(shards, native.apply)
         else:
             for _ in native.apply(shards):
                 pass
+
+    def _native_step(self, step: Step, shards: Sequence[ShardUpdate]) -> NativeStep:
+        return NativeStep(step, shards, None, self._staging_for(step))
 
     def _staging_for(self, step: Step) -> Staging | None:
         if step.device.type == "cpu":

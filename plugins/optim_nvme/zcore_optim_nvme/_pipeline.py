@@ -39,6 +39,8 @@ class Job:
     finish: Callable[[], None] = lambda: None
     extents: Mapping[str, Callable[[int], int]] = attrs.Factory(dict)
     """For those that are encoded: the elements that a number of values take."""
+    targets: Mapping[str, DiskSlot] = attrs.Factory(dict)
+    """Where the new values of these go instead. Their sources stay as they are."""
 
     def span(self, name: str, start: int, stop: int) -> tuple[int, int]:
         """The elements that hold these values."""
@@ -79,12 +81,12 @@ class Pipeline:
         self._coming: deque[_Piece] = deque()
         self._leaving: deque[_Piece] = deque()
 
-    def run(self, jobs: Iterable[Job]) -> None:
-        """Everything has reached the disk and the device when this returns."""
-        for _ in self.finish_each(jobs):
+    def run(self, jobs: Iterable[Job], flush: bool = True) -> None:
+        """Everything has reached the device when this returns, and with `flush` the disk."""
+        for _ in self.finish_each(jobs, flush):
             pass
 
-    def finish_each(self, jobs: Iterable[Job]) -> Iterator[Job]:
+    def finish_each(self, jobs: Iterable[Job], flush: bool = True) -> Iterator[Job]:
         """Gives the jobs as they are finished, in their order. They are taken only as they are needed."""
         coming = self._coming
         try:
@@ -103,7 +105,7 @@ class Pipeline:
                 wait(piece.reads)
                 wait_for(piece.copied)
                 self._give_back(piece)
-        if self._queue is not None:
+        if self._queue is not None and flush:
             self._queue.flush()
 
     @property
@@ -121,12 +123,14 @@ class Pipeline:
             else:
                 source.settle()
                 on_disk[name] = source
+        for target in job.targets.values():
+            target.settle()
         if self._queue is None and not on_device:
             yield _Piece(job, 0, job.numel, in_memory, {}, {})
             return
         block = _STAGED_BLOCK if self._queue is None else BLOCK
-        length = block // max(4, *(source.dtype.itemsize for source in job.sources.values()))
-        if job.extents and not on_device and on_disk.keys() <= job.extents.keys():
+        length = block // max([4, *(source.dtype.itemsize for source in job.sources.values())])
+        if job.extents and not on_device and {*on_disk, *job.targets} <= job.extents.keys():
             length = block // _ENCODED_BYTES  # only small moments travel, and a disk prefers long requests
         for start in range(0, job.numel or 1, length):
             stop = min(start + length, job.numel)
@@ -142,12 +146,17 @@ class Pipeline:
 
     def _start_reading(self, piece: _Piece) -> None:
         for name, slot in piece.on_disk.items():
-            start, stop = piece.span(name)
-            buffer = piece.buffers[name] = self._disk.take_buffer((stop - start) * slot.dtype.itemsize)
+            view = self._take_buffer(piece, name, slot)
             if slot.blank:
-                piece.view(name, slot).zero_()
+                view.zero_()
             elif name not in piece.job.overwritten:
-                piece.reads.append(slot.start_read(buffer, start, stop))
+                piece.reads.append(slot.start_read(piece.buffers[name], *piece.span(name)))
+
+    def _take_buffer(self, piece: _Piece, name: str, slot: DiskSlot) -> torch.Tensor:
+        """Returns the piece's view of it."""
+        start, stop = piece.span(name)
+        piece.buffers[name] = self._disk.take_buffer((stop - start) * slot.dtype.itemsize)
+        return piece.view(name, slot)
 
     def _start_downloads(self, staging: Staging) -> None:
         for piece in itertools.islice(self._coming, _DOWNLOADED):
@@ -181,6 +190,9 @@ class Pipeline:
         given = piece.in_memory | piece.pinned
         for name, slot in piece.on_disk.items():
             given[name] = piece.view(name, slot)
+        for name, target in piece.job.targets.items():
+            if name not in piece.on_disk:
+                given[name] = self._take_buffer(piece, name, target).copy_(given[name])
         results = piece.job.update(given, piece.stop == piece.job.numel)
         for name, values in results.items():
             if values is not given.get(name):
@@ -199,11 +211,12 @@ class Pipeline:
         return piece.view(name, target)
 
     def _send_back(self, piece: _Piece, names: Collection[str]) -> None:
+        job = piece.job
         if self._staging is not None and piece.on_device:
-            changed = {name: buffer for name, buffer in piece.pinned.items() if name in names}
+            changed = {name: piece.pinned[name] for name in names if name in piece.pinned and name not in job.targets}
             piece.copied = self._staging.upload(changed, piece.on_device)
-        for name in names if piece.buffers and piece.job.numel else ():
-            if isinstance(target := piece.job.sources[name], DiskSlot):
+        for name in names if piece.buffers and job.numel else ():
+            if isinstance(target := job.targets.get(name, job.sources[name]), DiskSlot):
                 target.start_write(piece.buffers.pop(name), *piece.span(name))
         self._give_back(piece)
 

@@ -29,6 +29,7 @@ from zcore._runtime.engine.plugins import Plugins
 from zcore._runtime.engine.recipe import Recipe, RecipeKeeper
 from zcore._runtime.engine.teardown import Closer, Dropper, Releaser, leave_unasked
 from zcore._runtime.engine.training_state import EngineState, OwnState, WeightLoader
+from zcore._runtime.exchange.anticipation import Anticipation
 from zcore._runtime.exchange.background import Background
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.gathers import Gathers
@@ -132,8 +133,9 @@ def build_engine(
     gathers = Gathers(device, sharding, staging, pool, observers)
     editor = ShardEditor(residency, gathers, sharding, snapshot)
     travel_dtype, divisor = DTYPES[settings.reduce_dtype], lambda: peers.size * loss_scale.value
+    anticipation = Anticipation(device)
     reduction = Reduction(
-        inventory, stores, residency, served, sharding, pool, device, travel_dtype, divisor, observers
+        inventory, stores, residency, served, anticipation, sharding, pool, device, travel_dtype, divisor, observers
     )
     transferring = functools.partial(health.joint_work, transient=True)
     transport = Transport(
@@ -149,7 +151,7 @@ def build_engine(
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)
     private = PrivateWeights(residency)
     background = Background(device, health, publication, observers)
-    sync = Sync(peers, passes, residency, publication, private, background)
+    sync = Sync(peers, passes, residency, publication, private, background, anticipation)
     sweeps = Sweeps(gate, peers, sync, inventory, passes, residency, gathers)
     norms = Norms(peers, catalog, meshes, sweeps)
 
@@ -168,8 +170,9 @@ def build_engine(
     # Training: placement
     by_model: dict[torch.nn.Module, PreparedModel] = {}
     rebalancer = Rebalancer(
-        gate, inventory, tiers, residency, editor, reduction, history, passes, pool, snapshot, stage, observers
-    )
+        gate, inventory, tiers, residency, editor, reduction, anticipation,
+        history, passes, pool, snapshot, stage, observers,
+    )  # fmt: skip
     memory = EngineMemory(gate, capacities, tiers, inventory, residency, rebalancer, by_model)
     stash = EngineStash(capacities, staging, weakref.proxy(memory), observers)
     activations = Activations(plugins.activations, stash, shares_batches=bool(grid.shared))
@@ -211,8 +214,9 @@ def build_engine(
 
     def elementwise(members: Members) -> Updater:
         return ElementwiseUpdater(
-            members, joint, plugins.offload, inventory, tiers, stores, meshes, residency, history, background, observers
-        )
+            members, joint, plugins.offload, inventory, tiers, stores, meshes,
+            residency, history, background, anticipation, observers,
+        )  # fmt: skip
 
     def per_tensor(members: Members) -> Updater:
         owners = Owners(members.name, served, plugins.checkpoints.codec(members.optimizer))
@@ -251,7 +255,8 @@ def build_engine(
     backing.keep_alive(responder, recovery, optimizers, models)
     peers.participant = weakref.ref(responder)
     gate.after_an_interrupt(recovery.after)
-    peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close, observers.close, background.finish]
+    peers.on_close += [pool.close, staging.pool.close, catalog.close, served.close, observers.close]
+    peers.on_close += [anticipation.close, background.finish]
     if groups.queue_collectives():
         health.on_stop.insert(0, publication.finish_published)
     weakref.finalize(responder, leave_unasked, peers, publication, placer.interceptor, activations).atexit = False

@@ -37,7 +37,9 @@ class Edit:
 
     def written(self, store: Store) -> None:
         """Other code has done what `write` does, as an offload does through its slots."""
-        self.stale += store.family
+        for each in store.family:
+            each.shard.note_write()
+            self.stale.append(each)
 
     def _overwrite_resident(self, store: Store, whole: torch.Tensor) -> None:
         part, unit = store.part, unit_of(store)

@@ -21,6 +21,7 @@ from zcore._kernel.sharding import ShardingStrategy, Wait
 from zcore._kernel.tiers import HOST
 from zcore._runtime.control.meetings import Request
 from zcore._runtime.control.observers import UNSEEN, Observers
+from zcore._runtime.exchange.anticipation import Anticipation
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.served import ServedPath
 from zcore._runtime.storage.factory import StoreFactory
@@ -28,6 +29,7 @@ from zcore._runtime.storage.pool import Pool
 from zcore._runtime.storage.slots import ShardSlot, moved
 from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.units import Inventory, Unit, Weight
+from zcore._torch.autograd import in_backward
 from zcore._torch.modes import unobserved
 from zcore._torch.tensors import memory_is_shared
 
@@ -52,6 +54,7 @@ class Reduction:
         stores: StoreFactory,
         residency: Residency,
         served: ServedPath,
+        anticipation: Anticipation,
         sharding: ShardingStrategy,
         pool: Pool,
         device: torch.device,
@@ -61,7 +64,7 @@ class Reduction:
     ) -> None:
         """`divisor` gives what turns a sum over the ranks into the true gradient."""
         self._inventory, self._stores, self._residency, self._served = inventory, stores, residency, served
-        self._sharding, self._pool, self._device = sharding, pool, device
+        self._anticipation, self._sharding, self._pool, self._device = anticipation, sharding, pool, device
         self._travel_dtype, self._divisor, self._observers = travel_dtype, divisor, observers
         self.unsettled = False
         """Whether the ranks must meet before a gradient is read."""
@@ -249,12 +252,14 @@ class Reduction:
 
     def _add_shards(self, transfer: _Transfer) -> None:
         """If it runs out of memory, it can be called again for the rest."""
-        unit, tensors = transfer.unit, transfer.tensors
+        unit, tensors, weights = transfer.unit, transfer.tensors, list(transfer.tensors)
         with UNSEEN if unit.tiers["gradients"] == "device" else self._observers.during("transfer", unit.name):
-            for weight in list(tensors):
+            for weight in weights:
                 self._accumulate(weight, tensors[weight].payload)
                 del tensors[weight]
         self._mark_written()
+        if in_backward():
+            self._anticipation.note_sums(weights)
 
     def _mark_written(self) -> None:
         if self.written is not None:
@@ -286,6 +291,7 @@ class Reduction:
         if store is None:
             weight.pending = self._stores.pending_gradient(weight, shard, factor)
         else:
+            self._anticipation.stop_if_reading(weight)
             self._residency.forget(store)
             spoiled = weight.has_spoiled_gradient()
             weight.spoiled, store.contents = True, Contents.VALUES

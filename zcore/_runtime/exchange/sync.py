@@ -14,6 +14,7 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.control.meetings import Kind, Request, Verdict, name_ranks
 from zcore._runtime.control.peers import Facts, Peers
+from zcore._runtime.exchange.anticipation import Anticipation
 from zcore._runtime.exchange.background import Background
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.private import PrivateWeights
@@ -35,9 +36,10 @@ class Sync:
         publication: Publication,
         private: PrivateWeights,
         background: Background,
+        anticipation: Anticipation,
     ) -> None:
         self._peers, self._passes, self._residency, self._publication = peers, passes, residency, publication
-        self._private, self._background = private, background
+        self._private, self._background, self._anticipation = private, background, anticipation
         self.rank, self.size = peers.rank, peers.size
 
     def agree(self, subject: str, facts: Facts = dict, advice: str = "", value: Any = None) -> Any:
@@ -80,6 +82,7 @@ class Sync:
         self._background.finish()
         self._residency.check_watched()  # a whole tensor may be the shards' own memory
         self._peers.wait_for_queued()
+        self._anticipation.stop()
         with self._peers.lock:
             self._peers.agree(subject, facts, advice)
             with self.publishing(subject):

@@ -13,10 +13,12 @@ from zcore._kernel.limits import LIMITS
 from zcore._kernel.offload import OffloadStrategy, ShardUpdate
 from zcore._kernel.tiers import Slot
 from zcore._runtime.control.observers import Observers
+from zcore._runtime.exchange.anticipation import Anticipation
 from zcore._runtime.exchange.background import Background, Deferred
 from zcore._runtime.exchange.edits import Edit
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.residency import Residency
+from zcore._runtime.optimizer.forecast import Forecast, version_of
 from zcore._runtime.optimizer.joint import Apply, DividedUpdater, JointUpdate
 from zcore._runtime.optimizer.members import Member, Members
 from zcore._runtime.optimizer.shard_step import ShardStep
@@ -48,12 +50,16 @@ class ElementwiseUpdater(DividedUpdater):
         residency: Residency,
         history: History,
         background: Background,
+        anticipation: Anticipation,
         observers: Observers,
     ) -> None:
         super().__init__(members, joint)
         self._offload, self._inventory, self._tiers = offload, inventory, tiers
         self._stores, self._meshes, self._residency, self._observers = stores, meshes, residency, observers
         self._history, self._background = history, background
+        self._forecast: Forecast | None = None
+        if offload.anticipates:
+            self._forecast = Forecast(self._optimizer, offload, anticipation, background, self._describe_early)
 
     def divide(self, members: Sequence[Member]) -> None:
         for member in members:
@@ -90,6 +96,8 @@ class ElementwiseUpdater(DividedUpdater):
         for shard, member in shards.items():
             self._show_state(member, shard.state)
             edit.written(member.weight.data)
+        if self._forecast is not None:
+            self._forecast.note_step(shards.values())
         if step.deferred:
             self._start(step.deferred, {shard: member.weight.unit for shard, member in shards.items()})
 
@@ -112,26 +120,44 @@ class ElementwiseUpdater(DividedUpdater):
             self._observers.copied(there, tiers[store.shard.tier].device, size, weight.name)
 
     def _describe(self, member: Member) -> ShardUpdate:
-        weight, data = member.weight, member.weight.data
+        weight = member.weight
         assert weight.grad is not None
         if weight.grad.may_be_shared:  # one update may apply the factor in place, and the other would apply it again
             weight.grad.shard.apply_factor()
         state = self._optimizer.state.get(member.parameter, {})
         stores = self._shard_state(weight, state)
-        return ShardUpdate(
+        return self._shard_update(member, weight.grad, state | {key: store.shard for key, store in stores.items()})
+
+    def _describe_early(self, member: Member) -> ShardUpdate | None:
+        """None if the script has replaced some of the state, which only the step can cut into shards."""
+        weight, state = member.weight, dict(self._optimizer.state.get(member.parameter, {}))
+        for key, value in state.items():
+            if (store := _store_of_state(weight, value)) is not None:
+                state[key] = store.shard
+            elif isinstance(value, torch.Tensor) and value.dim():
+                return None
+        gradient = weight.grad or weight.pending
+        return None if gradient is None else self._shard_update(member, gradient, state)
+
+    def _shard_update(self, member: Member, gradient: Store, state: dict[str, Any]) -> ShardUpdate:
+        weight, data = member.weight, member.weight.data
+        shard = ShardUpdate(
             name=f"{weight.name} ({weight.index})",
             options=member.options,
             numel=data.shard_numel,
             weight=data.exact.shard,
             working=None if data.master is None else data.shard,
-            grad=weight.grad.shard,
-            grad_scale=weight.grad.shard.factor,
-            state=state | {key: store.shard for key, store in stores.items()},
+            grad=gradient.shard,
+            grad_scale=gradient.shard.factor,
+            state=state,
             tier=StateTier(self._tiers, weight.unit, weight.name, type(self._optimizer)),
             parameter=weight.name,
             unit=weight.unit.name,
             dtype=data.exact.dtype,
         )
+        if self._forecast is not None:
+            shard.version = version_of(shard)
+        return shard
 
     def _show_state(self, member: Member, updated: Mapping[str, Any]) -> None:
         """Put what the offload has left into the optimizer's state, with a paged tensor for each slot."""
@@ -153,8 +179,7 @@ class ElementwiseUpdater(DividedUpdater):
         """Shard whatever is still whole in a parameter's state, and return the stores of all of it. Collective."""
         data, stores = weight.data, {}
         for key, value in state.items():
-            store = whole_store(value)
-            if type(store) is Store and (store.layout, store.mesh) == (data.layout, data.mesh):  # and no gradient's
+            if (store := _store_of_state(weight, value)) is not None:
                 stores[key] = store
             elif not isinstance(value, torch.Tensor) or value.shape != data.layout.shape:
                 continue
@@ -179,3 +204,9 @@ class ElementwiseUpdater(DividedUpdater):
     def _read(self, weight: Weight, key: str, stored: StoredTensor) -> torch.Tensor:
         shard = read_shard(stored, weight.data)
         return paged_beside(weight, self._stores.state(weight, key, shard, type(self._optimizer)))
+
+
+def _store_of_state(weight: Weight, value: object) -> Store | None:
+    """That of a value in the optimizer's state, if it is cut just as the weight is, and is no gradient's."""
+    store, data = whole_store(value), weight.data
+    return store if type(store) is Store and (store.layout, store.mesh) == (data.layout, data.mesh) else None

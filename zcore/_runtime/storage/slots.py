@@ -1,5 +1,6 @@
 """Slots in the memory of the host or the device, and the slot that follows a shard from tier to tier."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
@@ -13,6 +14,7 @@ from zcore._runtime.messages import CLOSED, RELEASED
 from zcore._torch.tensors import multiply_all
 
 _on_the_host = WeakIdKeyDictionary()  # a copy of each factor, since many shards share one and each copy blocks
+_next_version = itertools.count().__next__
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -78,6 +80,8 @@ class ShardSlot(Slot):
     """The error for any use once it has no slot."""
     pending: Callable[[], None] | None = None
     """Waits for the update that is under way. See the note on the update in the background."""
+    version: int = attrs.field(factory=_next_version, init=False)
+    """No two slots have the same, and it changes with each write."""
 
     def open(self) -> Slot:
         """The tier's own slot. It is an error if the memory has been given back."""
@@ -91,6 +95,13 @@ class ShardSlot(Slot):
         """The tensors that it keeps alive, as far as they are known."""
         slots = [self.slot, *(each() for each in self.wrapped)]
         return [slot.tensor for slot in slots if isinstance(slot, MemorySlot)]
+
+    def note_write(self) -> None:
+        """For code that has gone past this slot to the tier's own."""
+        self.version = _next_version()
+
+    def replace(self, slot: Slot, tier: str) -> None:
+        self.slot, self.tier, self.version = slot, tier, _next_version()
 
     def release(self) -> None:
         self.slot, self.gone = None, RELEASED
@@ -127,12 +138,14 @@ class ShardSlot(Slot):
             self.write(shard.mul_(self._factor_on(shard.device)))
 
     def write(self, values: torch.Tensor) -> None:
+        self.version = _next_version()
         if not (type(slot := self.slot) is MemorySlot and values is slot.tensor and self.pending is None):
             self.open().write(values)
         self.factor = 1.0
 
     def add(self, shard: torch.Tensor, factor: float) -> None:
         """Add `shard * factor` to the values."""
+        self.version = _next_version()
         if shard.is_cpu and isinstance(self.slot, MemorySlot) and not self.slot.tensor.is_cpu:
             # It has come by the served path, so the device must only copy.
             on_host = ShardSlot(MemorySlot(self.read().cpu()), self.factor)
@@ -166,4 +179,4 @@ def apply_factors(shards: Iterable[ShardSlot]) -> None:
         tensors = list(members.values())
         multiply_all(tensors, next(iter(members))._factor_on(tensors[0].device))
         for shard in members:
-            shard.factor = 1.0
+            shard.factor, shard.version = 1.0, _next_version()

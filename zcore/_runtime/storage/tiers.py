@@ -99,7 +99,7 @@ class Tiers:
             self._observers.copied(values.device, self._tiers[tier].device, info.nbytes, info.parameter)
         shard.nbytes = size_of_slot(slot, sum(size for _, size in inner) if inner else info.nbytes)
         shard.wrapped = [weakref.ref(made) for made, _ in inner if isinstance(made, MemorySlot) and made is not slot]
-        shard.slot, shard.tier = slot, tier
+        shard.replace(slot, tier)
 
     def _slot(self, tier: str, info: SlotInfo, values: torch.Tensor | None, wait: bool) -> Slot:
         if tier in self.added:

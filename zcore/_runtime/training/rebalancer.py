@@ -8,6 +8,7 @@ import attrs
 from zcore._kernel.placement import Stage, UnitPlacement
 from zcore._runtime.control.gate import Gate, access
 from zcore._runtime.control.observers import Observers
+from zcore._runtime.exchange.anticipation import Anticipation
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.passes import Passes
@@ -32,6 +33,7 @@ class Rebalancer:
     _residency: Residency
     _editor: ShardEditor
     _reduction: Reduction
+    _anticipation: Anticipation
     _history: History
     _passes: Passes
     _pool: Pool
@@ -43,6 +45,7 @@ class Rebalancer:
         """Move the units to their new places, making room before filling it. Collective."""
         units, tiers = self._inventory.units, self._tiers
         pairs = list(zip(units, placements, strict=True))
+        self._anticipation.stop()
         self._residency.clear()
         if any((u.placement.keep_gathered, u.placement.prefetch) != (p.keep_gathered, p.prefetch) for u, p in pairs):
             self._history.forget()
@@ -63,6 +66,7 @@ class Rebalancer:
     @access("an eviction")
     def evict(self, unit: Unit, role: str, tier: str) -> None:
         """Until the next placement. It concerns this rank alone."""
+        self._anticipation.stop()
         with unobserved():
             self._tiers.move(unit, role, tier)
             if role == "weights" and unit.gathering is Gathering.KEPT:

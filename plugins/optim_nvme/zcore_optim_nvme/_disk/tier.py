@@ -9,9 +9,20 @@ from typing import NamedTuple
 import torch
 
 from zcore import Slot, Tier
-from zcore_optim_nvme._disk.file import ALIGNMENT, ScratchFile
+from zcore_optim_nvme._disk.file import ALIGNMENT, ScratchFile, aligned
 from zcore_optim_nvme._disk.memory import aligned_memory
 from zcore_optim_nvme._disk.queue import BLOCK, Queue
+
+
+class Shape(NamedTuple):
+    """That of a slot or of a flat tensor."""
+
+    numel: int
+    dtype: torch.dtype
+
+
+def shape_of(source: "DiskSlot | torch.Tensor") -> Shape:
+    return Shape(source.numel if isinstance(source, DiskSlot) else len(source), source.dtype)
 
 
 class DiskTier(Tier):
@@ -24,9 +35,19 @@ class DiskTier(Tier):
         self.supply = self.file.disk_name()
         self.close = weakref.finalize(self, self.queue.close)
         self.close.atexit = False
+        self._reserved = 0
+        self._spares: weakref.WeakSet[DiskSlot] = weakref.WeakSet()
 
     def reserve(self, size: int, tensors: int) -> None:
-        self.file.reserve(size + tensors * ALIGNMENT * bool(size))
+        self._reserved = size + tensors * ALIGNMENT * bool(size)
+        self.file.reserve(self._reserved)
+
+    def spare(self, shape: Shape) -> "DiskSlot":
+        """A slot in room beyond what the engine has reserved. A ZcoreError if there is none."""
+        taken = sum(aligned(slot.size) for slot in self._spares)
+        self.file.reserve(self._reserved + taken + shape.numel * shape.dtype.itemsize)
+        self._spares.add(slot := DiskSlot(self, *shape))
+        return slot
 
     def zeros(self, numel: int, dtype: torch.dtype) -> "DiskSlot":
         return DiskSlot(self, numel, dtype)
@@ -44,6 +65,16 @@ class _Reading(NamedTuple):
     blocks: list[Future[None]]
 
 
+class _Room:
+    """A run of the file, which is given back when this is dropped."""
+
+    def __init__(self, file: ScratchFile, size: int) -> None:
+        self.offset = file.allocate(size) if size else 0
+        self.writes: list[Future[None]] = []
+        if size:
+            weakref.finalize(self, _release, file, self.offset, size, self.writes).atexit = False
+
+
 class DiskSlot(Slot):
     """A write returns once its last block is queued. Whatever uses the slot next waits for it."""
 
@@ -51,12 +82,9 @@ class DiskSlot(Slot):
         self.numel, self.dtype = numel, dtype
         self.blank = True  # all zeros, which need neither writing nor reading
         self._tier, self._queue = tier, tier.queue
-        self._writes: list[Future[None]] = []
         self._ahead: dict[None, _Reading] = {}  # at most one, which any thread can take in a single operation
-        self.size = size = numel * dtype.itemsize
-        self._offset = tier.file.allocate(size) if size else 0
-        if size:
-            weakref.finalize(self, _release, tier.file, self._offset, size, self._writes).atexit = False
+        self.size = numel * dtype.itemsize
+        self._room = _Room(tier.file, self.size)
 
     def read(self) -> torch.Tensor:
         self.settle()
@@ -78,7 +106,7 @@ class DiskSlot(Slot):
                 yield memory[:size].view(self.dtype)
 
     def read_ahead(self) -> None:
-        if self.size and not (self.blank or self._ahead) and all(done.done() for done in self._writes):
+        if self.size and not (self.blank or self._ahead) and all(done.done() for done in self._room.writes):
             self._ahead[None] = self._start_reading()
 
     def write(self, values: torch.Tensor) -> None:
@@ -88,19 +116,26 @@ class DiskSlot(Slot):
             buffer.view(self.dtype)[: stop - start].copy_(values.detach()[start:stop])
             self.start_write(buffer, start, stop)
 
+    def exchange(self, other: "DiskSlot") -> None:
+        """Swap values with a slot of the same size, by swapping their places in the file."""
+        self._ahead.clear()
+        other._ahead.clear()
+        self._room, other._room = other._room, self._room
+        self.blank, other.blank = other.blank, self.blank
+
     def start_read(self, into: torch.Tensor, start: int, stop: int) -> Future[None]:
         return self._queue.read(into, *self._span(start, stop))
 
     def start_write(self, buffer: torch.Tensor, start: int, stop: int) -> None:
         """Pieces are written in order, and every one of them."""
         self._ahead.clear()
-        self._writes.append(self._queue.write(buffer, *self._span(start, stop)))
+        self._room.writes.append(self._queue.write(buffer, *self._span(start, stop)))
         self.blank &= stop < self.numel
 
     def settle(self) -> None:
-        for done in list(self._writes):
+        for done in list(self._room.writes):
             done.result()
-        self._writes.clear()
+        self._room.writes.clear()
         self._tier.file.check()
 
     def _start_reading(self) -> _Reading:
@@ -109,7 +144,7 @@ class DiskSlot(Slot):
         return _Reading(memory[: self.size].view(self.dtype), blocks)
 
     def _span(self, start: int, stop: int) -> tuple[int, int]:
-        return self._offset + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
+        return self._room.offset + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
 
     def _blocks(self) -> Iterator[tuple[int, int]]:
         length = BLOCK // self.dtype.itemsize
