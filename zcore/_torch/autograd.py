@@ -1,5 +1,6 @@
 """Autograd's graph and engine."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ _C: Any = torch._C
 current_node = _C._current_autograd_node
 backward_number: Callable[[], int] = _C._current_graph_task_id
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 in_a_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 AccumulateGrad = _C._functions.AccumulateGrad
 EmbeddingBackward, TransposeBackward = _C._functions.EmbeddingBackward0, _C._functions.TBackward0
@@ -66,10 +68,6 @@ def unpacks_by_a_hook(product: Any) -> bool:
     """Whether a product's node gets its left factor from a hook, which may recompute a whole block."""
     saved = product._raw_saved_self if type(product) is PRODUCT_NODES[0] else product._raw_saved_mat1
     return saved.unpack_hook is not None
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
 
 
 def saved_by(node: Any) -> list[Any]:

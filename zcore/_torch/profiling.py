@@ -1,7 +1,7 @@
 """Whether torch's profiler is on. A range that is opened while it is not would cost time for nothing."""
 
+from collections.abc import Callable
+
 import torch
 
-
-def is_profiling() -> bool:
-    return torch._C._autograd._profiler_enabled()
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled

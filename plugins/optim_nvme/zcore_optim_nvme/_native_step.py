@@ -1,9 +1,10 @@
 """A step of Adam on the native kernel, wherever each shard's tensors are: now, or in the background."""
 
 import functools
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
@@ -63,19 +64,25 @@ class NativeStep:
         """Gives each shard once it is updated."""
         under_way: deque[ShardUpdate] = deque()
 
-        def job(shard: ShardUpdate) -> Job:
-            under_way.append(shard)
-            return self._job(shard)
+        def jobs() -> Generator[Job, None, None]:
+            for unit, members in itertools.groupby(shards, lambda shard: shard.unit):
+                with self._events.during("update", unit) if self._queue is None else nullcontext():
+                    for shard in members:
+                        under_way.append(shard)
+                        yield self._job(shard)
 
-        for _ in Pipeline(self._queue, self._staging).finish_each(map(job, shards)):
-            yield under_way.popleft()
+        with closing(coming := jobs()):
+            for _ in Pipeline(self._queue, self._staging).finish_each(coming):
+                yield under_way.popleft()
 
     def _plan(self, shard: ShardUpdate) -> None:
         """Called for each shard, if there is a disk."""
         count_traffic(self._events, shard, {name: slot.resolve() for name, slot in slots_of(shard).items()})
 
     def _job(self, shard: ShardUpdate) -> Job:
-        return adam_job(shard, self._rule(shard), functools.partial(self._events.during, "update", shard.unit))
+        """With a disk, the observers are told of each piece's update, since the time between them is the disk's."""
+        activity = functools.partial(self._events.during, "update", shard.unit)
+        return adam_job(shard, self._rule(shard), nullcontext if self._queue is None else activity)
 
     def _rule(self, shard: ShardUpdate) -> Rule:
         return self._rules[shard.name].scaled(self._number(shard.grad_scale))

@@ -69,21 +69,19 @@ class Host:
         self._free_idle_blocks()
 
     def holds(self, tensor: ShardedTensor) -> bool:
-        return not len(tensor.payload) or tensor.payload.data_ptr() in self._wholes
+        return not (shard := tensor.payload).numel() or shard.data_ptr() in self._wholes
 
     def start_gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup) -> Wait:
         """There is nothing to copy, but every rank must have finished writing its shards."""
         arrived = self._mailbox.swap(dict.fromkeys(self._peers, 0), group)[1] if self.written else in_turn([])
-        self.written = False
+        self.written, world = False, group.size()
 
         def wait() -> None:
             arrived()
             for tensor in tensors:
                 shard = whole = tensor.payload
-                if len(shard):
-                    whole = self._arenas[0].tensor(
-                        self._wholes[shard.data_ptr()], len(shard) * group.size(), shard.dtype
-                    )
+                if size := shard.numel():
+                    whole = self._arenas[0].tensor(self._wholes[shard.data_ptr()], size * world, shard.dtype)
                 tensor.set_whole(whole)
 
         return wait
@@ -108,7 +106,7 @@ class Host:
         for peer, offset in offsets.items():
             pieces = []
             for part, size in zip(parts_of(peer), sizes, strict=True):
-                pieces += [part] if len(part) == size else [part, part.new_zeros(size - len(part))]
+                pieces += [part] if part.numel() == size else [part, part.new_zeros(size - len(part))]
             torch.cat(pieces, out=self._arenas[self._rank].tensor(offset, numel, dtype))
         received, arrived = self._mailbox.swap(offsets, group)
 

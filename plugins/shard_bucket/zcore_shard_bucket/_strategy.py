@@ -57,8 +57,11 @@ class BucketTensorShardStrategy(ShardingStrategy):
             return lambda: None
         if (host := self._host_of(group)) is None:
             return _start_all(_gather, tensors, group, empty)
-        others = _start_all(_gather, [tensor for tensor in tensors if not host.holds(tensor)], group, empty)
-        return in_turn([others, host.start_gather([*filter(host.holds, tensors)], group)])
+        held, others = list[ShardedTensor](), list[ShardedTensor]()
+        for tensor in tensors:
+            (held if host.holds(tensor) else others).append(tensor)
+        sent = [_start_all(_gather, others, group, empty)] if others else []
+        return in_turn([*sent, host.start_gather(held, group)])
 
     def start_reduce(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
         host = self._host_of(group)
@@ -97,7 +100,8 @@ def _gather(bucket: list[ShardedTensor], transfers: Transfers) -> Wait:
     mine = shards[0]
     if len(bucket) > 1:
         mine = torch.cat(shards, out=empty(sum(sizes), mine.dtype, mine.device))
-    rows = empty(len(mine) * world, mine.dtype, mine.device)
+    length = mine.numel()
+    rows = empty(length * world, mine.dtype, mine.device)
     arrived = transfers.all_gather(rows, mine)
 
     def wait() -> None:
@@ -105,7 +109,7 @@ def _gather(bucket: list[ShardedTensor], transfers: Transfers) -> Wait:
         if len(bucket) == 1:
             bucket[0].set_whole(rows)
             return
-        columns = torch.ops.aten.split_with_sizes_copy.default(rows.view(world, len(mine)), sizes, 1)
+        columns = torch.ops.aten.split_with_sizes_copy.default(rows.view(world, length), sizes, 1)
         for tensor, column in zip(bucket, columns, strict=True):
             tensor.set_whole(column.view(-1))
 

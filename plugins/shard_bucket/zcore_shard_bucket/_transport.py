@@ -27,7 +27,7 @@ class Transfers:
 
     def all_gather(self, rows: torch.Tensor, mine: torch.Tensor) -> Wait:
         """Fill `rows` with every rank's `mine`, end to end."""
-        if not len(mine):
+        if not mine.numel():
             return _nothing
         group, rows, mine = self.group, rows.view(torch.uint8), mine.view(torch.uint8)
         if not is_gloo(mine, group) and dist.get_backend(group) != "gloo":
@@ -42,7 +42,7 @@ class Transfers:
 
     def reduce_scatter(self, total: torch.Tensor, rows: torch.Tensor) -> Wait:
         """Fill `total` with the sum over all ranks of the row that belongs to this one."""
-        if not len(total):
+        if not total.numel():
             return _nothing
         group, total, rows = self.group, total.view(total.dtype.to_real()), rows.view(rows.dtype.to_real())
         if not is_gloo(total, group):
@@ -75,7 +75,7 @@ def add_up(totals: Sequence[torch.Tensor], terms: Sequence[Sequence[torch.Tensor
     for total, *parts in zip(totals, *terms, strict=True):
         running = total.float() if len(parts) > 1 and total.itemsize < 4 else total
         for part in parts:
-            (running if len(part) == len(running) else running[: len(part)]).add_(part)
+            (running if part.shape == running.shape else running[: len(part)]).add_(part)
         if running is not total:
             total.copy_(running)
 

@@ -52,12 +52,18 @@ class TrainingThread:
     """The thread that leads this rank's training, as the engine's other threads see it."""
 
     def __init__(self, collectives: UserCollectives) -> None:
-        self.thread = threading.current_thread()
-        """Once it has ended, the main thread is described."""
+        self.take_over()
         self.in_joint_work: set[int] = set()
         """The threads whose waits are now for the engine's own collectives."""
         self._collectives = collectives
         note_waits()
+
+    def take_over(self) -> None:
+        """This thread leads from now on. Once it has ended, the main thread is described."""
+        self.thread, self._ident = threading.current_thread(), threading.get_ident()
+
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._ident
 
     def status(self, activity: int) -> RankStatus:
         """It does not wait, because a rank that asks is kept from its meeting until it has the answer."""

@@ -1,7 +1,6 @@
 """Opens and closes passes. At most one is open at a time. See the note on threads."""
 
 import contextlib
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -56,6 +55,7 @@ class Passes:
     ) -> None:
         self._gate, self._peers, self._inventory, self._residency = gate, peers, inventory, residency
         self._history, self._transport, self._stage, self._training = history, transport, stage, peers.training
+        self.leads = peers.training.is_current
         self.device = peers.device
         self.bystanders = Bystanders(peers.timeout)
         self._own_call = self.bystanders.here
@@ -72,13 +72,10 @@ class Passes:
         """Whether this thread is in a forward or a backward."""
         return (self.in_forward and self.leads()) or in_backward() or self._own_call.outermost is not None
 
-    def leads(self) -> bool:
-        return threading.get_ident() == self._training.thread.ident
-
     def take_the_lead(self, wanted: bool) -> bool:
         """Returns whether this thread leads now. It takes over if that is `wanted` between forwards, or none leads."""
         if not self._training.thread.is_alive() or (wanted and not self.in_forward):
-            self._training.thread = threading.current_thread()
+            self._training.take_over()
         return self.leads()
 
     @access("a pass")

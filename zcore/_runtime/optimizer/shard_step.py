@@ -105,9 +105,10 @@ class ShardStep:
             self._copies.note(shard, given, weights)
 
     def _keep(self, shard: ShardUpdate, key: str, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and not value.dim():
+        shape = value.shape if isinstance(value, torch.Tensor) else None
+        if shape == ():
             return value
-        if isinstance(value, torch.Tensor) and value.shape == (shard.numel,):
+        if shape == (shard.numel,):
             slot = shard.state.get(key)
             if not isinstance(slot, Slot):
                 return shard.new_state(key, value.dtype, value.detach())
