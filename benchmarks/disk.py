@@ -5,6 +5,7 @@ Each part runs in a fresh process, on one CPU rank. Files go to the temporary fo
 
 import argparse
 import contextlib
+import functools
 import mmap
 import os
 import statistics
@@ -34,8 +35,9 @@ def build(**sizes: int) -> Any:
     return model.train()
 
 
-def launch(budget: str) -> zcore.Engine:
-    return zcore.launch(device="cpu", placement="auto", offload="nvme", host_memory=budget)
+def launch(budget: str, overlap: bool | str = False) -> zcore.Engine:
+    offload = {"name": "nvme", "overlap": overlap}
+    return zcore.launch(device="cpu", placement="auto", offload=offload, host_memory=budget)
 
 
 def train(engine: zcore.Engine | None, steps: int, checkpoint: bool = False, **sizes: int) -> tuple[Any, list[float]]:
@@ -69,11 +71,12 @@ def train(engine: zcore.Engine | None, steps: int, checkpoint: bool = False, **s
     return model, losses
 
 
-def ten_times() -> None:
-    print('GPT-2 XL with host_memory="2.5GB"')
+def ten_times(overlap: bool | str = False) -> None:
+    print(f'GPT-2 XL with host_memory="2.5GB" and overlap={overlap!r}')
     with raw_rates() as measure:
         before = max(measure())
-        model, _ = train(launch("2.5GB"), 3, False, **XL)
+        model, _ = train(engine := launch("2.5GB", overlap), 5, False, **XL)
+        engine.close()  # which waits for the last update
         print(f"  the disk's raw mixed rate was {before / 1e9:.2f} GB/s before, and {max(measure()) / 1e9:.2f} after")
     print(f"  {16 * model.num_parameters() / 1e9:.1f} GB of state in {peak_resident() / 1e9:.3f} GB")
 
@@ -177,7 +180,14 @@ def overlap() -> None:
         print(f"  {name}: {statistics.median(seconds):.2f}, {statistics.median(ratios):.2f} of memory's ({spread})")
 
 
-PARTS = {"ten-times": ten_times, "plain-result": plain_result, "rate": rate, "overlap": overlap}
+PARTS: dict[str, Callable[[], None]] = {
+    "ten-times": ten_times,
+    "ten-times-overlapped": functools.partial(ten_times, True),
+    "ten-times-in-backward": functools.partial(ten_times, "backward"),
+    "plain-result": plain_result,
+    "rate": rate,
+    "overlap": overlap,
+}
 
 
 def main() -> None:
