@@ -1,6 +1,8 @@
 """Does something at a chosen line of whatever is running, as a signal's handler would."""
 
 import contextlib
+import dis
+import functools
 import gc
 import random
 import sys
@@ -28,11 +30,28 @@ class Tripwire:
     def _trace(self, frame, event, argument):
         if frame.f_code.co_filename == __file__ or self.where:
             return None
-        self.lines += event == "line"
-        if event == "line" and self.lines == self.line:
-            self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            self.action()
+        if event == "line" and frame.f_lasti not in _out_of_reach(frame.f_code):
+            self.lines += 1
+            if self.lines == self.line:
+                self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                self.action()
         return self._trace
+
+
+@functools.cache
+def _out_of_reach(code):
+    """The offsets of each `try:` and of each way out of a `with`. Python runs no signal's handler at those.
+
+    It also leaves them out of the enclosing `with`, so an exception from there would keep any lock held for good.
+    """
+    instructions, offsets = list(dis.get_instructions(code)), set()
+    steps = [(each.opname, each.argval) for each in instructions]
+    exits = [[("LOAD_CONST", None)] * 3 + [(call, 2)] for call in ("PRECALL", "CALL")]
+    for index, each in enumerate(instructions):
+        ahead = steps[index + (each.opname in ("SWAP", "POP_TOP", "PUSH_EXC_INFO")) :][:4]
+        if each.opname == "NOP" or ahead in exits or ahead[:1] == [("WITH_EXCEPT_START", None)]:
+            offsets.add(each.offset)
+    return offsets
 
 
 def interrupt():

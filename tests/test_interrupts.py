@@ -1,6 +1,7 @@
 """After Ctrl-C at any line, training goes on rightly or the engine says that it has stopped."""
 
 import collections
+import contextlib
 import copy
 import gc
 import os
@@ -68,6 +69,27 @@ def lines_of(work):
     with Tripwire() as wire:
         work()
     return wire.lines
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_tripwire_like_a_signal_never_skips_the_release_of_a_lock(fails):
+    lock = threading.Lock()
+
+    def work():
+        with contextlib.suppress(ZeroDivisionError), lock:
+            divisor = 0 if fails else 1
+            try:
+                return 1 / divisor
+            finally:
+                del divisor
+
+    def rank():
+        gc.freeze()  # since each tripwire collects
+        for line in range(1, lines_of(work) + 1):
+            where = interrupted(line, work)
+            assert not lock.locked(), where
+
+    spawn(rank, 1)
 
 
 @pytest.mark.slow
