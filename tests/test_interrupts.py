@@ -170,6 +170,32 @@ def test_an_interrupt_or_a_handler_in_the_search_for_the_users_line_leaves_no_lo
     spawn(rank, 1, timeout=20)
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_another_thread_can_read_after_an_interrupt_at_the_end_of_a_backward(fails):
+    def rank():
+        expected, (_, model, _) = stack()[0][0].bias + 0, prepared(stack(1), unit_size=0)
+
+        def work():
+            inputs = batch(0).requires_grad_()
+            inputs.register_hook(lambda _: 1 / 0 if fails else None)
+            with contextlib.suppress(ZeroDivisionError):
+                model(inputs).sum().backward()
+
+        gc.freeze()  # since each tripwire collects
+        for _ in range(2):
+            model.zero_grad()
+            total = lines_of(work)
+        for line in range(total - 100, total + 1):
+            model.zero_grad()
+            where, seen = interrupted(line, work), []
+            other = threading.Thread(target=lambda seen=seen: seen.append(model[0][0].bias + 0), daemon=True)
+            other.start()
+            other.join(20)
+            assert_close(seen, [expected], msg=lambda text, at=where: f"{at}: {text}")
+
+    spawn(rank, 1)
+
+
 def test_an_interrupt_in_a_finalizer_is_not_lost():
     def rank():
         prepared()

@@ -13,6 +13,7 @@ does any interrupt when there are other ranks, whose collectives it may have lef
 
 import enum
 import functools
+import itertools
 import threading
 import traceback
 import weakref
@@ -62,6 +63,23 @@ class Gate:
                     close_open_blocks(error)
                     on_interrupt(error)
                 raise
+
+    def run_if_free(self, work: Callable[[], None]) -> bool:
+        """Do some work under the lock, unless another thread has that. Returns whether it was done.
+
+        `with` would wait. So taking and releasing are each noted in the same native call, which no interrupt can split.
+        """
+        taken: list[bool] = []
+        release_once = itertools.starmap(self.lock.release, itertools.compress([()], taken))
+        try:
+            taken.extend(map(self.lock.acquire, [False]))
+            if taken[0]:
+                work()
+            next(release_once, None)
+        except BaseException:
+            next(release_once, None)
+            raise
+        return taken[0]
 
     def is_busy_here(self) -> bool:
         """Whether this thread has come from the middle of the engine's own work."""

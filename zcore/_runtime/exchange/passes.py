@@ -208,12 +208,7 @@ class Passes:
 
         def abandon_without_waiting() -> None:
             """Autograd's thread still has the failed node's tensors, whose room the one in the engine may need."""
-            if self._gate.lock.acquire(blocking=False):
-                try:
-                    abandon()
-                finally:
-                    self._gate.lock.release()
-            elif current() is not None:
+            if current() is not None and not self._gate.run_if_free(abandon):
                 engine_thread(self.device, abandon).start()
 
         # A backward that raises drops its callbacks uncalled. The other ranks still need this one's collectives.
