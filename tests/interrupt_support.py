@@ -14,10 +14,13 @@ from support import stack
 
 
 class Tripwire:
-    """Calls `action` at the line of that number among all that this thread runs in the block. It also counts them."""
+    """Calls `action` at the line of that number among all that this thread runs in the block. It also counts them.
 
-    def __init__(self, line=None, action=None):
-        self.line, self.action, self.lines, self.where = line, action, 0, None
+    With `only`, the lines of other files than that do not count.
+    """
+
+    def __init__(self, line=None, action=None, only=None):
+        self.line, self.action, self.only, self.lines, self.where = line, action, only, 0, None
 
     def __enter__(self):
         gc.collect()  # or the finalizers of earlier garbage would be among the lines
@@ -28,12 +31,13 @@ class Tripwire:
         sys.settrace(None)
 
     def _trace(self, frame, event, argument):
-        if frame.f_code.co_filename == __file__ or self.where:
+        file = frame.f_code.co_filename
+        if file == __file__ or self.where or self.only not in (None, file):
             return None
         if event == "line" and frame.f_lasti not in _out_of_reach(frame.f_code):
             self.lines += 1
             if self.lines == self.line:
-                self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                self.where = f"{file}:{frame.f_lineno}"
                 self.action()
         return self._trace
 

@@ -32,6 +32,7 @@ from interrupt_support import (
 )
 from support import prepared, spawn_on_sim, stack
 from zcore import ZcoreError
+from zcore._builtin.checkpoints import drafts
 from zcore._torch.frames import place_of
 from zcore_zoo import spawn
 
@@ -367,3 +368,31 @@ def test_an_interrupted_save_or_load_leaves_the_checkpoint_whole(tmp_path, call)
             trial(line)
 
     spawn(rank, 1, timeout=180 * MANY)
+
+
+@pytest.mark.slow
+def test_a_save_can_be_repeated_after_an_interrupt_while_its_folder_is_locked_or_unlocked(tmp_path):
+    def rank():
+        def trial(line):
+            engine, model, _ = prepared(stack(1))
+            with engine:
+                caught = None
+                try:
+                    with Tripwire(line, interrupt, only=drafts.__file__) as wire:
+                        engine.save(tmp_path, model=model)
+                except KeyboardInterrupt as error:
+                    caught = error  # a notebook keeps the last error, and with it every frame
+                assert (caught is None) == (wire.where is None)
+            engine, model, _ = prepared(stack(1))
+            with engine:
+                engine.save(tmp_path, model=model)
+                engine.load(tmp_path, model=model)
+                assert_close(model.state_dict(), stack(1).state_dict())
+            return wire.lines
+
+        trial(None)
+        gc.freeze()  # since each tripwire collects
+        for line in range(1, trial(None) + 1):
+            trial(line)
+
+    spawn(rank, 1)

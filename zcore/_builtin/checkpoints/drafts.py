@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import secrets
+import weakref
 from pathlib import Path
 
 from zcore import ZcoreError
@@ -36,7 +37,7 @@ def discard(folder: Place) -> None:
     """Remove what saves have written there, and the folder if that was all. Not while a save is under way in it."""
     with contextlib.ExitStack() as afterwards, contextlib.suppress(OSError, ZcoreError):
         if isinstance(folder, LocalPlace):
-            afterwards.callback(os.close, _lock(folder.path, folder))
+            afterwards.callback(_Lock(folder.path, folder).release)
         (folder / manifest.NAME).remove()  # first, since a checkpoint is there exactly if that is
         _remove_generations(folder, kept=set())
         folder.remove(only_if_empty=True)
@@ -67,7 +68,7 @@ class _LocalDraft(Draft):
         self._home = path if path.exists() else staging_for(path)
         self._ancestors = [parent for parent in path.parents if parent == path.parent or not parent.exists()]
         self._home.mkdir(parents=True, exist_ok=True)
-        self._lock = _lock(self._home, target)
+        self._lock = _Lock(self._home, target)
         try:
             # What a killed save has left may take the room that this one needs.
             if (current := _generations_in_use(target)) is not None:
@@ -95,7 +96,7 @@ class _LocalDraft(Draft):
     def close(self) -> None:
         if not self._is_committed:
             LocalPlace(self._home / self.generation if self._home == self._path else self._home).remove()
-        os.close(self._lock)
+        self._lock.release()
 
 
 class _RemoteDraft(Draft):
@@ -149,15 +150,27 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _lock(home: Path, target: Place) -> int:
-    import fcntl
+class _Lock:
+    """Keeps other jobs out of a folder. If an interrupt skips `release`, it ends when the interrupted save is gone."""
 
-    descriptor = os.open(home, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise ZcoreError(f"Another job is saving to {target}. Give each job a path of its own.") from None
-    except OSError:  # some network file systems cannot lock a folder
-        pass
-    return descriptor
+    def __init__(self, home: Path, target: Place) -> None:
+        import fcntl
+
+        self._descriptor = os.open(home, os.O_RDONLY)
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._close.atexit = False  # a save in the background may still be under way
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._close()
+            raise ZcoreError(f"Another job is saving to {target}. Give each job a path of its own.") from None
+        except OSError:  # some network file systems cannot lock a folder
+            pass
+
+    def release(self) -> None:
+        import fcntl
+
+        if self._close.alive:
+            with contextlib.suppress(OSError):  # first, since a finalizer that is interrupted is not called again
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            self._close()
