@@ -33,6 +33,8 @@ from interrupt_support import (
 from support import prepared, spawn_on_sim, stack
 from zcore import ZcoreError
 from zcore._builtin.checkpoints import drafts
+from zcore._runtime.engine import training_state
+from zcore._runtime.optimizer import joint
 from zcore._torch.frames import place_of
 from zcore_zoo import spawn
 
@@ -391,6 +393,41 @@ def test_a_save_can_be_repeated_after_an_interrupt_while_its_folder_is_locked_or
             return wire.lines
 
         trial(None)
+        gc.freeze()  # since each tripwire collects
+        for line in range(1, trial(None) + 1):
+            trial(line)
+
+    spawn(rank, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", [training_state, joint], ids=["as the shards begin to change", "in the optimizer"])
+def test_an_interrupted_load_is_whole_or_undone_or_stops_the_engine(tmp_path, module):
+    def job(steps):
+        engine, model, optimizer = prepared(optimizer=adam)
+        for number in range(steps):
+            backward(model, number)
+            optimizer.step()
+            optimizer.zero_grad()
+        return engine, {"model": model, "optimizer": optimizer}
+
+    def trial(line):
+        engine, objects = job(2)
+        progress = {"steps": 2}
+        with engine:
+            with contextlib.suppress(KeyboardInterrupt), Tripwire(line, interrupt, only=module.__file__) as wire:
+                engine.load(tmp_path, **objects, progress=progress)
+            plain = Reference().step(0) if progress["steps"] == 1 else Reference().step(0).step(1)
+            try:
+                state = state_of(**objects)
+                assert_close(state, state_of(plain.model, plain.optimizer), msg=lambda text: f"{wire.where}: {text}")
+            except ZcoreError as error:
+                assert re.search(STOPPED, str(error))
+        return wire.lines
+
+    def rank():
+        engine, objects = job(1)
+        engine.save(tmp_path, **objects, progress={"steps": 1})
         gc.freeze()  # since each tripwire collects
         for line in range(1, trial(None) + 1):
             trial(line)

@@ -31,17 +31,17 @@ def load_objects(engine: TrainingState, path: object, given: Mapping[str, Any]) 
     with engine.all_or_none("load"), manifest.reading(checkpoint.folder):
         loaders = [_LOADERS[kind](engine, checkpoint, name, given[name]) for name, kind in kinds.items()]
         own = _Loader(engine, checkpoint, manifest.ENGINE, {}).state
+
+    def finish() -> None:
+        undo.pop_all()  # only now, since from here on a failure stops the engine
+        for loader in loaders:
+            loader.finish()
+
     with contextlib.ExitStack() as undo:
         with engine.all_or_none("load"):
             for loader in loaders:
                 loader.begin(undo)
-        undo.pop_all()
-
-    def finish() -> None:
-        for loader in loaders:
-            loader.finish()
-
-    engine.overwrite(finish)
+        engine.overwrite(finish)
     engine.agree("the end of load")  # a rank that goes on to save would remove the files
     engine.load_state_dict(own)
     if engine.rank < checkpoint.ranks:  # a new rank keeps its own, or it would repeat another's dropout

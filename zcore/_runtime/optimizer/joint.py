@@ -104,13 +104,19 @@ class DividedUpdater(Updater):
         optimizer = self._optimizer
         blanks = {m.parameter: torch.empty(0, dtype=m.weight.exact_dtype, device="cpu") for m in self._members.all()}
         lists = [(group["params"], group["params"][:]) for group in optimizer.param_groups]
-        try:
+
+        def put_back() -> None:
+            for current, original in lists:
+                current[:] = original
+
+        try:  # with no `finally`, whose own lines an interrupt could skip
             for current, original in lists:
                 current[:] = [blanks.get(parameter, parameter) for parameter in original]
             type(optimizer).load_state_dict(optimizer, state_dict)
-        finally:
-            for current, original in lists:
-                current[:] = original
+            put_back()
+        except BaseException:
+            put_back()
+            raise
         parameters = {blank: parameter for parameter, blank in blanks.items()}
         optimizer.state = defaultdict(dict, {parameters.get(key, key): own for key, own in optimizer.state.items()})
 
