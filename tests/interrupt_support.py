@@ -16,7 +16,7 @@ from support import stack
 class Tripwire:
     """Calls `action` at the line of that number among all that this thread runs in the block. It also counts them.
 
-    With `only`, the lines of other files than that do not count.
+    With `only`, a file's path or a function's qualified name, other lines do not count.
     """
 
     def __init__(self, line=None, action=None, only=None):
@@ -32,7 +32,7 @@ class Tripwire:
 
     def _trace(self, frame, event, argument):
         file = frame.f_code.co_filename
-        if file == __file__ or self.where or self.only not in (None, file):
+        if file == __file__ or self.where or self.only not in (None, file, frame.f_code.co_qualname):
             return None
         if event == "line" and frame.f_lasti not in _out_of_reach(frame.f_code):
             self.lines += 1

@@ -330,6 +330,22 @@ def test_two_ranks_both_go_on_rightly_or_both_say_that_they_have_stopped(stage):
     assert first == second
 
 
+def test_an_interrupt_at_either_end_of_a_transfer_is_given_as_the_reason_why_two_ranks_have_stopped():
+    def rank(rank):
+        for line in range(1, 6):
+            engine, model, optimizer = prepared(unit_size=0, timeout=20)
+            with pytest.raises(ZcoreError, match=r"KeyboardInterrupt|has died"), contextlib.closing(engine):
+                with (
+                    contextlib.suppress(KeyboardInterrupt),
+                    Tripwire(None if rank else line, interrupt, "Pass._working"),
+                ):
+                    backward(model, 0)
+                backward(model, 1)
+                optimizer.step()
+
+    spawn(rank, 2)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("call", ["save", "load"])
 def test_an_interrupted_save_or_load_leaves_the_checkpoint_whole(tmp_path, call):

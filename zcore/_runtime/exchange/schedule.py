@@ -217,11 +217,13 @@ class Pass:
     @contextlib.contextmanager
     def _working(self, subject: str) -> Iterator[None]:
         with self._lock, self._transport.joint_work(subject):
-            self._busy_since = time.monotonic()
-            try:
+            try:  # with no `finally`, whose own line an interrupt could skip
+                self._busy_since = time.monotonic()
                 yield
-            finally:
                 self._busy_since = None
+            except BaseException:
+                self._busy_since = None
+                raise
 
     def _is_in_turn(self, place: int) -> bool:
         """Whether a wanted gather is the next one, after skipping any that the route has evidently left out.
