@@ -119,6 +119,21 @@ def test_a_lone_rank_goes_on_after_an_interrupt_in_a_pass(settings):
     (spawn_on_sim if "device" in settings else spawn)(rank, 1, timeout=180 * MANY)
 
 
+def test_a_lone_rank_goes_on_after_an_interrupt_as_the_first_period_of_the_measuring_step_opens():
+    def rank():
+        expected = Reference().gradients(0)
+        for line in range(1, 9):
+            engine, model, _ = prepared(placement="auto")
+            with engine:
+                with pytest.raises(KeyboardInterrupt), Tripwire(line, interrupt, "MemStatsCollector._rebase"):
+                    backward(model, 1)
+                model.zero_grad()
+                backward(model, 0)
+                assert_close(gradients_of(model), expected)
+
+    spawn(rank, 1)
+
+
 @pytest.mark.slow
 def test_a_lone_rank_goes_on_after_real_signals():
     def rank():

@@ -65,9 +65,11 @@ class MemStatsCollector:
 
     def _enter(self, period: zcore.Period) -> None:
         self._fold()
-        self.periods.append(period)
-        for tier, held in self._rebase().items():
-            self._records[tier].append(_Record(attrs.evolve(held, placed=(), passing=())))
+        holdings = self._count_holdings()
+        new = {tier: _Record(attrs.evolve(held, placed=(), passing=())) for tier, held in holdings.items()}
+        # At once and before the baselines, so that an interrupt leaves no open period without its records.
+        self.periods, self._records = [*self.periods, period], {t: [*self._records[t], new[t]] for t in TIERS}
+        self._rebase(holdings)
 
     def _stop(self) -> None:
         self._fold()
@@ -90,7 +92,9 @@ class MemStatsCollector:
         try:
             yield
         finally:
-            self._rebase() if self._baselines else self._count_holdings()
+            holdings = self._count_holdings()
+            if self._baselines:
+                self._rebase(holdings)
 
     @contextlib.contextmanager
     def _activations_leave(self) -> Iterator[None]:
@@ -115,13 +119,12 @@ class MemStatsCollector:
             self._recomputable_before = self._recomputable()
             self._meters["device"].reset_peak()
 
-    def _rebase(self) -> dict[str, zcore.Holdings]:
+    def _rebase(self, holdings: dict[str, zcore.Holdings]) -> None:
         """Measure on from what the engine holds now, as after an eviction."""
-        holdings, self._recomputable_before = self._count_holdings(), self._recomputable()
+        self._recomputable_before = self._recomputable()
         for tier, held in holdings.items():
             self._baselines[tier] = bytes_of(held.placed), bytes_of([*held.placed, *held.passing])
             self._meters[tier].reset_peak()
-        return holdings
 
     def _count_holdings(self) -> dict[str, zcore.Holdings]:
         holdings = {tier: self._memory.holdings(tier) for tier in TIERS}
