@@ -70,9 +70,10 @@ class Gate:
         `with` would wait. So taking and releasing are each noted in the same native call, which no interrupt can split.
         """
         taken: list[bool] = []
+        # Its first `next` releases the lock if that was taken, and any later one does nothing.
         release_once = itertools.starmap(self.lock.release, itertools.compress([()], taken))
         try:
-            taken.extend(map(self.lock.acquire, [False]))
+            taken.extend(map(self.lock.acquire, [False]))  # without blocking
             if taken[0]:
                 work()
             next(release_once, None)
