@@ -63,6 +63,22 @@ def test_from_the_second_step_each_gradient_is_shown_once_and_complete(settings,
     spawn(rank, 2, timeout=60)
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_dropped_batch_does_not_upset_the_next_guess(set_to_none):
+    def rank():
+        _, model, optimizer = prepared(offload=(offload := Foreseeing()))
+        train(model, optimizer)
+        for step in range(3):
+            backward(model, step)
+            offload.wait()
+            if step:
+                optimizer.step()
+                assert len(offload.unchanged) == SHARDS
+            optimizer.zero_grad(set_to_none)
+
+    spawn(rank, 1, timeout=60)
+
+
 def test_a_version_changes_with_its_own_slots_and_no_others():
     def changes(model, optimizer):
         first, second, state = model[0][0].weight, model[1][0].weight, optimizer.state
@@ -101,7 +117,7 @@ def test_a_version_changes_with_its_own_slots_and_no_others():
     spawn(rank, 2, timeout=60)
 
 
-@pytest.mark.parametrize("action", ["a step", "a write", "another batch", "an eviction", "close"])
+@pytest.mark.parametrize("action", ["a step", "a write", "another batch", "zero_grad", "an eviction", "close"])
 def test_what_changes_shards_waits_for_the_unit_at_work_and_drops_the_rest(action):
     def rank():
         began, events = threading.Event(), []
@@ -121,6 +137,7 @@ def test_what_changes_shards_waits_for_the_unit_at_work_and_drops_the_rest(actio
             "a step": optimizer.step,
             "a write": lambda: model[3][0].weight.data.add_(1),
             "another batch": lambda: backward(model, 1),
+            "zero_grad": optimizer.zero_grad,
             "an eviction": lambda: placement.memory.evict(3, "gradients", "host"),
             "close": engine.close,
         }[action]()

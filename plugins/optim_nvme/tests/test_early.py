@@ -4,7 +4,6 @@ import copy
 import logging
 import os
 import threading
-import time
 
 import pytest
 import torch
@@ -237,26 +236,68 @@ def test_the_file_grows_by_one_copy_of_the_weights_and_moments():
     spawn(rank, 1, timeout=60)
 
 
-def test_with_no_room_for_the_copy_it_warns_once_and_updates_at_the_step(caplog, tmp_path):
+def test_with_no_room_for_all_of_the_copy_it_takes_none_and_warns_once(caplog, tmp_path):
+    def run(model, optimizer):
+        for step in range(3):
+            backward(model, step, 1024)
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
     def rank():
-        _, model, optimizer = prepared(stack(), adam, offload=EARLY | {"dir": tmp_path})
-        os.fstatvfs = lambda _: os.statvfs_result((1, 1, 0, 0, 0, 0, 0, 0, 0, 0))
-        reference = adam(plain := stack())
+        engine, model, optimizer = prepared(stack(4, 1024), adam, offload=EARLY | {"dir": tmp_path})
+        size = engine.offload._disk.file.size
+        os.fstatvfs = lambda _: os.statvfs_result((1, 1, 0, 0, 30_000_000, 0, 0, 0, 0, 0))
         with caplog.at_level(logging.WARNING, "zcore"):
-            for step in range(4):
-                for each, its_optimizer in ((plain, reference), (model, optimizer)):
-                    backward(each, step)
-                    deadline = time.monotonic() + 20
-                    while each is model and step and not caplog.records and time.monotonic() < deadline:
-                        time.sleep(0.01)
-                    its_optimizer.step()
-                    its_optimizer.zero_grad()
-        assert [f"{tmp_path} cannot hold" in message for message in caplog.messages] == [True]
-        assert_close(model.state_dict(), plain.state_dict())
+            assert_close(run(model, optimizer), run(plain := stack(4, 1024), adam(plain)))
+        assert [
+            f"needs {zcore.format_size(3 * 4 * 4 * 1025 * 1024)} more in {tmp_path}" in each for each in caplog.messages
+        ] == [True]
+        assert engine.offload._disk.file.size == size
 
     spawn(rank, 1, timeout=60)
+
+
+@pytest.mark.parametrize("spelling", ["Backward", " BACKWARD "])
+def test_letter_case_does_not_matter(spelling):
+    assert zcore.installed("offload")["nvme"](overlap=spelling).anticipates
 
 
 def test_the_host_has_no_room_for_it_and_says_so():
     with pytest.raises(zcore.ZcoreError, match='"backward" needs the offload "nvme"'):
         zcore.installed("offload")["host"](overlap="backward")
+
+
+def share_values(model, optimizer):
+    model[2][0].weight.data = model[1][0].weight.data
+
+
+def share_a_moment(model, optimizer):
+    optimizer.state[model[2][0].weight]["exp_avg"] = optimizer.state[model[1][0].weight]["exp_avg"]
+
+
+def list_twice(model, optimizer):
+    optimizer.param_groups[0]["params"].append(model[1][0].weight)
+
+
+@pytest.mark.parametrize("share", [share_values, share_a_moment, list_twice])
+@pytest.mark.parametrize("overlap", [False, True, "backward"])
+def test_parameters_that_share_a_slot_are_updated_one_after_the_other(overlap, share):
+    def run(model, optimizer, wait=lambda: None):
+        for step in range(4):
+            backward(model, step)
+            if step:
+                wait()
+            optimizer.step()
+            optimizer.zero_grad()
+            if not step:
+                share(model, optimizer)
+        return model.state_dict()
+
+    def rank():
+        offload = Patient() if overlap == "backward" else {"name": "nvme", "overlap": overlap}
+        _, model, optimizer = prepared(stack(), adam, offload=offload, placement=OnDisk())
+        wait = offload.wait if overlap == "backward" else lambda: None
+        assert_close(run(model, optimizer, wait), run(plain := stack(), adam(plain)))
+
+    spawn(rank, 2, timeout=60)

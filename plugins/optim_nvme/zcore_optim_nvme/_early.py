@@ -7,6 +7,7 @@ Either way the kernel has had the same input, so the result has the same bits.
 
 import contextlib
 import ctypes
+import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from zcore import ShardUpdate, Slot, Step
+from zcore import ShardUpdate, Slot, Step, ZcoreError, format_size
 from zcore_optim_nvme._adam import Rule
 from zcore_optim_nvme._disk.tier import DiskSlot, DiskTier, Shape, shape_of
 from zcore_optim_nvme._native_step import (
@@ -29,6 +30,8 @@ from zcore_optim_nvme._native_step import (
 from zcore_optim_nvme._pipeline import Job, Pipeline, Source
 from zcore_optim_nvme._small_state import MOMENTS
 from zcore_optim_nvme._staging import Staging, Tensors
+
+_log = logging.getLogger("zcore")
 
 
 class _Inputs(NamedTuple):
@@ -47,13 +50,17 @@ class _Inputs(NamedTuple):
 class _Guess:
     """What is kept for one shard from step to step."""
 
+    spares: dict[str, DiskSlot]
+    """One for each slot that the update changes."""
     inputs: _Inputs | None = None
     """Those that its next step is expected to have."""
     was_wrong: bool = False
-    spares: dict[str, DiskSlot] = attrs.Factory(dict)
-    """One for each slot that the update changes."""
     is_worked_out: bool = False
-    """Whether they hold the result for those inputs."""
+    """Whether the spares hold the result for those inputs."""
+
+    def fits(self, shard: ShardUpdate) -> bool:
+        """The script may have given the moments to a parameter of another precision."""
+        return _shapes_of_results(shard) == {name: shape_of(spare) for name, spare in self.spares.items()}
 
 
 class EarlyUpdates:
@@ -62,37 +69,44 @@ class EarlyUpdates:
     def __init__(self, disk: DiskTier) -> None:
         self.disk = disk
         self._guesses: weakref.WeakKeyDictionary[Slot, _Guess] = weakref.WeakKeyDictionary()  # by the first moment
+        self._has_room = True
+
+    def provide_for(self, shards: Sequence[ShardUpdate]) -> None:
+        """At a step: give spares to all of these that lack them, or to none."""
+        homes = {shard: home for shard in shards if self._has_room and (home := _home_of(shard)) is not None}
+        needs = {home: _shapes_of_results(shard) for shard, home in homes.items() if home not in self._guesses}
+        wanted = [shape for shapes in needs.values() for shape in shapes.values()]
+        if not wanted:
+            return
+        try:
+            self.disk.reserve_spares(wanted)
+        except ZcoreError:
+            self._has_room = False
+            size = sum(numel * dtype.itemsize for numel, dtype in wanted)
+            _log.warning(
+                'overlap="backward" needs %s more in %s for a second copy of the weights and moments, and %s is free. '
+                "So updates start at the step.",
+                *(format_size(size), self.disk.file.folder, format_size(self.disk.file.free_space())),
+            )
+            return
+        for home, shapes in needs.items():
+            self._guesses[home] = _Guess({name: self.disk.spare(shape) for name, shape in shapes.items()})
 
     def work_out(
         self, optimizer: torch.optim.Optimizer, shards: Sequence[ShardUpdate], staging: Staging | None
     ) -> None:
         jobs = []
         for shard in shards:
-            if suits_the_kernel(optimizer, shard) and (guess := self.guess_for(shard)) is not None:
+            guess = self.guess_for(shard)
+            if guess is not None and suits_the_kernel(optimizer, shard) and _has_its_numbers_on_the_host(shard):
                 rule = rule_for(optimizer, shard.options, int(shard.state["step"]) + 1).scaled(float(shard.grad_scale))
                 guess.inputs, guess.is_worked_out = _Inputs.of(shard, rule), False
-                if not guess.was_wrong:
-                    jobs.append(self._job(shard, rule, guess))
+                if not guess.was_wrong and guess.fits(shard):
+                    jobs.append(_working_out(shard, rule, guess))
         Pipeline(self.disk.queue, staging).run(jobs, flush=False)
 
     def guess_for(self, shard: ShardUpdate) -> _Guess | None:
-        """None unless its moments are on the disk."""
-        if not (shard.numel and shard.state.keys() >= {"step", *MOMENTS}):
-            return None
-        moments = [slot.resolve() for name, slot in slots_of(shard).items() if name in MOMENTS]
-        is_on_disk = all(type(slot) is DiskSlot for slot in moments)
-        return self._guesses.setdefault(moments[0], _Guess()) if is_on_disk else None
-
-    def _job(self, shard: ShardUpdate, rule: Rule, guess: _Guess) -> Job:
-        job = adam_job(shard, rule, contextlib.nullcontext)
-        shapes = _shapes({name: source for name, source in job.sources.items() if name != "grad"})
-        if _shapes(guess.spares) != shapes:
-            guess.spares = {name: self.disk.spare(shape) for name, shape in shapes.items()}
-
-        def finish() -> None:
-            guess.is_worked_out = True
-
-        return attrs.evolve(job, targets=guess.spares, finish=finish)
+        return None if (home := _home_of(shard)) is None else self._guesses.get(home)
 
 
 class AnticipatedStep(NativeStep):
@@ -102,6 +116,7 @@ class AnticipatedStep(NativeStep):
         self._early = early
         self._results: dict[str, Mapping[str, DiskSlot]] = {}  # by the shard's name
         super().__init__(step, shards, early.disk.queue, staging)
+        early.provide_for(shards)
 
     def _plan(self, shard: ShardUpdate) -> None:
         guess = self._early.guess_for(shard)
@@ -127,6 +142,13 @@ class AnticipatedStep(NativeStep):
         self._events.moved("from disk", 0 if guess.was_wrong else for_memory, shard.parameter)
 
 
+def _working_out(shard: ShardUpdate, rule: Rule, guess: _Guess) -> Job:
+    def finish() -> None:
+        guess.is_worked_out = True
+
+    return attrs.evolve(adam_job(shard, rule, contextlib.nullcontext), targets=guess.spares, finish=finish)
+
+
 def _adopting(shard: ShardUpdate, results: Mapping[str, DiskSlot]) -> Job:
     """Those that belong on the disk take their places at once. The job reads the others."""
     slots, sources, in_memory = slots_of(shard), dict[str, Source](), Tensors()
@@ -148,5 +170,19 @@ def _adopting(shard: ShardUpdate, results: Mapping[str, DiskSlot]) -> Job:
     return Job(numel=numel, sources=sources, update=copy, overwritten=list(in_memory), finish=finish)
 
 
-def _shapes(sources: Mapping[str, Source]) -> dict[str, Shape]:
-    return {name: shape_of(source) for name, source in sources.items()}
+def _home_of(shard: ShardUpdate) -> Slot | None:
+    """The slot of its first moment, if both are on the disk."""
+    if not (shard.numel and shard.state.keys() >= {"step", *MOMENTS}):
+        return None
+    moments = [slot.resolve() for name, slot in slots_of(shard).items() if name in MOMENTS]
+    return moments[0] if all(type(slot) is DiskSlot for slot in moments) else None
+
+
+def _shapes_of_results(shard: ShardUpdate) -> dict[str, Shape]:
+    return {name: shape_of(source_of(slot)) for name, slot in slots_of(shard).items() if name != "grad"}
+
+
+def _has_its_numbers_on_the_host(shard: ShardUpdate) -> bool:
+    """To read one from a device would be to wait for the rest of backward."""
+    numbers = shard.state["step"], shard.grad_scale, shard.options["lr"], *shard.options["betas"]
+    return all(number.is_cpu for number in numbers if isinstance(number, torch.Tensor))

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 import torch
@@ -33,11 +33,11 @@ class NvmeOffload(HostOffload):
         self,
         dir: str | os.PathLike[str] | None = None,
         fraction: float = 1.0,
-        overlap: bool | Literal["backward"] = False,
+        overlap: bool | str = False,
         state: str = "fp32",
     ) -> None:
-        self.anticipates = overlap == "backward"
-        super().__init__(True if overlap == "backward" else overlap, state)
+        self.anticipates = str(overlap).strip().lower() == "backward"
+        super().__init__(self.anticipates or overlap, state)
         check_fraction('offload "nvme": fraction', fraction)
         self.state_tier = {"disk": fraction, "host": 1 - fraction}
         self._folder = dir

@@ -24,7 +24,7 @@ class HostOffload(OffloadStrategy):
     )
     _staging: Staging | None = None
 
-    def __init__(self, overlap: bool = False, state: str = "fp32") -> None:
+    def __init__(self, overlap: object = False, state: str = "fp32") -> None:
         if not isinstance(overlap, bool):
             raise ZcoreError(f'offload "{self._name}": overlap={overlap!r} is not valid. {self._valid_overlaps}')
         self._overlaps, self._state = overlap, _state_named(self._name, state)

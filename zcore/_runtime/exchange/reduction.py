@@ -294,6 +294,7 @@ class Reduction:
             self._anticipation.stop_if_reading(weight)
             self._residency.forget(store)
             spoiled = weight.has_spoiled_gradient()
+            store.additions = 0 if store.contents is Contents.ZEROED else store.additions + 1
             weight.spoiled, store.contents = True, Contents.VALUES
             self._count_copies(store.shard, shard, weight.name)
             try:

@@ -27,6 +27,7 @@ from zcore._runtime.optimizer.stand_ins import PartialSteps
 from zcore._runtime.storage.factory import StoreFactory
 from zcore._runtime.storage.local_shards import local_shard, read_shard
 from zcore._runtime.storage.meshes import Meshes
+from zcore._runtime.storage.slots import ShardSlot
 from zcore._runtime.storage.stores import Store
 from zcore._runtime.storage.tiers import StateTier, Tiers
 from zcore._runtime.storage.units import Inventory, Unit, Weight
@@ -84,7 +85,18 @@ class ElementwiseUpdater(DividedUpdater):
 
     def _plan(self, partial: PartialSteps, stepping: Sequence[Member]) -> Apply:
         shards = {self._describe(member): member for member in stepping}
-        return functools.partial(self._update, partial, shards)
+        return functools.partial(self._update_in_turns, partial, shards)
+
+    def _update_in_turns(self, partial: PartialSteps, shards: Mapping[ShardUpdate, Member], edit: Edit) -> None:
+        """An offload may work on many shards at once, so those that share a slot, as by `.data =`, take turns."""
+        if self._forecast is not None:
+            self._forecast.note_step(shards.values())
+        while shards:
+            now, later = _without_shared_slots(shards)
+            self._update(partial, now, edit)
+            if later:
+                self._background.finish()
+            shards = {self._describe(member): member for member in later}
 
     def _update(self, partial: PartialSteps, shards: Mapping[ShardUpdate, Member], edit: Edit) -> None:
         batch = LIMITS.update_batch(unit.info for unit in self._inventory.units)
@@ -96,8 +108,6 @@ class ElementwiseUpdater(DividedUpdater):
         for shard, member in shards.items():
             self._show_state(member, shard.state)
             edit.written(member.weight.data)
-        if self._forecast is not None:
-            self._forecast.note_step(shards.values())
         if step.deferred:
             self._start(step.deferred, {shard: member.weight.unit for shard, member in shards.items()})
 
@@ -168,6 +178,7 @@ class ElementwiseUpdater(DividedUpdater):
             store = getattr(state.get(key), "_zcore_source", None)
             if isinstance(store, Store) and store.shard is value:
                 self._residency.forget(store)
+                store.shard.note_write()
             elif isinstance(value, Slot):
                 state[key] = paged_beside(member.weight, self._stores.state_in(member.weight, key, value))
             else:
@@ -204,6 +215,19 @@ class ElementwiseUpdater(DividedUpdater):
     def _read(self, weight: Weight, key: str, stored: StoredTensor) -> torch.Tensor:
         shard = read_shard(stored, weight.data)
         return paged_beside(weight, self._stores.state(weight, key, shard, type(self._optimizer)))
+
+
+def _without_shared_slots(shards: Mapping[ShardUpdate, Member]) -> tuple[dict[ShardUpdate, Member], list[Member]]:
+    """The shards that write to no slot of an earlier one, and the parameters of the others."""
+    first, others, taken = dict[ShardUpdate, Member](), list[Member](), set[Slot]()
+    for shard, member in shards.items():
+        slots = [shard.weight, *(value for value in shard.state.values() if type(value) is ShardSlot)]
+        if taken.isdisjoint(slots):
+            first[shard] = member
+        else:
+            others.append(member)
+        taken.update(slots)
+    return first, others
 
 
 def _store_of_state(weight: Weight, value: object) -> Store | None:

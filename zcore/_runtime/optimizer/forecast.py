@@ -1,7 +1,6 @@
 """Guesses from an optimizer's last step when a gradient is complete. See the note on anticipating a step."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,8 +21,8 @@ class _Stepped(NamedTuple):
     """One parameter of the last step."""
 
     member: Member
-    sums: int
-    """The reductions that were added to its gradient: as a rule, one for each micro-batch."""
+    additions: int
+    """Its gradient's."""
 
 
 class Forecast:
@@ -40,17 +39,14 @@ class Forecast:
         """`describe` gives a parameter's shards as they are now, if that needs no other rank."""
         self._optimizer, self._offload, self._describe = optimizer, offload, describe
         self._anticipation, self._background = anticipation, background
-        self._last: dict[int, _Stepped] = {}  # by the weight's index
-        self._sums: Counter[int] = Counter()
+        self._last: dict[Weight, _Stepped] = {}
         anticipation.forecasters.add(self)
 
     def note_step(self, members: Iterable[Member]) -> None:
-        self._last = {member.weight.index: _Stepped(member, self._sums[member.weight.index]) for member in members}
-        self._sums.clear()
+        self._last = {member.weight: _Stepped(member, _additions(member.weight)) for member in members}
 
     def note_sums(self, weights: Sequence[Weight]) -> None:
-        self._sums.update(indices := [weight.index for weight in weights])
-        due = [last.member for each in indices if (last := self._last.get(each)) and last.sums == self._sums[each]]
+        due = [last.member for each in weights if (last := self._last.get(each)) and last.additions == _additions(each)]
         if shards := [_read_only(shard) for shard in map(self._describe, due) if shard is not None]:
             self._anticipation.start([member.weight for member in due], functools.partial(self._anticipate, shards))
 
@@ -63,6 +59,11 @@ def version_of(shard: ShardUpdate) -> object:
     """The version of each of its slots, by the slot's part in the update."""
     slots = [*enumerate([shard.weight, shard.working, shard.grad]), *shard.state.items()]
     return {key: slot.version for key, slot in slots if isinstance(slot, ShardSlot)}
+
+
+def _additions(weight: Weight) -> int:
+    gradient = weight.grad or weight.pending
+    return 0 if gradient is None else gradient.additions
 
 
 def _read_only(shard: ShardUpdate) -> ShardUpdate:

@@ -94,6 +94,8 @@ class GradientStore(Store):
     may_be_shared = False
     """Whether it has been assigned to a `.grad`, so that two weights may have it."""
     since_check = SinceCheck.EDITED
+    additions = 0
+    """The sums that were added to its first values since it was made or zeroed: one for each further micro-batch."""
 
     def note_write(self) -> None:
         if self.since_check is SinceCheck.UNCHANGED:

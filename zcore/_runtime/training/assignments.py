@@ -5,6 +5,7 @@ import torch
 
 from zcore._kernel.errors import ZcoreError
 from zcore._runtime.control.gate import Gate, mutation
+from zcore._runtime.exchange.anticipation import Anticipation
 from zcore._runtime.exchange.edits import ShardEditor
 from zcore._runtime.exchange.sync import SAME_WRITES, Sync
 from zcore._runtime.storage.factory import StoreFactory, with_low_bits
@@ -29,6 +30,7 @@ class Assignments:
     _stores: StoreFactory
     _meshes: Meshes
     _gradients: Gradients
+    _anticipation: Anticipation
     _inventory: Inventory
 
     def assign_data(self, tensor: PagedTensor, value: torch.Tensor) -> None:
@@ -79,6 +81,7 @@ class Assignments:
     def _assign_gradient(self, weight: Weight, value: torch.Tensor | None) -> None:
         data = weight.data
         self._gradients.settle(weight)
+        self._anticipation.stop_if_reading(weight)
         if value is None:
             weight.grad_tensor = weight.grad = None
             weight.finite.clear()

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -40,12 +40,15 @@ class DiskTier(Tier):
 
     def reserve(self, size: int, tensors: int) -> None:
         self._reserved = size + tensors * ALIGNMENT * bool(size)
-        self.file.reserve(self._reserved)
+        self.reserve_spares([])
+
+    def reserve_spares(self, shapes: Iterable[Shape]) -> None:
+        """Make room for these too, beyond what the engine has reserved. Or make none, and raise a ZcoreError."""
+        sizes = [slot.size for slot in self._spares] + [numel * dtype.itemsize for numel, dtype in shapes]
+        self.file.reserve(self._reserved + sum(map(aligned, sizes)))
 
     def spare(self, shape: Shape) -> "DiskSlot":
-        """A slot in room beyond what the engine has reserved. A ZcoreError if there is none."""
-        taken = sum(aligned(slot.size) for slot in self._spares)
-        self.file.reserve(self._reserved + taken + shape.numel * shape.dtype.itemsize)
+        """A slot that the engine does not know of."""
         self._spares.add(slot := DiskSlot(self, *shape))
         return slot
 
