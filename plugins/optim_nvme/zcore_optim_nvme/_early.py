@@ -95,9 +95,8 @@ class EarlyUpdates:
     def work_out(
         self, optimizer: torch.optim.Optimizer, shards: Sequence[ShardUpdate], staging: Staging | None
     ) -> None:
-        jobs = []
-        for shard in shards:
-            guess = self.guess_for(shard)
+        jobs, by_guess = [], {self.guess_for(shard): shard for shard in shards}  # one, where moments are shared
+        for guess, shard in by_guess.items():
             if guess is not None and suits_the_kernel(optimizer, shard) and _has_its_numbers_on_the_host(shard):
                 rule = rule_for(optimizer, shard.options, int(shard.state["step"]) + 1).scaled(float(shard.grad_scale))
                 guess.inputs, guess.is_worked_out = _Inputs.of(shard, rule), False
