@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import gc
+import os
 import random
 import sys
 
@@ -11,6 +12,9 @@ import torch
 import torch.distributed as dist
 
 from support import stack
+
+MANY = int(os.environ.get("ZCORE_TEST_INTERRUPTS", 1))  # times as many as usual
+STOPPED = "engine has stopped|half-applied|raised KeyboardInterrupt"
 
 
 class Tripwire:
@@ -60,6 +64,25 @@ def _out_of_reach(code):
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def interrupted(line, work):
+    """Returns where, or None if the work had fewer lines this time. The interrupt must come out."""
+    caught = None
+    try:
+        with Tripwire(line, interrupt) as wire:
+            work()
+    except KeyboardInterrupt as error:
+        caught = error
+    assert (caught is None) == (wire.where is None), f"The interrupt at {wire.where} was swallowed."
+    interrupted.last = caught  # a notebook keeps the last error, and with it every frame
+    return wire.where
+
+
+def lines_of(work):
+    with Tripwire() as wire:
+        work()
+    return wire.lines
 
 
 def seeded_lines(total, count, seed=0):

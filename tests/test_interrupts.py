@@ -4,7 +4,6 @@ import collections
 import contextlib
 import copy
 import gc
-import os
 import random
 import re
 import signal
@@ -20,6 +19,8 @@ from torch.testing import assert_close
 
 from checkpoint_support import Whole
 from interrupt_support import (
+    MANY,
+    STOPPED,
     Reference,
     Tripwire,
     adam,
@@ -27,18 +28,16 @@ from interrupt_support import (
     batch,
     gradients_of,
     interrupt,
+    interrupted,
+    lines_of,
     seeded_lines,
     state_of,
 )
 from support import prepared, spawn_on_sim, stack
 from zcore import ZcoreError
-from zcore._builtin.checkpoints import drafts
-from zcore._runtime.engine import training_state
-from zcore._runtime.optimizer import joint
 from zcore._torch.frames import place_of
 from zcore_zoo import spawn
 
-MANY = int(os.environ.get("ZCORE_TEST_INTERRUPTS", 1))  # times as many as usual
 SETTINGS = [
     {"stage": 3, "unit_size": 0},
     {"stage": 2, "sharding": "tensor"},
@@ -48,30 +47,10 @@ SETTINGS = [
     {"placement": "host", "device": "sim"},
     {"precision": "bf16-mixed", "unit_size": 0},
 ]
-STOPPED = "engine has stopped|half-applied|raised KeyboardInterrupt"
 
 
 def label(settings):
     return "-".join(map(str, settings.values()))
-
-
-def interrupted(line, work):
-    """Returns where, or None if the work had fewer lines this time. The interrupt must come out."""
-    caught = None
-    try:
-        with Tripwire(line, interrupt) as wire:
-            work()
-    except KeyboardInterrupt as error:
-        caught = error
-    assert (caught is None) == (wire.where is None), f"The interrupt at {wire.where} was swallowed."
-    interrupted.last = caught  # a notebook keeps the last error, and with it every frame
-    return wire.where
-
-
-def lines_of(work):
-    with Tripwire() as wire:
-        work()
-    return wire.lines
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -359,108 +338,3 @@ def test_an_interrupt_at_either_end_of_a_transfer_is_given_as_the_reason_why_two
                 optimizer.step()
 
     spawn(rank, 2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("call", ["save", "load"])
-def test_an_interrupted_save_or_load_leaves_the_checkpoint_whole(tmp_path, call):
-    def job(steps):
-        engine, model, optimizer = prepared(stack(), adam)
-        for number in range(steps):
-            backward(model, number)
-            optimizer.step()
-            optimizer.zero_grad()
-        return engine, {"model": model, "optimizer": optimizer}
-
-    def is_among(objects, allowed):
-        state = state_of(**objects)
-        return any(all(torch.equal(state[0][key], value) for key, value in each.items()) for each in allowed)
-
-    def rank():
-        allowed = [job(steps)[1]["model"].state_dict() for steps in (1, 2)]
-
-        def trial(line):
-            engine, objects = job(1)
-            engine.save(tmp_path / "run", **objects)
-            engine, objects = job(2)
-            work = lambda: getattr(engine, call)(tmp_path / "run", **objects)  # noqa: E731
-            if line is None:
-                return lines_of(work)
-            where = interrupted(line, work)
-            try:
-                assert is_among(objects, allowed), where
-            except ZcoreError:
-                with pytest.raises(ZcoreError, match=STOPPED):
-                    raise
-            engine, objects = job(0)
-            engine.load(tmp_path / "run", **objects)
-            assert is_among(objects, allowed), where
-            return None
-
-        for line in seeded_lines(trial(None), 20 * MANY):
-            trial(line)
-
-    spawn(rank, 1, timeout=180 * MANY)
-
-
-@pytest.mark.slow
-def test_a_save_can_be_repeated_after_an_interrupt_while_its_folder_is_locked_or_unlocked(tmp_path):
-    def rank():
-        def trial(line):
-            engine, model, _ = prepared(stack(1))
-            with engine:
-                caught = None
-                try:
-                    with Tripwire(line, interrupt, only=drafts.__file__) as wire:
-                        engine.save(tmp_path, model=model)
-                except KeyboardInterrupt as error:
-                    caught = error  # a notebook keeps the last error, and with it every frame
-                assert (caught is None) == (wire.where is None)
-            engine, model, _ = prepared(stack(1))
-            with engine:
-                engine.save(tmp_path, model=model)
-                engine.load(tmp_path, model=model)
-                assert_close(model.state_dict(), stack(1).state_dict())
-            return wire.lines
-
-        trial(None)
-        gc.freeze()  # since each tripwire collects
-        for line in range(1, trial(None) + 1):
-            trial(line)
-
-    spawn(rank, 1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("module", [training_state, joint], ids=["as the shards begin to change", "in the optimizer"])
-def test_an_interrupted_load_is_whole_or_undone_or_stops_the_engine(tmp_path, module):
-    def job(steps):
-        engine, model, optimizer = prepared(optimizer=adam)
-        for number in range(steps):
-            backward(model, number)
-            optimizer.step()
-            optimizer.zero_grad()
-        return engine, {"model": model, "optimizer": optimizer}
-
-    def trial(line):
-        engine, objects = job(2)
-        progress = {"steps": 2}
-        with engine:
-            with contextlib.suppress(KeyboardInterrupt), Tripwire(line, interrupt, only=module.__file__) as wire:
-                engine.load(tmp_path, **objects, progress=progress)
-            plain = Reference().step(0) if progress["steps"] == 1 else Reference().step(0).step(1)
-            try:
-                state = state_of(**objects)
-                assert_close(state, state_of(plain.model, plain.optimizer), msg=lambda text: f"{wire.where}: {text}")
-            except ZcoreError as error:
-                assert re.search(STOPPED, str(error))
-        return wire.lines
-
-    def rank():
-        engine, objects = job(1)
-        engine.save(tmp_path, **objects, progress={"steps": 1})
-        gc.freeze()  # since each tripwire collects
-        for line in range(1, trial(None) + 1):
-            trial(line)
-
-    spawn(rank, 1)

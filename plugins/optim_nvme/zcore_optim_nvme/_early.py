@@ -58,9 +58,9 @@ class _Guess:
     is_worked_out: bool = False
     """Whether the spares hold the result for those inputs."""
 
-    def fits(self, shard: ShardUpdate) -> bool:
+    def fits(self, job: Job) -> bool:
         """The script may have given the moments to a parameter of another precision."""
-        return _shapes_of_results(shard) == {name: shape_of(spare) for name, spare in self.spares.items()}
+        return _shapes_of_results(job.sources) == _shapes_of_results(self.spares)
 
 
 class EarlyUpdates:
@@ -74,7 +74,9 @@ class EarlyUpdates:
     def provide_for(self, shards: Sequence[ShardUpdate]) -> None:
         """At a step: give spares to all of these that lack them, or to none."""
         homes = {shard: home for shard in shards if self._has_room and (home := _home_of(shard)) is not None}
-        needs = {home: _shapes_of_results(shard) for shard, home in homes.items() if home not in self._guesses}
+        needs = {
+            home: _shapes_of_results(_sources(shard)) for shard, home in homes.items() if home not in self._guesses
+        }
         wanted = [shape for shapes in needs.values() for shape in shapes.values()]
         if not wanted:
             return
@@ -100,8 +102,8 @@ class EarlyUpdates:
             if guess is not None and suits_the_kernel(optimizer, shard) and _has_its_numbers_on_the_host(shard):
                 rule = rule_for(optimizer, shard.options, int(shard.state["step"]) + 1).scaled(float(shard.grad_scale))
                 guess.inputs, guess.is_worked_out = _Inputs.of(shard, rule), False
-                if not guess.was_wrong and guess.fits(shard):
-                    jobs.append(_working_out(shard, rule, guess))
+                if not guess.was_wrong and guess.fits(job := _working_out(shard, rule, guess)):
+                    jobs.append(job)
         Pipeline(self.disk.queue, staging).run(jobs, flush=False)
 
     def guess_for(self, shard: ShardUpdate) -> _Guess | None:
@@ -177,8 +179,12 @@ def _home_of(shard: ShardUpdate) -> Slot | None:
     return moments[0] if all(type(slot) is DiskSlot for slot in moments) else None
 
 
-def _shapes_of_results(shard: ShardUpdate) -> dict[str, Shape]:
-    return {name: shape_of(source_of(slot)) for name, slot in slots_of(shard).items() if name != "grad"}
+def _sources(shard: ShardUpdate) -> dict[str, Source]:
+    return {name: source_of(slot) for name, slot in slots_of(shard).items() if name != "grad"}
+
+
+def _shapes_of_results(sources: Mapping[str, Source]) -> dict[str, Shape]:
+    return {name: shape_of(source) for name, source in sources.items() if name != "grad"}
 
 
 def _has_its_numbers_on_the_host(shard: ShardUpdate) -> bool:

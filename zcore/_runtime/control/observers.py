@@ -48,7 +48,6 @@ class Observers:
 
     def __init__(self, rank: int, size: int, rpc: Rpc, training: TrainingThread) -> None:
         self._rank, self._size, self._rpc, self._training = rank, size, rpc, training
-        self._is_the_lead = training.is_current
         self._labelled: Sequence[tuple[str, Observer]] = ()
         self._calls: dict[str, list[tuple[int, Callable[..., None]]]] = {method: [] for method in _METHODS}
         self._failures: list[ZcoreError] = []
@@ -78,17 +77,17 @@ class Observers:
                 self._fail(index, name, error)
 
     def during(self, kind: str, name: str) -> AbstractContextManager[None]:
-        return _Span(self.tell, Activity(kind, name)) if self._is_the_lead() or in_backward() else UNSEEN
+        return _Span(self.tell, Activity(kind, name)) if self._is_training() else UNSEEN
 
     def on_the_served_path(self, name: str) -> AbstractContextManager[None]:
         """That is slow anyway, so there is time to find the user's line."""
-        if not (self._is_the_lead() or in_backward()):
+        if not self._is_training():
             return UNSEEN
         place = place_of(self._training.thread)  # autograd's threads have none of the user's frames
         return _Span(self.tell, Activity("served", name, place.line if place else None))
 
     def moved(self, path: str, size: int, name: str) -> None:
-        if size and (self._is_the_lead() or in_backward()):
+        if size and self._is_training():
             self.tell("moved", path, size, name)
 
     def copied(self, source: torch.device, target: torch.device, size: int, name: str) -> None:
@@ -104,6 +103,9 @@ class Observers:
     def close(self) -> None:
         self.tell("close")
         self._calls = {method: [] for method in _METHODS}
+
+    def _is_training(self) -> bool:
+        return self._training.is_current() or in_backward()
 
     def _fail(self, index: int, method: str, error: Exception) -> None:
         outcome = "It is called no more. The engine's own work was completed."

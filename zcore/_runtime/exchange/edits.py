@@ -37,9 +37,7 @@ class Edit:
 
     def written(self, store: Store) -> None:
         """Other code has done what `write` does, as an offload does through its slots."""
-        for each in store.family:
-            each.shard.note_write()
-            self.stale.append(each)
+        self.stale += store.family
 
     def _overwrite_resident(self, store: Store, whole: torch.Tensor) -> None:
         part, unit = store.part, unit_of(store)

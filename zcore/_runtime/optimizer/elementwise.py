@@ -108,6 +108,9 @@ class ElementwiseUpdater(DividedUpdater):
         for shard, member in shards.items():
             self._show_state(member, shard.state)
             edit.written(member.weight.data)
+        for shard in shards if self._forecast is not None else ():
+            for slot in _changed_slots(shard):  # the offload may have gone past it, to the tier's own
+                slot.note_write()
         if step.deferred:
             self._start(step.deferred, {shard: member.weight.unit for shard, member in shards.items()})
 
@@ -178,7 +181,6 @@ class ElementwiseUpdater(DividedUpdater):
             store = getattr(state.get(key), "_zcore_source", None)
             if isinstance(store, Store) and store.shard is value:
                 self._residency.forget(store)
-                store.shard.note_write()
             elif isinstance(value, Slot):
                 state[key] = paged_beside(member.weight, self._stores.state_in(member.weight, key, value))
             else:
@@ -217,11 +219,16 @@ class ElementwiseUpdater(DividedUpdater):
         return paged_beside(weight, self._stores.state(weight, key, shard, type(self._optimizer)))
 
 
+def _changed_slots(shard: ShardUpdate) -> list[ShardSlot]:
+    """Those that its update changes. The working weights go with `weight`."""
+    return [slot for slot in (shard.weight, *shard.state.values()) if type(slot) is ShardSlot]
+
+
 def _without_shared_slots(shards: Mapping[ShardUpdate, Member]) -> tuple[dict[ShardUpdate, Member], list[Member]]:
     """The shards that write to no slot of an earlier one, and the parameters of the others."""
     first, others, taken = dict[ShardUpdate, Member](), list[Member](), set[Slot]()
     for shard, member in shards.items():
-        slots = [shard.weight, *(value for value in shard.state.values() if type(value) is ShardSlot)]
+        slots = _changed_slots(shard)
         if taken.isdisjoint(slots):
             first[shard] = member
         else:
