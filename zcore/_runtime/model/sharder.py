@@ -125,5 +125,5 @@ class Sharder:
         if store is not None and isinstance(parameter, PagedTensor):  # another engine's init() may have made it
             whole = store.layout.view(parameter._zcore_backing.exact_copy(store.exact))
             return self._meshes.cut(layout.flatten(whole), mesh)
-        flat = layout.flatten(plain(parameter)).to(self._tiers.device)
-        return self._meshes.cut(self._meshes.from_rank_zero(flat), mesh)
+        flat = self._meshes.from_rank_zero(layout.flatten(plain(parameter)), self._tiers.device)
+        return self._meshes.cut(flat, mesh)

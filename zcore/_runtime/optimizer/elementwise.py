@@ -203,7 +203,7 @@ class ElementwiseUpdater(DividedUpdater):
                         "its load_state_dict, to keep the state in fp32.",
                         stacklevel=2,
                     )
-                flat = self._meshes.from_rank_zero(data.layout.flatten(plain(value).to_dense()).to(data.device))
+                flat = self._meshes.from_rank_zero(data.layout.flatten(plain(value).to_dense()), data.device)
                 stores[key] = self._stores.state(weight, key, self._meshes.cut(flat, data.mesh), type(self._optimizer))
                 state[key] = paged_beside(weight, stores[key])
         return stores

@@ -89,9 +89,9 @@ class Meshes:
         self._sharding.shard([tensor], mesh.part.group)
         return tensor.payload
 
-    def from_rank_zero(self, flat: torch.Tensor) -> torch.Tensor:
-        """The values that rank 0 has. Collective."""
+    def from_rank_zero(self, flat: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        """The values that rank 0 has, by default where they are. Collective."""
+        flat = torch.empty_like(flat, device=device) if self._rank else flat.to(device)
         if flat.numel() and self._size > 1:
-            flat = torch.empty_like(flat) if self._rank else flat
             dist.broadcast(flat.view(torch.uint8), group=self.everyone, group_src=0)
         return flat
