@@ -33,7 +33,7 @@ class Rank:
         return self.current.take(self.units[index])
 
     def gradient(self, index, which):
-        self.current.gradient_arrived(self.units[index].weights[which], may_wait=False)
+        self.current.gradient_arrived(self.units[index].weights[which])
 
     def _start(self, name, result):
         self.issued.append(name)
@@ -70,6 +70,23 @@ def test_a_reduction_starts_with_the_last_gradient_of_its_unit():
     assert rank.issued == ["gather 2", "gather 1"]
     rank.gradient(2, 1)
     assert rank.issued == ["gather 2", "gather 1", "reduce 2"]
+
+
+@pytest.mark.parametrize("prefetched", [range(5), ()])
+@pytest.mark.parametrize("order", [(2, 1), (1, 2)])
+def test_a_reduction_does_not_wait_for_a_gather_that_its_unit_did_without(prefetched, order):
+    rank = Rank(BACKWARD, prefetched)
+    for index in order:
+        rank.gradient(index, 0)
+        rank.gradient(index, 1)
+    assert [each for each in rank.issued if each.startswith("reduce")] == ["reduce 2", "reduce 1"]
+    assert rank.take(0) == [0] and not rank.delivered
+
+
+def test_a_frozen_weight_may_be_needed_after_the_gradients_of_its_unit():
+    rank = Rank([Gather(0), Reduce(0, 1, 0b01)], prefetched=())
+    rank.gradient(0, 0)
+    assert rank.take(0) == [0]
 
 
 def test_a_gradient_that_the_schedule_has_no_place_for_takes_the_served_path():

@@ -76,6 +76,42 @@ def test_the_first_backward_with_some_units_kept_gathered_sends_nothing_by_the_s
     spawn(rank, 2)
 
 
+@pytest.mark.needs("zcore-shard-bucket")
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_lone_rank_keeps_a_large_gradient_where_autograd_made_it_unless_that_memory_has_other_uses(stage):
+    class Keeping(zcore.installed("sharding")["bucket"]):
+        def start_reduce(self, tensors, group, empty):
+            wholes = [each.payload for each in tensors]
+            super().start_reduce(tensors, group, empty)()
+            kept.extend(a[0].item() for a, b in zip(wholes, tensors, strict=True) if a.is_set_to(b.payload))
+            return lambda: None
+
+    class Given(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, gradient):
+            ctx.gradient = gradient
+            return weight.sum()
+
+        @staticmethod
+        def backward(ctx, _):
+            return ctx.gradient(), None
+
+    def rank():
+        size = zcore.LIMITS.bucketed_bytes // 4
+        users = torch.ones(size)
+        gradients = [lambda: users.view(size), lambda: 2 * users, lambda: (3 * users).repeat(2)[:size]]
+        model = nn.ParameterList(torch.zeros(size) for _ in gradients)
+        prepared(model, sharding=Keeping(), stage=stage)
+        for _ in range(2):
+            sum(map(Given.apply, model, gradients)).backward()
+            assert model[0].grad is not None
+        assert kept == [2, 2] and users.eq(1).all()
+        assert [each.grad.unique().item() for each in model] == [2, 4, 6]
+
+    kept = []
+    spawn(rank, 1)
+
+
 def test_the_small_trained_weights_of_a_frozen_model_are_updated_in_one_call():
     class Counting(torch.optim.SGD):
         zcore_update, calls = "elementwise", 0

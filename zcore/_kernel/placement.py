@@ -67,6 +67,8 @@ class Budget:
     """Where the offload strategy keeps optimizer state, whatever the placement says."""
     micro_batches: int = 1
     """The most backward passes that a step has lately had."""
+    transfers_copy: bool = True
+    """Whether a gather or a reduction needs room for its result beside its input. A lone rank's may not."""
 
     def room(self, tier: str) -> int:
         return self.capacities[tier] - self.reserved.get(tier, 0)

@@ -9,6 +9,9 @@ class ShardedTensor:
     Rank `r` of `world` holds the `r`-th run of `ceil(numel / world)` elements, padded with zeros.
     """
 
+    is_disposable = False
+    """Whether nothing else uses the whole tensor's memory, so that a lone rank may keep it as a reduction's result."""
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self._payload = tensor.detach()
         self._origin_shape = tensor.shape
@@ -45,7 +48,7 @@ class ShardedTensor:
         """Become whole, as a view of all ranks' shards laid end to end."""
         shape = self._origin_shape
         self._payload = shards if shards.shape == shape else shards[: shape.numel()].view(shape)
-        self._is_sharded = False
+        self._is_sharded = self.is_disposable = False
 
     def __repr__(self) -> str:
         return f"ShardedTensor(origin_shape={list(self._origin_shape)}, is_sharded={self._is_sharded})"

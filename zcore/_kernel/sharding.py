@@ -31,6 +31,9 @@ class ShardingStrategy(abc.ABC):
     tolerance: float = 0.0
     """For a lossy strategy: the error of a gathered element, relative to its tensor's largest."""
 
+    copies_when_alone: bool = True
+    """False if, in a group of one rank, a shard serves as the whole and a disposable whole as the shard."""
+
     @abc.abstractmethod
     def start_gather(self, tensors: Sequence[ShardedTensor], group: dist.ProcessGroup, empty: Allocator) -> Wait:
         """Start to make sharded tensors whole, without writing to the shards."""

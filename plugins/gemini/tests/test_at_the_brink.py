@@ -170,6 +170,51 @@ def test_a_first_step_that_fits_only_by_letting_weights_go_early_can_be_repeated
     spawn_on_sim(rank, 1)
 
 
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.needs("zcore-shard-bucket")
+def test_a_bf16_gradient_is_gone_before_its_fp32_copy_is_reduced(ranks):
+    """The budget holds both, or the copy and its shard of the sum. A lone rank's shard is the copy itself."""
+    words = 1 << 14
+
+    def rank(rank):
+        table = nn.Embedding.from_pretrained(torch.zeros(words, WIDTH, dtype=torch.bfloat16), freeze=False)
+        budget = words * WIDTH * (2 + 4) + UNIT // 4
+        _, model, optimizer = job(table, placement="host", precision="bf16", device_memory=budget)
+        optimizer.param_groups[0].update(lr=ranks, momentum=0)
+        for _ in range(3):
+            model(torch.tensor([rank], device="sim")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert model.state_dict()["weight"].sum(1).tolist() == [-3 * WIDTH] * ranks + [0] * (words - ranks)
+
+    spawn_on_strict_sim(rank, ranks)
+
+
+def test_gradients_that_a_wrong_guess_keeps_waiting_make_way():
+    """The first backward is expected to read the last layer's weight, and its later reductions wait for that."""
+
+    class Shift(Ballast):
+        def forward(self, x):
+            return self.inside(x + self.weight[:WIDTH])
+
+    def needing_the_room(x):
+        x.register_hook(lambda gradient: gradient + gradient.new_zeros(5 * UNIT // 8).sum())
+        return x
+
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(Shift(needing_the_room), *(Shift(lambda x: x) for _ in range(3)))
+        model[-1].requires_grad_(False)
+        return model
+
+    def rank(rank):
+        _, model, optimizer = job(build(), device_memory=3 * UNIT)
+        train(model, optimizer, (8, 8), [rank])
+        assert_as_plain(model, build(), (8, 8))
+
+    spawn_on_strict_sim(rank, 1)
+
+
 @pytest.mark.needs("zcore-shard-bucket")
 def test_a_rank_whose_own_route_asks_for_another_placement_still_evicts_from_the_adopted_one():
     """Rank 1 skips a layer, so by itself it would have no shard on the device. Its last step needs their room."""

@@ -16,11 +16,12 @@ def with_a_wide_head():
     return stack(LAYERS, WIDTH).append(nn.Linear(WIDTH, WORDS, bias=False))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("placement", ["auto", "host"])
-@pytest.mark.parametrize(("heads", "is_head_prefetched"), [(6, False), (12, True)])
+@pytest.mark.parametrize(
+    ("ranks", "heads", "is_head_prefetched"), [(1, 4, False), (1, 6, True), (2, 6, False), (2, 12, True)]
+)
 def test_the_largest_unit_is_the_first_to_go_without(heads, is_head_prefetched, placement, ranks):
-    """The budget is `heads` times the head's weights."""
+    """The budget is `heads` times the head's weights. A lone rank's transfers make no copies, and so need less."""
 
     def rank():
         settings = {"placement": placement, "offload": "host", "device_memory": heads * HEAD, "unit_size": 0}
@@ -34,12 +35,12 @@ def test_the_largest_unit_is_the_first_to_go_without(heads, is_head_prefetched, 
     spawn_on_strict_sim(rank, ranks)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_update_does_not_leave_the_device_to_make_room_for_prefetching_a_head(ranks):
+@pytest.mark.parametrize(("ranks", "heads"), [(1, 8), (2, 9)])
+def test_the_update_does_not_leave_the_device_to_make_room_for_prefetching_a_head(ranks, heads):
     """There is room for the model's state or for the head's transfers, but not for both."""
 
     def rank():
-        settings = {"placement": "auto", "device_memory": 9 * HEAD, "unit_size": 0}
+        settings = {"placement": "auto", "device_memory": heads * HEAD, "unit_size": 0}
         _, model, optimizer = prepared(with_a_wide_head(), observers=[places := Places()], **settings)
         train(model, optimizer, steps=3, width=WIDTH)
         assert all(place.weights == place.gradients == place.optimizer == "device" for place in places.latest)

@@ -20,24 +20,24 @@ def always_whole(units: Sequence[UnitInfo], stage: Stage) -> int:
     return 0 if stage.shards_weights else sum(unit.gathered for unit in units)
 
 
-def for_overlap(units: Sequence[UnitInfo], stage: Stage) -> int:
+def for_overlap(units: Sequence[UnitInfo], budget: Budget) -> int:
     """The device memory that lets the transfers of these units overlap computation. The largest ones decide it."""
-    size = 0
+    size, stage, copies = 0, budget.stage, budget.transfers_copy
     if stage.shards_weights:
-        gathers = (_in_transit(unit, unit.gathered, unit.weights) for unit in units)
+        gathers = (_in_transit(unit, unit.gathered, unit.weights * copies) for unit in units)
         size += sum(heapq.nlargest(LIMITS.gathers_in_flight, gathers))
     if stage.reduces_in_backward:
-        reduces = (_in_transit(unit, unit.whole_gradients, unit.gradients) for unit in units)
+        reduces = (_in_transit(unit, unit.whole_gradients, unit.gradients * copies) for unit in units)
         size += sum(heapq.nlargest(LIMITS.reduces_in_flight, reduces))
     return size
 
 
-def choices_to_prefetch(units: Sequence[UnitInfo], stage: Stage) -> Iterator[set[int]]:
+def choices_to_prefetch(units: Sequence[UnitInfo], budget: Budget) -> Iterator[set[int]]:
     """All units, then those that need at most half the room of the largest, and so on down to none.
 
     An embedding or a head may be several times the size of a block. It should not keep the blocks from overlapping.
     """
-    sizes = {index: for_overlap([unit], stage) for index, unit in enumerate(units)}
+    sizes = {index: for_overlap([unit], budget) for index, unit in enumerate(units)}
     while sizes:
         yield set(sizes)
         largest = max(sizes.values())
@@ -81,7 +81,7 @@ class Arrangement:
         if budget.device_is_host:
             self.room["device"] = min(self.room["device"], self.room.pop("host"))
         self.room["device"] -= always_whole(units, budget.stage) + headroom
-        self.room["device"] -= for_overlap([units[index] for index in prefetched], budget.stage)
+        self.room["device"] -= for_overlap([units[index] for index in prefetched], budget)
         self.headroom = headroom
         self.tiers: dict[tuple[int, str], str] = {}
         self.kept: set[int] = set()

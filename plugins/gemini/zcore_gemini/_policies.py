@@ -49,7 +49,7 @@ class _Policy(zcore.PlacementStrategy):
         headroom = 2 * max((unit.gathered + unit.whole_gradients for unit in units), default=0) * measuring
         if not (measuring or budget.device_is_host):
             headroom = budget.capacities["device"] // SPARE
-        choices = [set[int]()] if measuring else choices_to_prefetch(units, budget.stage)
+        choices = [set[int]()] if measuring else choices_to_prefetch(units, budget)
         plans = [Arrangement(units, budget, prefetched, headroom) for prefetched in choices]
         for plan in plans:
             self._arrange(plan, route, measuring)

@@ -93,8 +93,8 @@ class MemoryWatcher(zcore.Watcher):
     ) -> None:
         prefetched = [unit for unit, placement in zip(units, placements, strict=True) if placement.prefetch]
         self._without_overlap = always_whole(units, budget.stage)
-        self._with_overlap = self._without_overlap + for_overlap(units, budget.stage)
-        self._unplaced = self._without_overlap + for_overlap(prefetched, budget.stage)
+        self._with_overlap = self._without_overlap + for_overlap(units, budget)
+        self._unplaced = self._without_overlap + for_overlap(prefetched, budget)
         self._offloaded, self._placed_for = budget.state_tiers(units), self.route.stops
         self.evictor.is_out_of_parts = not (self._evicts and any(can_make_way(each, budget) for each in placements))
         self._is_familiar = False

@@ -20,13 +20,14 @@ class BucketTensorShardStrategy(ShardingStrategy):
     sends nothing, unless it is on an accelerator with `always_send`, which tests the backend on a single device.
     """
 
-    _may_share, _always_sends = True, False
+    _may_share, _always_sends, copies_when_alone = True, False, False
 
     def __init__(self, shared_memory: bool = True, always_send: bool = False) -> None:
         for name, value in {"shared_memory": shared_memory, "always_send": always_send}.items():
             if not isinstance(value, bool):
                 raise ZcoreError(f'sharding "bucket": {name}={value!r} is not valid. Use true or false.')
-        self._may_share, self._always_sends = shared_memory, always_send
+        self._may_share = shared_memory
+        self._always_sends = self.copies_when_alone = always_send
 
     @functools.cached_property
     def _hosts(self) -> dict[str, Host | None]:
@@ -127,7 +128,9 @@ def _reduce(bucket: list[ShardedTensor], transfers: Transfers) -> Wait:
 
 
 def _keep(bucket: list[ShardedTensor], transfers: Transfers) -> Wait:
-    """A lone rank's sum is a copy."""
+    """A lone rank's sum is a copy, unless it may have the tensor itself."""
+    if len(bucket) == 1 and bucket[0].is_disposable:
+        return functools.partial(bucket[0].set_shard, bucket[0].payload.reshape(-1))
     flats = [whole if (whole := tensor.payload).dim() == 1 else whole.reshape(-1) for tensor in bucket]
     sizes = [flat.numel() for flat in flats]
     total = torch.cat(flats, out=transfers.empty(sum(sizes), flats[0].dtype, flats[0].device))

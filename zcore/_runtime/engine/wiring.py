@@ -146,6 +146,7 @@ def build_engine(
         finish_reduces=reduction.finish,
         read_ahead=gathers.read_ahead,
         hurry_reduces=reduction.hurry,
+        deliver_held=reduction.deliver_held,
     )
     history = History(inventory, stage)
     passes = Passes(gate, peers, inventory, residency, history, transport, stage)
@@ -178,7 +179,7 @@ def build_engine(
     activations = Activations(plugins.activations, stash, shares_batches=bool(grid.shared))
     placer = Placer(
         sync, inventory, history, capacities, memory, rebalancer,
-        plugins.placement, activations, plugins.offload, stage, wrappers, observers,
+        plugins.placement, activations, plugins.offload, stage, plugins.sharding, wrappers, observers,
     )  # fmt: skip
     periods = Periods(gate, health, inventory, residency, pager, placer)
     watched = placer.watcher is not None

@@ -15,6 +15,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from zcore._kernel.limits import LIMITS
 from zcore._kernel.settings import DTYPES
 from zcore._kernel.sharded import ShardedTensor, in_transit
 from zcore._kernel.sharding import ShardingStrategy, Wait
@@ -108,8 +109,7 @@ class Reduction:
         unit = weights[0].unit
         self.unsettled = True
         with self._observers.during("reduce", unit.name):
-            flats = (self._take_unreduced(weight, self._device) for weight in weights)
-            tensors = [in_transit(flat, flat.numel(), is_sharded=False) for flat in flats]
+            tensors = [self._ready_to_send(weight) for weight in weights]
             reduced = self._sharding.start_reduce(tensors, unit.mesh.part.group, unit.allocator(self._pool))
         transfer = _Transfer(unit, dict(zip(weights, tensors, strict=True)), reduced)
         self._transfers[transfer] = None
@@ -148,12 +148,12 @@ class Reduction:
         for weight in sorted(self._holding, key=lambda weight: weight.index):
             self.deliver(weight)
 
-    def stop_keeping(self, unit: Unit) -> None:
-        """This rank needs the room of a unit's whole gradients, in the middle of any operator."""
-        unit.keeps_gradients = False
-        for weight in () if self._is_in_flux else unit.weights:
-            if weight in self._holding:
-                self.deliver(weight)
+    def deliver_held(self, unit: Unit) -> bool:
+        """Give up the room of a unit's whole gradients, in the middle of any operator. Returns whether it had any."""
+        held = [] if self._is_in_flux else [weight for weight in unit.weights if weight in self._holding]
+        for weight in held:
+            self.deliver(weight)
+        return bool(held)
 
     def is_crowded(self) -> bool:
         return self._served.is_crowded()
@@ -264,6 +264,16 @@ class Reduction:
     def _mark_written(self) -> None:
         if self.written is not None:
             self.written.record(torch.accelerator.current_stream(self._device))
+
+    def _ready_to_send(self, weight: Weight) -> ShardedTensor:
+        """A large gradient that only this rank has may become the shard as it is, as it becomes `.grad` in torch."""
+        flat = self._take_unreduced(weight, self._device)
+        if flat.nbytes < LIMITS.bucketed_bytes or len(weight.unit.mesh.part.row) > 1:
+            return in_transit(flat, flat.numel(), is_sharded=False)
+        flat = flat.detach()  # as in `_take_unreduced`
+        tensor = in_transit(flat, flat.numel(), is_sharded=False)
+        tensor.is_disposable = flat.nbytes == flat.untyped_storage().nbytes() and not memory_is_shared(flat)
+        return tensor
 
     def _take_unreduced(self, weight: Weight, device: torch.device) -> torch.Tensor:
         """This rank's whole gradient, flat and in the dtype that it travels in. Zeros if there is none."""

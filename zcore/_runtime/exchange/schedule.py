@@ -16,14 +16,15 @@ Note: no room to overlap
 A rank that runs out of memory can stop overlapping for the rest of a pass, and tell nobody. It must still start each
 transfer where the others do, or one of them could wait for it while it is in a collective of the user's. But it need
 not hold on to it. So it discards each prefetched gather at once, which leaves its unit to the served path, and hurries
-each reduction. A rank that recomputes reaches its transfers earlier in a backward than the others do, so a backward in
-which the user has collectives keeps overlapping.
+each reduction. Gradients that a wrong guess keeps waiting for their reduction take the served path too. A rank that
+recomputes reaches its transfers earlier in a backward than the others do, so a backward in which the user has
+collectives keeps overlapping.
 """
 
 import contextlib
 import threading
 import time
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, cast
@@ -87,6 +88,8 @@ class Transport(NamedTuple):
     read_ahead: Callable[[Unit], None] = lambda unit: None
     hurry_reduces: Callable[[], bool] = lambda: False
     """Does as much of the reductions' waits as this rank can by itself. Returns whether there was any."""
+    deliver_held: Callable[[Unit], bool] = lambda unit: False
+    """Sends a unit's gradients without waiting for its place. Returns whether there were any."""
 
 
 def _in_order_of_issue(schedule: Sequence[Entry], units: Sequence[Unit]) -> list[Entry]:
@@ -112,9 +115,9 @@ class Pass:
     def __init__(self, schedule: Sequence[Entry], units: Sequence[Unit], transport: Transport) -> None:
         self._units, self._transport = units, transport
         self._order = _in_order_of_issue(schedule, units)
-        self._reduces = {place: entry for place, entry in enumerate(self._order) if isinstance(entry, Reduce)}
         self.issued = 0
-        # The places of gathers that have not been used or skipped, and of reductions that have not been issued.
+        # The places of reductions that have not been issued, and of gathers that have not been used or skipped.
+        self._reduces = OrderedDict((place, each) for place, each in enumerate(self._order) if isinstance(each, Reduce))
         self._gathers = deque(place for place, entry in enumerate(self._order) if isinstance(entry, Gather))
         self._gathers_of: defaultdict[int, deque[int]] = defaultdict(deque)
         self._reduces_of: defaultdict[int, deque[int]] = defaultdict(deque)
@@ -151,8 +154,8 @@ class Pass:
             self._issue_ready()
             return self._gathering.pop(place)() if place in self._gathering else None
 
-    def gradient_arrived(self, weight: Weight, may_wait: bool) -> None:
-        """Issue the reductions that are now due, unless this one `may_wait` for the next call."""
+    def gradient_arrived(self, weight: Weight) -> None:
+        """Issue the reductions that are now due."""
         unit = weight.unit
         self._trace_gradient(weight)
         with self._lock:
@@ -165,7 +168,7 @@ class Pass:
         if place is None:
             if not unit.keeps_gradients:
                 self._transport.deliver(weight)
-        elif due and not may_wait:
+        elif due:
             with self._working(f"the gradients of {unit.name}"):
                 if len(behind) > _HELD_BACK and not self._is_fenced_off(min(behind)):
                     self._issue_through(min(behind))
@@ -186,7 +189,10 @@ class Pass:
             self._overlaps, had_gathers = False, bool(self._gathering)
             while self._gathering:
                 self._discard_oldest_gather()
-            return self._transport.hurry_reduces() or had_gathers
+            hurried = self._transport.hurry_reduces()
+            waiting = [self._units[self._reduces[place].unit] for place in self._arrivals if self._has_all(place)]
+        delivered = [unit for unit in waiting if self._transport.deliver_held(unit)]
+        return had_gathers or hurried or bool(delivered)
 
     def require_idle(self, doing: str) -> None:
         with self._lock:  # so that only this thread's own work is seen
@@ -255,12 +261,25 @@ class Pass:
             self._gathers_of[self._unit_at(self._gathers.popleft())].popleft()
 
     def _is_ready(self) -> bool:
-        """Whether the next entry is a reduction whose gradients have all arrived."""
-        return self.issued in self._arrivals and self._arrivals[self.issued] >= self._reduces[self.issued].arrivals
+        """Whether the next reduction's gradients have all arrived, and nothing that is needed lies before it."""
+        place = next(iter(self._reduces), -1)
+        return self._has_all(place) and (place == self.issued or self._awaits_a_needless_gather(place))
+
+    def _has_all(self, place: int) -> bool:
+        return place in self._arrivals and self._arrivals[place] >= self._reduces[place].arrivals
+
+    def _awaits_a_needless_gather(self, place: int) -> bool:
+        """A unit that has all its gradients is done with its weights, even if it never read them, like an embedding."""
+        index, _, mask = self._reduces[place]
+        if not self._gathers or self._gathers[0] > place or self._is_fenced_off(place):
+            return False
+        return self._unit_at(self._gathers[0]) == index and mask.bit_count() == len(self._units[index].weights)
 
     def _issue_ready(self) -> None:
         while self._is_ready():
-            self._issue_through(self.issued)
+            if (place := next(iter(self._reduces))) > self.issued:
+                self._skip_through(self._gathers[0])
+            self._issue_through(place)
 
     def _next_is_prefetched(self) -> bool:
         if not self._gathers or self._is_fenced_off(self._gathers[0]):
@@ -297,11 +316,12 @@ class Pass:
             self._transport.read_ahead(self._units[self._unit_at(place)])
 
     def _issue_reduce(self, place: int, unit: Unit, mask: int) -> None:
+        del self._reduces[place]
+        self._arrivals.pop(place, None)
+        self._reduces_of[unit.index].popleft()
         # Finishing a reduction may involve replicas, so it happens at the same place on every rank.
         if len(self._reducing) >= LIMITS.reduces_in_flight:
             self._reducing.popleft()()
-        self._arrivals.pop(place, None)
-        self._reduces_of[unit.index].popleft()
         self._reducing.append(self._transport.start_reduce([weight for weight in unit.weights if weight.bit & mask]))
         if not unit.placement.prefetch:
             self._finish_reductions()

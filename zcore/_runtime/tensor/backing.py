@@ -50,8 +50,8 @@ class Backing(Protocol):
     def assign_gradient(self, weight: Weight, value: torch.Tensor | None, /) -> None:
         """`parameter.grad = value`."""
 
-    def add_gradient(self, weight: Weight, gradient: torch.Tensor, /) -> None:
-        """Autograd has computed a gradient."""
+    def add_gradient(self, weight: Weight, gradient: torch.Tensor | None = None, /) -> None:
+        """Autograd has computed a gradient: this one, or else the one in its own `.grad` field."""
 
     def norms_of_gradients(self, stores: Sequence[GradientStore], order: float, /) -> torch.Tensor | None:
         """From their shards, if the other ranks take part."""

@@ -49,9 +49,8 @@ _SOME_GRADIENT = as_subclass(_AboutToBeDropped, torch.empty(0, device="cpu"))
 @uncompiled
 def on_gradient(parameter: PagedTensor) -> None:
     """Autograd's hook on each prepared parameter."""
-    weight = parameter._zcore_weight
-    if weight is not None and (gradient := take_local_gradient(parameter)) is not None:
-        parameter._zcore_backing.add_gradient(weight, gradient)
+    if (weight := parameter._zcore_weight) is not None:
+        parameter._zcore_backing.add_gradient(weight)
 
 
 @attrs.define(eq=False)
@@ -72,7 +71,10 @@ class Gradients:
     """Those that were read as None or zeros since this rank last asked the others."""
 
     @mutation("a backward pass")
-    def add_gradient(self, weight: Weight, gradient: torch.Tensor) -> None:
+    def add_gradient(self, weight: Weight, gradient: torch.Tensor | None = None) -> None:
+        """By default the one in autograd's own `.grad`, which no caller then keeps alive during its reduction."""
+        if gradient is None and (gradient := take_local_gradient(weight.parameter)) is None:
+            return
         peers = self._peers
         peers.health.check()
         self._loss_scale.require_scaled_backward()
@@ -88,9 +90,10 @@ class Gradients:
             if current is None:
                 peers.wait_for_queued()  # as the meeting at the start of a pass would have
         self._hold(weight, gradient)
-        if current is not None and gradient.shape == weight.data.part.layout.shape:
-            # Rows are added in place only once autograd has let go of the gradient.
-            current.gradient_arrived(weight, may_wait=weight.rows is not None)
+        is_held = gradient.shape == weight.data.part.layout.shape
+        del gradient
+        if current is not None and is_held:
+            current.gradient_arrived(weight)
         if self._reduction.is_crowded():
             with peers.lock, peers.health.joint_work("the gradients", transient=True):
                 self._reduction.take_deliveries()

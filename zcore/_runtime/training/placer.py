@@ -9,6 +9,7 @@ import torch
 from zcore._kernel.errors import ZcoreError
 from zcore._kernel.offload import OffloadStrategy
 from zcore._kernel.placement import Budget, PlacementStrategy, Stage, UnitInfo, UnitPlacement, Watcher
+from zcore._kernel.sharding import ShardingStrategy
 from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.sync import Sync
@@ -38,12 +39,14 @@ class Placer:
         activations: Activations,
         offload: OffloadStrategy,
         stage: Stage,
+        sharding: ShardingStrategy,
         wrappers: Wrappers,
         observers: Observers,
     ) -> None:
         self._sync, self._inventory, self._capacities, self._memory = sync, inventory, capacities, memory
         self._rebalancer, self._strategy, self._offload, self._stage = rebalancer, strategy, offload, stage
         self.size_of, self._history, self._observers = wrappers.size_of, history, observers
+        self._transfers_copy = sharding.copies_when_alone or sync.size > 1
         # The strategy is kept until the engine has closed, so it must not be what keeps a dropped engine alive.
         self.watcher = activations.setup(weakref.proxy(memory), strategy.watch(weakref.proxy(memory)))
         self.activations = activations
@@ -125,6 +128,7 @@ class Placer:
             device_is_host=self._capacities.device_is_host,
             state_tier=self._offload.state_tier,
             micro_batches=self._history.micro_batches,
+            transfers_copy=self._transfers_copy,
         )
 
     def _ask(self, units: Sequence[UnitInfo], budget: Budget) -> list[UnitPlacement]:

@@ -76,7 +76,8 @@ class Rebalancer:
     @access("an eviction")
     def stop_keeping_gradients(self, unit: Unit) -> None:
         """Likewise."""
-        self._reduction.stop_keeping(unit)
+        unit.keeps_gradients = False
+        self._reduction.deliver_held(unit)
 
     def release(self) -> bool:
         """Let go of weights that linger after their use, or else of a save's copies. Returns whether there were any."""

@@ -76,11 +76,12 @@ def _least(evicting: Recording, stage: int, units: Sequence[zcore.UnitInfo], job
 
 def _wanted(stage: int, units: Sequence[zcore.UnitInfo], job: Job) -> int:
     """What shards and their transfers would take of a device with room to spare."""
-    offloaded = zcore.Budget(stage=stage, capacities=job.capacities, state_tier=job.state_tier).state_tiers(units)
-    weights = always_whole(units, zcore.Stage(stage)) or sum(unit.weights for unit in units)
+    budget = job.budget(stage, job.capacities, {})
+    offloaded = budget.state_tiers(units)
+    weights = always_whole(units, budget.stage) or sum(unit.weights for unit in units)
     updated = [unit for index, unit in enumerate(units) if index not in offloaded]
     for_the_update = sum(size_of(unit, part) for unit in updated for part in ("gradients", "optimizer"))
-    return for_overlap(units, zcore.Stage(stage)) + weights + for_the_update
+    return for_overlap(units, budget) + weights + for_the_update
 
 
 def _without_idle_buffers(option: Option, device: str) -> Option:

@@ -89,6 +89,18 @@ class Job:
     def state_tier(self) -> dict[str, float] | None:
         return None if self.on_disk is None else {"disk": self.on_disk, "host": 1 - self.on_disk}
 
+    def budget(self, stage: int, capacities: Mapping[str, int], reserved: Mapping[str, int]) -> zcore.Budget:
+        """The one that the engine would give a placement."""
+        return zcore.Budget(
+            stage=stage,
+            capacities=capacities,
+            reserved=reserved,
+            device_is_host=self.device == "cpu",
+            state_tier=self.state_tier,
+            micro_batches=self.micro_batches,
+            transfers_copy=self.ranks > 1,
+        )
+
     def units(self, model: torch.nn.Module, parts: Mapping[str, int]) -> list[zcore.UnitInfo]:
         """Those that the engine would make."""
         optimizer = OPTIMIZERS[self.optimizer].over(model.parameters())

@@ -81,13 +81,8 @@ def settled(
     reserved["host"] += zcore.LIMITS.staging_bytes * offloads
     capacities = {tier: size for tier, size in job.capacities.items() if offloads or tier != "disk"}
     for _ in range(_REVISIONS):
-        budget = zcore.Budget(
-            stage=stage,
-            capacities={"device": capacities[device], **capacities},
-            reserved={"device": reserved[device], **reserved},
-            device_is_host=device == "host",
-            state_tier=job.state_tier,
-            micro_batches=job.micro_batches,
+        budget = job.budget(
+            stage, {"device": capacities[device], **capacities}, {"device": reserved[device], **reserved}
         )
         fixed, places = budget.state_tiers(units), strategy.place(units, budget)
         places = [

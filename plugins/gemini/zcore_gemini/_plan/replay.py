@@ -194,6 +194,8 @@ class _Replay:
         # On gloo the other ranks' parts arrive side by side, and are summed afterwards.
         parts = max(ranks - 1, 1) if self._job.device == "cpu" else 1
         buffers = _packed([(numel, travel) for numel in numels], ranks) + (padded + shard * parts) * travel
+        if ranks == 1:  # a large gradient is its own shard, and the bucket is that of the small ones
+            buffers = sum(numel * travel for numel in numels if numel * travel < alone)
         ledger.add("device", "transfers", buffers)
         ledger.received += shard * travel * (ranks - 1)
 
