@@ -253,3 +253,24 @@ def test_a_format_that_knows_no_background_saves_at_once():
             engine.checkpoints("there")
 
     spawn(rank, 1)
+
+
+@pytest.mark.parametrize("call", ["close", "load"])
+def test_it_is_still_waited_for_after_ctrl_c_in_a_wait_for_it(call, tmp_path):
+    def rank():
+        engine, model, _ = prepared()
+        work = engine.close if call == "close" else lambda: engine.load(tmp_path, model=model)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with slow_disk(0.3):
+            with slow_disk():
+                saved = engine.start_save(tmp_path, model=model)
+                with pytest.raises(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, 0.1)
+                    work()
+            work()
+            saved.result(timeout=0)
+        engine, model, _ = prepared()
+        engine.load(tmp_path, model=model)
+        assert_close(model.state_dict(), stack().state_dict())
+
+    spawn(rank, 1)

@@ -25,7 +25,7 @@ from zcore._runtime.control.server import Reply, encode_reply
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator, RankStatus, TrainingThread
 from zcore._runtime.control.stop import StopRequest
 from zcore._runtime.control.tasks import JointTasks
-from zcore._runtime.control.threads import engine_thread, using_device
+from zcore._runtime.control.threads import Errand, engine_thread, using_device
 from zcore._runtime.control.user_collectives import UserCollectives
 from zcore._runtime.control.wire import Buffers, Message
 from zcore._runtime.messages import CLOSED, FORKED, as_raised, reentry
@@ -85,7 +85,7 @@ class Peers:
         self._meeting: str | None = None  # that the holder of the lock is in
         self._awaited: str | None = None  # by the training thread, at a meeting that needs all ranks
         self._process = os.getpid()
-        self._leaving: threading.Thread | None = None
+        self._leaving = Errand(device)
         self._stopped = threading.Event()
 
         store = group.get_group_store()
@@ -206,17 +206,15 @@ class Peers:
 
     def start_leaving(self, error: BaseException | None = None) -> None:
         """Go on serving until no rank needs this one, then close. After an error, do not wait."""
-        if self._leaving is None and not self.health.closed and self.is_this_process():
+        if not self._leaving.is_running() and not self.health.closed and self.is_this_process():
             with using_device(self.device), contextlib.suppress(ZcoreError):  # any thread may drop an engine
                 if error is not None:
                     self.health.stop(f"rank {self.rank} raised {as_raised(error)}")
                 self._tell_participant(lambda participant: participant.wind_up())
-            self._leaving = engine_thread(self.device, self._leave)
-            self._leaving.start()
+            self._leaving.start(self._leave)
 
     def finish_leaving(self) -> None:
-        if self._leaving is not None and self.is_this_process():
-            self._leaving.join()
+        self._leaving.wait()
 
     def _leave(self) -> None:
         with contextlib.suppress(ZcoreError):

@@ -22,7 +22,7 @@ from zcore._runtime.control.meetings import contrast, name_ranks
 from zcore._runtime.control.rpc import Rpc
 from zcore._runtime.control.server import Reply, encode_reply
 from zcore._runtime.control.status import ANSWER_SECONDS, Locator
-from zcore._runtime.control.threads import engine_thread
+from zcore._runtime.control.threads import Errand
 from zcore._runtime.control.wire import Message
 
 _LOOK_SECONDS = 0.5
@@ -59,9 +59,9 @@ class JointTasks:
     """One task runs at a time."""
 
     def __init__(self, rank: int, size: int, device: torch.device, timeout: float, rpc: Rpc, locator: Locator) -> None:
-        self._rank, self._size, self._device, self._timeout = rank, size, device, timeout
+        self._rank, self._size, self._timeout = rank, size, timeout
         self._rpc, self._locator = rpc, locator
-        self._thread: threading.Thread | None = None
+        self._errand = Errand(device)
         self._verdict: _Verdict | None = None
         self._arrived = threading.Condition()
         self._outcomes: defaultdict[int, dict[int, tuple[Message, Reply]]] = defaultdict(dict)  # by task and rank
@@ -72,13 +72,14 @@ class JointTasks:
         """`number` tells it from other tasks, and is the same on all ranks."""
         self._verdict = verdict = _Verdict()
         verdict.set_running_or_notify_cancel()
-        self._thread = engine_thread(self._device, self._run, number, task, verdict)
-        self._thread.start()
+        self._errand.start(functools.partial(self._run, number, task, verdict))
         return verdict
 
+    def is_running(self) -> bool:
+        return self._errand.is_running()
+
     def wait(self) -> None:
-        if (thread := self._thread) is not None and thread.is_alive() and thread is not threading.current_thread():
-            thread.join()
+        self._errand.wait()
 
     def raise_failure(self) -> None:
         """That of the last task, if it has ended and nobody has asked its future."""

@@ -8,6 +8,7 @@ them. A weight that is its own shard stays resident, so its memory is withheld u
 """
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -22,7 +23,7 @@ from zcore._kernel.offload import ShardUpdate
 from zcore._kernel.tiers import Slot
 from zcore._runtime.control.health import Health
 from zcore._runtime.control.observers import Observers
-from zcore._runtime.control.threads import engine_thread
+from zcore._runtime.control.threads import Errand
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.storage.slots import ShardSlot
 
@@ -47,18 +48,18 @@ class Background:
     """Runs one step's deferred work at a time. Afterwards it refers to nothing that keeps the engine alive."""
 
     def __init__(self, device: torch.device, health: Health, publication: Publication, observers: Observers) -> None:
-        self._device, self._health, self._publication, self._observers = device, health, publication, observers
+        self._health, self._publication, self._observers = health, publication, observers
         self._pending: dict[str, _Pending] = {}  # by the shard's name
-        self._thread: threading.Thread | None = None
+        self._errand = Errand(device)
         _all.add(self)
 
     def start(self, deferred: Sequence[Deferred]) -> None:
         """Call it in a joint change. Each shard is let go once it is done, and with it its gradient."""
-        self._thread = engine_thread(self._device, self._run, [(deque(shards), work) for shards, work in deferred])
+        jobs = [(deque(shards), work) for shards, work in deferred]
         try:
             for shard in (shard for each in deferred for shard in each.shards):
                 self._hold(shard)
-            self._thread.start()
+            self._errand.start(functools.partial(self._run, jobs))
         except BaseException as error:
             self._publication.tear(error)
             self._wake_all()
@@ -66,9 +67,9 @@ class Background:
 
     def finish(self) -> None:
         """Wait for all of it. Any failure is raised by the next meeting or read."""
-        if (thread := self._thread) is not None and thread.is_alive() and thread is not threading.current_thread():
+        if self._errand.is_running() and not self._errand.is_this_thread():
             with self._observers.during("update", "the last step"):
-                thread.join()
+                self._errand.wait()
 
     def _run(self, jobs: Sequence[tuple[deque[ShardUpdate], Work]]) -> None:
         # An error stops the engine on all ranks, and each says why at its next use.
@@ -90,7 +91,7 @@ class Background:
         over, unit = pending.over, shard.unit
 
         def wait() -> None:
-            if threading.current_thread() is not self._thread:
+            if not self._errand.is_this_thread():
                 with self._observers.during("update", unit):
                     over.wait()
                 self._publication.require_intact()
