@@ -1,6 +1,7 @@
 """`engine.start_save` holds the step at which it was called, whatever training does next."""
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 
 import zcore
 from checkpoint_support import Job
+from interrupt_support import Tripwire, interrupt
 from support import prepared, run, spawn_on_strict_sim, stack, train
 from zcore import ZcoreError
 from zcore._builtin.checkpoints.places import LocalPlace
@@ -270,6 +272,52 @@ def test_it_is_still_waited_for_after_ctrl_c_in_a_wait_for_it(call, tmp_path):
             work()
             saved.result(timeout=0)
         engine, model, _ = prepared()
+        engine.load(tmp_path, model=model)
+        assert_close(model.state_dict(), stack().state_dict())
+
+    spawn(rank, 1)
+
+
+@pytest.mark.parametrize("only", ["Errand.start", "start_saving"])
+def test_after_an_interrupt_as_it_starts_it_is_finished_or_never_begun(only, tmp_path):
+    def trial(line):
+        engine, model, optimizer = prepared(stack(1))
+        with engine:
+            engine.save(tmp_path, model=model)
+            with slow_disk(), contextlib.suppress(KeyboardInterrupt), Tripwire(line, interrupt, only) as wire:
+                engine.start_save(tmp_path, model=model)
+            train(model, optimizer)
+            engine.load(tmp_path, model=model)
+            assert_close(model.state_dict(), stack(1).state_dict())
+            engine.save(tmp_path, model=model)
+        return wire.lines
+
+    def rank():
+        gc.freeze()  # since each tripwire collects
+        lines = trial(None)
+        for line in (lines - 1, lines):
+            trial(line)
+
+    spawn(rank, 1)
+
+
+def test_an_interrupt_once_its_thread_runs_leaves_it_its_files_and_tensors(tmp_path):
+    def rank():
+        engine, model, optimizer = prepared()
+        writing, start = threading.Event(), threading.Thread.start
+
+        def start_until_writing(thread):
+            start(thread)
+            writing.wait()
+            interrupt()
+
+        with slow_disk(), pytest.MonkeyPatch.context() as patch:
+            write = LocalPlace.write
+            patch.setattr(LocalPlace, "write", lambda *args: writing.set() or write(*args))
+            patch.setattr(threading.Thread, "start", start_until_writing)
+            with pytest.raises(KeyboardInterrupt):
+                engine.start_save(tmp_path, model=model)
+            train(model, optimizer)
         engine.load(tmp_path, model=model)
         assert_close(model.state_dict(), stack().state_dict())
 

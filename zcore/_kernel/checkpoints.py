@@ -115,6 +115,7 @@ class BackgroundSaver(Protocol):
         """Every rank calls it, right after a meeting. The functions run on another thread, and hold no meeting.
 
         Each rank writes. If none fails, rank 0 commits with their JSON results. Each rank then closes, in any case.
+        If this call is interrupted the save may go on, so leave closing to it. It may then close twice.
         """
 
 

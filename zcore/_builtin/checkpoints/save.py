@@ -44,12 +44,11 @@ def save_objects(engine: TrainingState, path: object, given: Mapping[str, Any], 
 def start_saving(
     engine: TrainingState, path: object, given: Mapping[str, Any], turn: Turn | None = None
 ) -> Future[None]:
-    with contextlib.ExitStack() as unless_started:
-        save = unless_started.enter_context(contextlib.closing(_Save(engine, turn, in_background=True)))
+    with contextlib.ExitStack() as unless_begun:
+        save = unless_begun.enter_context(contextlib.closing(_Save(engine, turn, in_background=True)))
         save.begin(path, given)
-        future = engine.background.start(f"The save to {save.target}", save.write, save.commit, save.close)
-        unless_started.pop_all()
-    return future
+        unless_begun.pop_all()
+    return engine.background.start(f"The save to {save.target}", save.write, save.commit, save.close)
 
 
 class _Save:

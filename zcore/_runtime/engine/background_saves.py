@@ -24,10 +24,8 @@ class BackgroundSaves:
     _gate: Gate
     _peers: Peers
     _snapshot: Snapshot
-    _is_unstarted: bool = attrs.field(default=False, init=False)
 
     def hold_shard(self, shard: LocalShard, is_steady: bool) -> HeldTensor:
-        self._is_unstarted = True
         form, count = shard.compact_form or shard.dtype, shard.span.stop - shard.span.start
         count, itemsize = (form.size(count), 1) if isinstance(form, Encoding) else (count, form.itemsize)
         slot = cast(Store, shard.identity).exact.shard
@@ -36,7 +34,6 @@ class BackgroundSaves:
         return self._snapshot.hold_shard(slot, count, count * itemsize, is_steady)
 
     def hold(self, read: Callable[[], torch.Tensor], size: int) -> HeldTensor:
-        self._is_unstarted = True
         return self._snapshot.hold(lambda: iter([read()]), size)
 
     def start(
@@ -44,11 +41,11 @@ class BackgroundSaves:
     ) -> Future[None]:
         try:
             work = self._gate.run("engine.save", Phase.BUSY, Phase.OPERATION, self._what_is_left, write)
-        except Exception as error:  # the other ranks must learn of it
-            work = functools.partial(self._fail, error)
-        future = self._peers.tasks.start(self._peers.number, Task(subject, work, commit, close))
-        self._is_unstarted = False
-        return future
+            return self._peers.tasks.start(self._peers.number, Task(subject, work, commit, close))
+        except BaseException:
+            if not self._peers.tasks.is_running():  # else it would remove files that are about to be committed
+                close()
+            raise
 
     def wait(self) -> None:
         with self._peers.observers.during("disk", "the last save"):
@@ -56,15 +53,17 @@ class BackgroundSaves:
 
     def drop_unstarted(self) -> None:
         """What a save has held before it failed."""
-        if self._is_unstarted:
+        if not self._peers.tasks.is_running():
             self._snapshot.close()
-            self._is_unstarted = False
 
     def _what_is_left(self, write: Callable[[], Any]) -> Callable[[], Any]:
         """Make safe the tensors that the engine does not see change, if need be by writing everything now."""
-        if self._snapshot.copy_unwatched():
-            return functools.partial(self._write, write)
-        written = write()
+        try:
+            if self._snapshot.copy_unwatched():
+                return functools.partial(self._write, write)
+            written = write()
+        except Exception as error:  # the other ranks must learn of it
+            return functools.partial(self._fail, error)
         self._snapshot.close()
         return lambda: written
 
