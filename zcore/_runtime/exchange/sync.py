@@ -20,6 +20,7 @@ from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.private import PrivateWeights
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.residency import Residency
+from zcore._runtime.messages import is_interrupt
 from zcore._torch.layout import checksum
 
 SAME_WRITES = "Every rank must make the same writes: seed random ones alike, and average what depends on the batch."
@@ -112,6 +113,16 @@ class Sync:
         """Stop the engine, because this error has cut short a series of joint changes."""
         with self._peers.health.joint_work(subject):
             raise error
+
+    @contextlib.contextmanager
+    def indivisible(self, subject: str) -> Iterator[None]:
+        """For a block that can be neither undone nor repeated. An interrupt in it stops even a lone rank's engine."""
+        try:
+            yield
+        except BaseException as error:
+            if is_interrupt(error):
+                self.abandon(subject, error)
+            raise
 
     def before_leaving(self) -> None:
         """Leaving is a meeting too, which a thread of its own goes to."""

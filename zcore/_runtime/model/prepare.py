@@ -1,19 +1,22 @@
 """`engine.prepare`, for a model: survey it, agree on it, place its units, shard them, and hook its modules."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn
 
 import attrs
 import torch
 
 from zcore._kernel.axes import Mesh
+from zcore._kernel.errors import ZcoreError
 from zcore._kernel.topology import TopologyStrategy
 from zcore._kernel.transform import Transform
 from zcore._runtime.control.grid import Grid
 from zcore._runtime.exchange.passes import Passes
 from zcore._runtime.exchange.sync import Sync
-from zcore._runtime.messages import SAME_MODEL
+from zcore._runtime.messages import SAME_MODEL, is_interrupt
 from zcore._runtime.model.late_precision import LatePrecision
 from zcore._runtime.model.mixed_dtypes import match_input_dtypes
 from zcore._runtime.model.models import PreparedModels
@@ -72,15 +75,32 @@ class Preparer:
         infos = [describe_unit(group, states, self._placer.size_of) for group in groups]
         self._placer.expect(states)
         placements = self._placer.place(infos, incoming=sum(_host_bytes(member.parameter) for member in members))
-        for group, info, placement in zip(groups, infos, placements, strict=True):
+        with sync.indivisible("prepare"), self._refusing_if_interrupted(model):
+            for group, info, placement in zip(groups, infos, placements, strict=True):
+                with sync.change("prepare"):
+                    sharder.add_unit(group, info, placement, states, may_share=may_share)
             with sync.change("prepare"):
-                sharder.add_unit(group, info, placement, states, may_share=may_share)
-        with sync.change("prepare"):
-            unfilled = sharder.move_buffers(model, list(buffers.values()))
+                unfilled = sharder.move_buffers(model, list(buffers.values()))
+            self._hook(model, unfilled)
+        if sync.rank == 0:
+            self._models.warn_of_idle_patterns()
+
+    @contextlib.contextmanager
+    def _refusing_if_interrupted(self, model: torch.nn.Module) -> Iterator[None]:
+        """A new model has no hooks yet that would say that the engine has stopped, and may have lost a weight."""
+        is_new = model not in self._models
+        try:
+            yield
+        except BaseException as error:
+            if is_new and is_interrupt(error):
+                model.register_forward_pre_hook(_refuse_half_prepared, prepend=True)
+                model.register_state_dict_pre_hook(_refuse_half_prepared)
+            raise
+
+    def _hook(self, model: torch.nn.Module, unfilled: Sequence[torch.Tensor]) -> None:
         for parameter in model.parameters():
             follow_inner_tensors(parameter, self._passes.device)
-
-        if settings.low_dtype is not None:
+        if self._precision.settings.low_dtype is not None:
             match_input_dtypes(model, self._transforms)
         self._models.follow(model, unfilled)
         self._topology.prepared(model)
@@ -88,8 +108,6 @@ class Preparer:
             transform.prepared(model)
             if self._grid.shared:
                 transform.shares_batches(model)
-        if sync.rank == 0:
-            self._models.warn_of_idle_patterns()
 
     def _make_alike(self, parameters: Sequence[torch.Tensor]) -> None:
         """After `engine.undo_init` on some ranks only, the others make those parameters whole too."""
@@ -109,6 +127,12 @@ class Preparer:
         axes = {name: self._grid.along([name]) for name in self._grid.shared}
         check_meshes([member for group in groups for member in group], self._sync.size, axes)
         return groups
+
+
+def _refuse_half_prepared(*arguments: object) -> NoReturn:
+    raise ZcoreError(
+        "An interrupt has left this model half prepared, and its engine has stopped. Launch and build the model again."
+    )
 
 
 def _facts(groups: Sequence[Sequence[Candidate]], buffers: Mapping[str, torch.Tensor]) -> dict[str, str]:

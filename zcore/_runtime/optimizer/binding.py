@@ -45,6 +45,10 @@ class Binding:
     _unchecked_steps: int = attrs.field(default=_STATELESS_STEPS, init=False)
 
     def install(self) -> None:
+        with self._sync.indivisible(f"the preparation of {self.members.name}"):
+            self._take_over()
+
+    def _take_over(self) -> None:
         optimizer = self.members.optimizer
         hooked = with_step_hooks(lambda *args, **kwargs: self._step(Call.of(args, kwargs)))
 

@@ -78,8 +78,8 @@ class Optimizers:
         members = Members(optimizer, next(self._numbers), self._inventory, self._warnings.once)
         updater = self._updaters[declared or Update.WHOLE](members)
         binding = self._make_binding(members, updater, functools.partial(self._check_saving, members))
-        binding.install()
         self._bindings.add(binding)
+        binding.install()
         return binding
 
     def _check_saving(self, members: Members) -> None:
