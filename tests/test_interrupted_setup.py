@@ -1,12 +1,17 @@
 """After Ctrl-C while a model is built or prepared, it trains as in plain PyTorch or says why it cannot."""
 
+import contextlib
+import gc
 
 import pytest
+import torch
+from torch.testing import assert_close
 
 import zcore
 from interrupt_support import STOPPED, Tripwire, adam, backward, interrupt
 from support import stack
 from zcore import ZcoreError
+from zcore._runtime.training import initializer
 from zcore_zoo import spawn
 
 
@@ -41,3 +46,33 @@ def test_an_optimizer_that_is_half_prepared_takes_no_step():
             stepped(model, optimizer)
 
     spawn(rank, 1)
+
+
+@pytest.mark.parametrize("only", ["Initializer.building", "Writer.commit_draft", "ExitStack.__exit__"])
+def test_init_ends_after_an_interrupt_and_keeps_the_last_write(only):
+    def build():
+        model = stack(1)
+        model[0][0].weight.data.mul_(2)
+        return model
+
+    def trial(line):
+        with zcore.launch() as engine:
+            built = []
+            with contextlib.suppress(KeyboardInterrupt), Tripwire(line, interrupt, only) as wire, engine.init():
+                built.append(build())
+            assert type(torch.nn.Linear(2, 2).weight) is torch.nn.Parameter, wire.where
+            with engine.init():
+                built.append(build())
+            for model in built:
+                assert initializer.is_early(model[0][0].weight), wire.where
+                assert_close(stepped(*engine.prepare(model, adam(model))), expected)
+        return wire.lines
+
+    def rank():
+        gc.freeze()  # since each tripwire collects
+        lines = trial(None)
+        for line in range(1, min(lines, 20) + 1):
+            trial(line)
+
+    expected = stepped(plain := build(), adam(plain))
+    spawn(rank, 1, timeout=60)

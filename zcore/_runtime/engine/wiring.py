@@ -164,7 +164,7 @@ def build_engine(
     pager = Pager(gate, checks, passes, residency, sweeps, served, pool, is_lossy=bool(sharding.tolerance))
     writer = Writer(gate, sync, pager, editor, residency, stores, meshes, gradients, history, private)
     assignments = Assignments(gate, sync, writer, editor, stores, meshes, gradients, anticipation, inventory)
-    initializer = Initializer(health, sync, writer, stores)
+    initializer = Initializer(gate, health, sync, writer, stores)
     clipper = Clipper(gate, sync, gradients, checks, editor, norms, device)
     backing = EngineBacking(health, passes, pager, writer, assignments, gradients, clipper, initializer, warnings)
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zcore._kernel.errors import ZcoreError
 from zcore._kernel.sharded import ShardedParam
+from zcore._runtime.control.gate import Gate, access
 from zcore._runtime.control.health import Health
 from zcore._runtime.exchange.sync import Sync
 from zcore._runtime.libraries import may_quantize, missing_plugin, weight_format
@@ -70,8 +72,8 @@ class _Waiting(NamedTuple):
 class Initializer:
     """A parameter is sharded when the next one appears, so that the lines that fill it still find plain memory."""
 
-    def __init__(self, health: Health, sync: Sync, writer: Writer, stores: StoreFactory) -> None:
-        self._health, self._sync, self._writer, self._stores = health, sync, writer, stores
+    def __init__(self, gate: Gate, health: Health, sync: Sync, writer: Writer, stores: StoreFactory) -> None:
+        self._gate, self._health, self._sync, self._writer, self._stores = gate, health, sync, writer, stores
         self._waiting: list[_Waiting] = []
         self._count = 0
 
@@ -81,19 +83,20 @@ class Initializer:
             yield
             return
         self._health.check()
-        self._writer.building_thread = threading.get_ident()
         register = torch.nn.modules.module.register_module_parameter_registration_hook
-        hook = register(lambda module, name, parameter: self.note(parameter, backing, module))
-        try:
-            yield
-            self._shard_waiting(backing)
-            self._writer.commit_draft()
-            self._sync.agree("the end of engine.init()")
-        finally:
-            hook.remove()
-            self._writer.building_thread = None
-            self._waiting.clear()
-            self._writer.discard_draft()
+        try:  # with no `finally`, whose own lines an interrupt could skip
+            self._writer.building_thread = threading.get_ident()
+            with register(lambda module, name, parameter: self.note(parameter, backing, module)):
+                yield
+                self._shard_waiting(backing)
+                self._commit_and_meet()
+            self._stop_building()
+        except BaseException as error:
+            if self._health.survives(error):  # a finished model's last write may still be a draft
+                with contextlib.suppress(ZcoreError):  # the engine has stopped
+                    self._writer.commit_draft()
+            self._stop_building()
+            raise
 
     def note(self, parameter: torch.nn.Parameter, backing: Backing, module: torch.nn.Module | None = None) -> None:
         """A parameter has been made."""
@@ -102,6 +105,16 @@ class Initializer:
             # `Module.to` swaps a wrapper's contents, which torch refuses if it has a weak reference.
             reference = (lambda: parameter) if wraps_tensors(parameter) else weakref.ref(parameter)
             self._waiting.append(_Waiting(reference, None if module is None else weakref.ref(module)))
+
+    @access("engine.init()")
+    def _commit_and_meet(self) -> None:
+        self._writer.commit_draft()
+        self._sync.agree("the end of engine.init()")
+
+    def _stop_building(self) -> None:
+        self._writer.building_thread = None
+        self._waiting.clear()
+        self._writer.discard_draft()
 
     def _is_building(self) -> bool:
         return self._writer.building_thread == threading.get_ident()
@@ -128,6 +141,7 @@ class Initializer:
             else:
                 self._shard(parameter, backing)
 
+    @access("engine.init()")
     def _shard(self, parameter: Any, backing: Backing, on_the_host: bool = False) -> None:
         if isinstance(parameter, PagedTensor):  # it is tied
             return

@@ -112,9 +112,9 @@ class Writer:
         return len(self._private) > 0 or not self._sync.all_reach(f"a write to {names}")
 
     def commit_draft(self) -> None:
-        store, self._drafted = self._drafted, None
-        if store is not None and store.whole is not None:
+        if (store := self._drafted) is not None and store.whole is not None:
             self._commit(store, store.whole)
+        self._drafted = None
 
     def discard_draft(self) -> None:
         store, self._drafted = self._drafted, None
