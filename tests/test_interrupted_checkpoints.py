@@ -132,3 +132,20 @@ def test_an_interrupted_load_is_whole_or_undone_or_stops_the_engine(tmp_path, mo
             trial(line)
 
     spawn(rank, 1)
+
+
+def test_load_weights_puts_the_buffers_back_if_it_is_interrupted_before_the_shards_change(tmp_path):
+    def normalized(value):
+        model = torch.nn.BatchNorm1d(8)
+        for tensor in model.state_dict().values():
+            tensor.fill_(value)
+        return model
+
+    def rank():
+        engine, model, _ = prepared(normalized(1))
+        engine.save(tmp_path, model=normalized(2))
+        with pytest.raises(KeyboardInterrupt), Tripwire(1, interrupt, "EngineState.overwrite"):
+            engine.load_weights(model, tmp_path)
+        assert_close(model.state_dict(), normalized(1).state_dict())
+
+    spawn(rank, 1)

@@ -43,11 +43,15 @@ def load_weights(engine: TrainingState, model: torch.nn.Module, path: object, st
             loader = ModelLoader(engine, model, found.tables, f"{place} has another model", streams=True)
             left = loader.check(strict, advice=" To load the rest, give strict=False")
     engine.agree("load_weights", {"the weights": f"{found.identity:x}"}, "Every rank must load the same files.")
+
+    def finish() -> None:
+        undo.pop_all()  # only now, since from here on a failure stops the engine
+        loader.finish()
+
     with contextlib.ExitStack() as undo:
         with engine.all_or_none("load_weights"):
             loader.begin(undo)
-        undo.pop_all()
-    engine.overwrite(loader.finish)
+        engine.overwrite(finish)
     with engine.all_or_none("load_weights"):
         loader.fill_unprepared()
     return left
