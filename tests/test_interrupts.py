@@ -338,3 +338,18 @@ def test_an_interrupt_at_either_end_of_a_transfer_is_given_as_the_reason_why_two
                 optimizer.step()
 
     spawn(rank, 2)
+
+
+def test_no_rank_reads_the_shards_of_two_steps_after_one_was_interrupted_between_the_meeting_and_its_update():
+    def rank(rank):
+        _, model, optimizer = prepared(optimizer=adam, timeout=20)
+        backward(model, 0)
+        wire = Tripwire(1 if rank else None, interrupt, "ShardEditor.keep_for_a_save")
+        with contextlib.suppress(KeyboardInterrupt, ZcoreError), wire:
+            optimizer.step()
+        dist.barrier()
+        with pytest.raises(ZcoreError, match="half-applied"):
+            model.state_dict()
+        dist.barrier()
+
+    spawn(rank, 2)

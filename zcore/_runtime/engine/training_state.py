@@ -169,7 +169,7 @@ class EngineState:
 
     def overwrite(self, work: Callable[[], None]) -> None:
         def jointly() -> None:
-            with self._sync.change("load"), self._publication.updating("engine.load"):
+            with self._sync.change("load", rewrites=True), self._publication.updating("engine.load"):
                 work()
 
         self._gate.run("engine.load", Phase.BUSY, Phase.OPERATION, jointly)

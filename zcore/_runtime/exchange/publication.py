@@ -16,7 +16,7 @@ from collections.abc import Iterator
 import torch
 
 from zcore._kernel.errors import ZcoreError
-from zcore._runtime.messages import reentry
+from zcore._runtime.messages import as_raised, reentry
 
 _FINISHING = 10.0  # seconds that the device gets for the last joint change, once the engine has stopped
 
@@ -58,7 +58,10 @@ class Publication:
             raise
 
     def tear(self, error: BaseException) -> None:
-        self.torn = self.torn or f"A step was left half-applied by {error!r}, so the model cannot be read or saved."
+        cause = as_raised(error)
+        self.torn = self.torn or f"A step was left half-applied by {cause}, so the model cannot be read or saved."
+        with self._changed:
+            self._changed.notify_all()
 
     def require_at_rest(self, doing: str) -> None:
         """For this rank's own reads. Those of other ranks wait for the update to be published."""
@@ -97,7 +100,7 @@ class Publication:
     def serving(self, after: float) -> Iterator[None]:
         """For a thread that answers another rank, which has published this number."""
         with self._changed:
-            if not self._changed.wait_for(lambda: self.number >= after, self._timeout):
+            if not self._changed.wait_for(lambda: self.number >= after or self.torn, self._timeout):
                 raise ZcoreError(f"rank {self._rank} did not finish its last step or write within the timeout.")
         self.require_intact()
         # A stream of its own, because the main one may be held up by a collective that waits for the sender.

@@ -76,8 +76,12 @@ class Sync:
             )
 
     @contextlib.contextmanager
-    def change(self, subject: str, facts: Facts = dict, advice: str = "") -> Iterator[None]:
-        """Change shards jointly: meet all ranks, and let them read the result once the block is done."""
+    def change(self, subject: str, facts: Facts = dict, advice: str = "", rewrites: bool = False) -> Iterator[None]:
+        """Change shards jointly: meet all ranks, and let them read the result once the block is done.
+
+        A step or a load `rewrites` them. The others may do their part as soon as this rank has asked for the meeting.
+        So after an interrupt here the shards do not belong together, even if this rank has changed none.
+        """
         self._passes.end()
         self._private.require_none(subject)
         self._background.finish()
@@ -85,9 +89,17 @@ class Sync:
         self._peers.wait_for_queued()
         self._anticipation.stop()
         with self._peers.lock:
-            self._peers.agree(subject, facts, advice)
-            with self.publishing(subject):
-                yield
+            try:
+                self._peers.agree(subject, facts, advice)
+                with self.publishing(subject):
+                    try:
+                        yield
+                    except BaseException as error:
+                        self._tear_if_left_behind(rewrites, error)  # before the others are told that they may read
+                        raise
+            except BaseException as error:
+                self._tear_if_left_behind(rewrites, error)
+                raise
 
     @contextlib.contextmanager
     def publishing(self, subject: str, transient: bool = False) -> Iterator[None]:
@@ -127,3 +139,7 @@ class Sync:
     def before_leaving(self) -> None:
         """Leaving is a meeting too, which a thread of its own goes to."""
         self._passes.end()
+
+    def _tear_if_left_behind(self, rewrites: bool, error: BaseException) -> None:
+        if rewrites and self.size > 1 and is_interrupt(error):
+            self._publication.tear(error)

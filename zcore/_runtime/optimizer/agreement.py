@@ -107,7 +107,7 @@ class StepAgreement:
         else:
             with (
                 self._placer.interceptor.resting(),  # no mode may leave for good inside joint work
-                self._sync.change(subject, lambda: facts | gradient_facts(weights), SAME_GRADIENTS),
+                self._sync.change(subject, lambda: facts | gradient_facts(weights), SAME_GRADIENTS, rewrites=True),
             ):
                 stepping = [member for member in present if member.weight.grad is not None and not report.overflowed]
                 self._editor.keep_for_a_save(_stores_of(members.optimizer, stepping))
