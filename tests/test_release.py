@@ -163,3 +163,18 @@ def test_a_wrong_model_is_refused_on_every_rank_and_nothing_is_lost():
         assert_close([model.state_dict(), other.state_dict()], [stack().state_dict()] * 2)
 
     spawn(rank, 2)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_an_optimizer_whose_state_is_gone_gives_no_empty_state_dict(optimizer):
+    def rank():
+        with zcore.launch() as engine:
+            (model, released), (_, closed) = (trial(engine, OPTIMIZERS[optimizer]) for _ in range(2))
+            engine.release(model)
+            with pytest.raises(ZcoreError, match="has been released"):
+                released.state_dict()
+            assert closed.state_dict()["state"]
+        with pytest.raises(ZcoreError, match="is closed"):
+            closed.state_dict()
+
+    spawn(rank, 1)

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import torch
 
+from zcore._kernel.errors import ZcoreError
 from zcore._runtime.control.gate import Gate, Phase
 from zcore._runtime.control.observers import Observers
 from zcore._runtime.exchange.publication import Publication
@@ -118,6 +119,9 @@ class Binding:
     def _complete_state_dict(self, optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
         """Turn what torch packed into whole host tensors, with what other ranks hold."""
         self._publication.require_at_rest("state_dict()")
+        shards = [weight.data.shard for weight in map(weight_of, self.members.parameters()) if weight is not None]
+        if shards and all(shard.slot is None for shard in shards):  # its state has gone with them
+            raise ZcoreError(shards[0].gone)
         self._handed_out.check(self)
         if self._shows_shards:
             return
