@@ -340,16 +340,25 @@ def test_an_interrupt_at_either_end_of_a_transfer_is_given_as_the_reason_why_two
     spawn(rank, 2)
 
 
-def test_no_rank_reads_the_shards_of_two_steps_after_one_was_interrupted_between_the_meeting_and_its_update():
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize(("fault", "ranks"), [(interrupt, [1]), (run_out_of_memory, [1]), (run_out_of_memory, [0, 1])])
+def test_no_rank_reads_the_shards_of_two_steps_after_a_fault_between_the_meeting_and_the_update(fault, ranks):
     def rank(rank):
         _, model, optimizer = prepared(optimizer=adam, timeout=20)
         backward(model, 0)
-        wire = Tripwire(1 if rank else None, interrupt, "ShardEditor.keep_for_a_save")
-        with contextlib.suppress(KeyboardInterrupt, ZcoreError), wire:
+        before = model.state_dict()
+        wire = Tripwire(1 if rank in ranks else None, fault, "ShardEditor.keep_for_a_save")
+        with contextlib.suppress(KeyboardInterrupt, torch.OutOfMemoryError, ZcoreError), wire:
             optimizer.step()
         dist.barrier()
-        with pytest.raises(ZcoreError, match="half-applied"):
-            model.state_dict()
+        if len(ranks) == 2:
+            assert_close(model.state_dict(), before, rtol=0, atol=0)
+        else:
+            with pytest.raises(ZcoreError, match="half-applied"):
+                model.state_dict()
         dist.barrier()
 
     spawn(rank, 2)

@@ -35,6 +35,8 @@ class Publication:
         self._updating: str | None = None
         self.torn: str | None = None
         """Why no shard may be read any more."""
+        self.has_missed_a_change = False
+        """Whether a step or a load has failed here. Its shards then go only with those of ranks where it has too."""
 
     def publish(self, number: float) -> None:
         """Announce that this rank has done its part of a meeting."""
@@ -97,12 +99,17 @@ class Publication:
             time.sleep(0.001)
 
     @contextlib.contextmanager
-    def serving(self, after: float) -> Iterator[None]:
+    def serving(self, after: float, has_missed_a_change: bool) -> Iterator[None]:
         """For a thread that answers another rank, which has published this number."""
         with self._changed:
             if not self._changed.wait_for(lambda: self.number >= after or self.torn, self._timeout):
                 raise ZcoreError(f"rank {self._rank} did not finish its last step or write within the timeout.")
         self.require_intact()
+        if has_missed_a_change != self.has_missed_a_change:
+            raise ZcoreError(
+                "A step or a load failed on only some ranks, and was left half-applied. So the model cannot be read or "
+                "saved. Go back to what you last saved."
+            )
         # A stream of its own, because the main one may be held up by a collective that waits for the sender.
         aside = contextlib.nullcontext() if self._serving is None else self.working_on(self._serving, after)
         with aside, torch.no_grad():

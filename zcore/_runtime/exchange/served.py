@@ -99,23 +99,24 @@ class ServedPath:
         self._inbox.clear()
 
     def _call(self, rank: int, verb: str, request: Message, subject: str, **options: Any) -> bytearray:
-        return self._peers.call(rank, verb, request | {"after": self._publication.number}, subject, **options)
+        position = [self._publication.number, self._publication.has_missed_a_change]
+        return self._peers.call(rank, verb, request | {"after": position}, subject, **options)
 
     def _on_read(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         shards = self._catalog.shards
-        with self._publication.serving(request["after"]):
+        with self._publication.serving(*request["after"]):
             if any(key not in shards for key, _ in request["stores"]):
                 raise ZcoreError(f"rank {self._peers.rank} no longer has its part of a tensor that rank {sender} read.")
             return {}, [bytes_of(shards[key].look()[:count]) for key, count in request["stores"]]
 
     def _on_offered(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
         file = io.BytesIO()
-        with self._publication.serving(request["after"]):
+        with self._publication.serving(*request["after"]):
             torch.save(self.offered.get(request["key"], lambda: None)(), file)
         return {}, [file.getbuffer()]
 
     def _on_deliver(self, sender: int, request: Message, data: bytearray) -> tuple[Message, Buffers]:
-        with self._publication.serving(request["after"]):
+        with self._publication.serving(*request["after"]):
             self._accept(sender, request["weight"], torch.frombuffer(data, dtype=getattr(torch, request["dtype"])))
         return {}, ()
 

@@ -80,7 +80,7 @@ class Sync:
         """Change shards jointly: meet all ranks, and let them read the result once the block is done.
 
         A step or a load `rewrites` them. The others may do their part as soon as this rank has asked for the meeting.
-        So after an interrupt here the shards do not belong together, even if this rank has changed none.
+        So after an interrupt, or an error that only some ranks have, the shards may not belong together.
         """
         self._passes.end()
         self._private.require_none(subject)
@@ -94,11 +94,12 @@ class Sync:
                 with self.publishing(subject):
                     try:
                         yield
-                    except BaseException as error:
-                        self._tear_if_left_behind(rewrites, error)  # before the others are told that they may read
+                    except BaseException:
+                        self._publication.has_missed_a_change |= rewrites  # before the others may read
                         raise
             except BaseException as error:
-                self._tear_if_left_behind(rewrites, error)
+                if rewrites and self.size > 1 and is_interrupt(error):
+                    self._publication.tear(error)
                 raise
 
     @contextlib.contextmanager
@@ -139,7 +140,3 @@ class Sync:
     def before_leaving(self) -> None:
         """Leaving is a meeting too, which a thread of its own goes to."""
         self._passes.end()
-
-    def _tear_if_left_behind(self, rewrites: bool, error: BaseException) -> None:
-        if rewrites and self.size > 1 and is_interrupt(error):
-            self._publication.tear(error)
