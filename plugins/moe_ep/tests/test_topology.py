@@ -1,6 +1,7 @@
 """Expert parallelism on real ranks, against plain data parallelism."""
 
 import copy
+import functools
 import itertools
 import re
 import time
@@ -185,6 +186,37 @@ def test_it_composes_with_precision_placement_and_the_disk():
             compare("moe_net_checkpointed", topology=PAIRS, device="sim", **settings)
 
     spawn_on_sim(rank, 4)
+
+
+def test_under_autocast_the_result_is_plain_pytorchs():
+    spawn(lambda: compare(Ordinary, topology=PAIRS, precision="bf16-mixed"), 2)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_under_autocast_a_model_is_prepared_again_and_so_is_its_copy(size):
+    def rank():
+        torch.manual_seed(0)
+        engine = zcore.launch(topology={"name": "expert", "size": size}, precision="bf16-mixed")
+        model, x = Net(), torch.randn(5, 7)
+        with torch.autocast("cpu", torch.bfloat16):
+            expected = model(x)
+        engine.prepare(model)
+        engine.prepare(model, torch.optim.AdamW(model.parameters()))
+        teacher, _ = engine.prepare(copy.deepcopy(model))
+        assert_close([model(x), teacher(x)], [expected, expected])
+
+    spawn(rank, 2)
+
+
+def test_a_forward_that_dividing_would_bypass_is_refused():
+    def rank():
+        model = MoE(2, 2, 4)
+        forward = model.experts.forward
+        model.experts.forward = functools.wraps(forward)(lambda *args: 2 * forward(*args))
+        with pytest.raises(ZcoreError, match="its forward has been replaced"):
+            zcore.launch(topology=PAIRS).prepare(model)
+
+    spawn(rank, 2)
 
 
 def test_experts_with_biases_and_transposed_weights():

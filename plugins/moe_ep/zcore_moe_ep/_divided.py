@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from typing import Any
 
 import torch
@@ -22,10 +23,20 @@ def holds_experts(module: nn.Module) -> bool:
     return isinstance(module, Experts) or all(hasattr(module, name) for name in _FROM_TRANSFORMERS)
 
 
+def has_foreign_forward(module: Any) -> bool:
+    """Whether a `DividedForward` would take the place of code that it does not run."""
+    is_its_own = module.forward == types.MethodType(type(module).forward, module)
+    return not (is_its_own or isinstance(module.forward, DividedForward | _PlainForward))
+
+
+def is_divided(module: nn.Module, team: Team) -> bool:
+    """Its forward may have been wrapped since, as the engine does for autocast."""
+    forward = inspect.unwrap(module.forward)
+    return isinstance(forward, DividedForward) and forward._team is team
+
+
 def obstacle(module: Any) -> str | None:
     """Why a module's experts cannot be divided, if they cannot."""
-    if "forward" in vars(module) and not isinstance(module.forward, DividedForward | _PlainForward):
-        return "its forward has been replaced. Wrap or compile the block around it instead"
     held = {**dict(module.named_buffers()), **dict(module.named_parameters())}
     own = dict(module.named_parameters(recurse=False))
     for name, tensor in held.items():

@@ -6,9 +6,11 @@ from typing import Any
 from torch import nn
 
 from zcore import Mesh, TopologyStrategy, World, ZcoreError
-from zcore_moe_ep._divided import DividedForward, holds_experts, obstacle
+from zcore_moe_ep._divided import DividedForward, has_foreign_forward, holds_experts, is_divided, obstacle
 from zcore_moe_ep._exchange import Team
 from zcore_moe_ep._experts import is_moe_tensor, mark
+
+_REPLACED = "its forward has been replaced. Wrap or compile the block around it instead"
 
 
 class ExpertTopology(TopologyStrategy):
@@ -58,6 +60,7 @@ class ExpertTopology(TopologyStrategy):
                 'fused experts of transformers 5. Use topology "data", or prepare the model with experts first.'
             )
         size, counts = len(self._team.ranks), [module.num_experts for module in layers.values()]
+        undivided = {module for module in layers.values() if size > 1 and not is_divided(module, self._team)}
         for name, module in layers.items():
             if module.num_experts % size:
                 raise ZcoreError(
@@ -65,12 +68,13 @@ class ExpertTopology(TopologyStrategy):
                     f"Use size {_sizes_for(self.world.size, *counts)}, which divide both the experts and the "
                     f"{self.world.size} ranks."
                 )
-            if reason := obstacle(module):
+            is_replaced = module in undivided and has_foreign_forward(module)
+            if reason := _REPLACED if is_replaced else obstacle(module):
                 raise ZcoreError(f'topology "expert": the experts of {name} cannot be divided, because {reason}.')
         for name, module in layers.items():
             for parameter in module.parameters(recurse=False):
                 mark(parameter)
-            if size > 1:
+            if module in undivided:
                 label = f"{name}{f' of model {self._models}' if self._models else ''}"
                 module.forward = DividedForward(module, label, self._team)
 
