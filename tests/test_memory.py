@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import zcore
-from support import prepared, spawn_on_sim, stack, train
+from support import Evicting, prepared, spawn_on_sim, stack, train
 from zcore_zoo import live_bytes, simdevice, spawn
 
 LAYERS, WIDTH = 48, 96
@@ -206,3 +206,21 @@ def test_gradients_do_not_pile_up_whole(twist, stage):
             assert peak_of(loss.backward) <= MODEL / (3 if stage == 3 else 1) + MODEL / 3 + activations + WINDOW
 
     spawn_on_sim(rank, 3)
+
+
+class KeptWhole(Evicting):
+    def place(self, units, budget):
+        return [zcore.UnitPlacement(keep_gathered=True)] * len(units)
+
+
+def test_evicting_whole_weights_on_the_host_gives_their_memory_back():
+    def rank():
+        placement = KeptWhole()
+        _, model, optimizer = prepared(stack(2, 512), placement=placement, unit_size=0, host_memory="4GB")
+        train(model, optimizer, width=512)
+        placement.memory.release()
+        before = live_bytes()
+        placement.memory.evict(0, "gathered", "device")
+        assert before - live_bytes() == 513 * 512 * 4 // 2
+
+    spawn(rank, 2)

@@ -72,12 +72,14 @@ class Rebalancer:
             if role == "weights" and unit.gathering is Gathering.KEPT:
                 self._let_go(unit)
             self._observers.tell("evicted", unit.info, role, tier)
+        self._pool.empty_out()  # or what has left would only wait there for reuse
 
     @access("an eviction")
     def stop_keeping_gradients(self, unit: Unit) -> None:
         """Likewise."""
         unit.keeps_gradients = False
         self._reduction.deliver_held(unit)
+        self._pool.empty_out()
 
     def release(self) -> bool:
         """Let go of weights that linger after their use, or else of a save's copies. Returns whether there were any."""
