@@ -56,6 +56,10 @@ class Slot(abc.ABC):
         """The values in `compact_form`, flat."""
         raise NotImplementedError
 
+    def write_compact(self, data: torch.Tensor) -> None:
+        """Replace the values with what `read_compact` gave. With this, a shard moves between tiers in that form."""
+        raise NotImplementedError
+
     def read_pieces(self) -> Iterator[torch.Tensor]:
         """The values, in `compact_form` if there is one. A slow tier gives short runs, which take little memory."""
         yield self.read() if self.compact_form is None else self.read_compact()

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import zcore
-from support import ROOT, prepared, sgd, spawn_on_strict_sim, stack, train
-from zcore_optim_nvme import _library
+from support import ROOT, Evicting, prepared, sgd, spawn_on_strict_sim, stack, train
+from zcore_optim_nvme import _library, _small_state
 from zcore_optim_nvme._adam import Rule, update_small
 from zcore_optim_nvme._small_state import _AVERAGES, _SQUARES, decode, encode
 from zcore_zoo import conformance, spawn
@@ -120,6 +120,22 @@ def test_a_shard_of_several_pieces_gets_the_same_bits_on_disk_and_moves_a_quarte
         train(model, optimizer, 1, width)
         moved = engine.offload.bytes_read + engine.offload.bytes_written - before
         assert moved / (2 * 2 * 4 * len(ends[0][0])) == pytest.approx(SHARES["8bit"], rel=0.01)
+
+    spawn(rank, 1)
+
+
+@pytest.mark.parametrize("state", ["bf16", "8bit"])
+def test_moments_move_to_the_disk_and_back_without_being_decoded(state, monkeypatch):
+    def rank():
+        offload, placement = {"name": "nvme", "state": state}, Evicting()
+        _, model, optimizer = prepared(stack(), adam, offload=offload, placement=placement)
+        train(model, optimizer)
+        before = optimizer.state_dict()["state"]
+        with monkeypatch.context() as patch:
+            patch.delattr(_small_state, "decode")
+            for tier in ("host", "disk"):
+                placement.memory.evict(0, "optimizer", tier)
+        assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
 
     spawn(rank, 1)
 

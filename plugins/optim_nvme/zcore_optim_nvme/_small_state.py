@@ -63,6 +63,9 @@ class SmallSlot(Slot):
     def read_compact(self) -> Tensor:
         return self.inner.read()
 
+    def write_compact(self, data: Tensor) -> None:
+        self.inner.write(data)
+
     def read_pieces(self) -> Iterator[Tensor]:
         return self.inner.read_pieces()
 

@@ -78,25 +78,32 @@ class Tiers:
     def _move_shard(self, shard: ShardSlot, tier: str) -> None:
         if shard.slot is not None and self._tiers[shard.tier] is not self._tiers[tier]:
             assert shard.info is not None
-            self._fill(shard, shard.info, tier, shard.read(), wait=True)
+            self._fill(shard, shard.info, tier, None, moves=True)
 
     def _fill(
-        self, shard: ShardSlot, info: SlotInfo, tier: str, values: torch.Tensor | None, wait: bool = False
+        self, shard: ShardSlot, info: SlotInfo, tier: str, values: torch.Tensor | None, moves: bool = False
     ) -> None:
-        """The new slot is complete before it takes an old one's place, so a failure or another thread sees no half."""
+        """The new slot is complete before it takes an old one's place, so a failure or another thread sees no half.
+
+        A shard that `moves` keeps the values that it has.
+        """
         inner: list[tuple[Slot, int]] = []
 
         def in_the_tier(part: SlotInfo) -> Slot:
-            made = self._slot(tier, part, None, wait)
+            made = self._slot(tier, part, None, moves)
             inner.append((made, size_of_slot(made, part.nbytes)))
             return made
 
         if (slot := self._wrappers.wrap(info, in_the_tier)) is None:
-            slot = self._slot(tier, info, values, wait)
+            slot = self._slot(tier, info, values := shard.read() if moves else values, moves)
+        elif moves and _takes_compact(slot.resolve(), shard.resolve()):
+            slot.resolve().write_compact(values := shard.resolve().read_compact())
         else:
+            values = shard.read() if moves else values
             slot.write(torch.zeros(info.numel, dtype=info.dtype, device="cpu") if values is None else values)
         if values is not None:
-            self._observers.copied(values.device, self._tiers[tier].device, info.nbytes, info.parameter)
+            size = values.nbytes if moves else info.nbytes
+            self._observers.copied(values.device, self._tiers[tier].device, size, info.parameter)
         shard.nbytes = size_of_slot(slot, sum(size for _, size in inner) if inner else info.nbytes)
         shard.wrapped = [weakref.ref(made) for made, _ in inner if isinstance(made, MemorySlot) and made is not slot]
         shard.replace(slot, tier)
@@ -115,6 +122,12 @@ class Tiers:
         if wait:
             pinned.read()
         return pinned
+
+
+def _takes_compact(new: Slot, old: Slot) -> bool:
+    """Decoding and encoding take several times a shard's room, just when that is short."""
+    can_write = type(new).write_compact is not Slot.write_compact
+    return can_write and old.compact_form is not None and new.compact_form == old.compact_form
 
 
 def describe(
