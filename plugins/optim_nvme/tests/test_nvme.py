@@ -22,7 +22,7 @@ import zcore
 from support import Capacities, prepared, spawn_on_sim, stack, train
 from zcore import ZcoreError
 from zcore_optim_nvme._disk.file import ScratchFile
-from zcore_optim_nvme._disk.queue import BLOCK, Queue
+from zcore_optim_nvme._disk.queue import BLOCK, SMALL, Queue
 from zcore_optim_nvme._disk.tier import DiskSlot, DiskTier
 from zcore_zoo import Case, compare, conformance, live_bytes, model_zoo, spawn
 
@@ -109,6 +109,23 @@ def test_a_transfer_lets_go_of_its_memory_before_it_is_said_to_be_done(tmp_path)
     start.set()
     queue.close()
     assert freed == [True]
+
+
+def test_small_writes_do_not_pile_up_in_front_of_a_slow_disk(tmp_path):
+    queue, may_write = Queue(file := ScratchFile(tmp_path)), threading.Event()
+    file.transfer = lambda *_: may_write.wait()
+
+    def write_many():
+        for _ in range(4 * BLOCK // SMALL):
+            queue.write(queue.take_buffer(SMALL), 0, SMALL)
+
+    (writer := threading.Thread(target=write_many)).start()
+    writer.join(0.3)
+    waiting = queue.bytes_written
+    may_write.set()
+    writer.join()
+    queue.close()
+    assert waiting <= BLOCK and queue.bytes_written == 4 * BLOCK
 
 
 def test_a_per_tensor_optimizers_state_is_on_disk_too():

@@ -18,6 +18,7 @@ BLOCK = 4 << 20
 SMALL = 1 << 16
 _BUFFERS = LIMITS.staging_bytes // BLOCK
 _THREADS = 4
+_MOST_WRITES = BLOCK // SMALL  # that are under way, so that the small ones hold no more than one buffer does
 
 _Request = tuple[torch.Tensor, int, bool, Future[None]]
 
@@ -55,6 +56,9 @@ class Queue:
     def take_buffer(self, size: int = BLOCK) -> torch.Tensor:
         """A small transfer gets memory of its own, so that it does not keep a large one waiting."""
         if size <= SMALL:
+            if len(self._writing) >= _MOST_WRITES:
+                with self._changed:
+                    self._changed.wait_for(lambda: len(self._writing) < _MOST_WRITES)
             return aligned_memory(size)
         with self._changed:
             self._changed.wait_for(lambda: self._idle or not self._writing)
