@@ -250,3 +250,14 @@ def test_the_kernels_of_torchs_attention_layers_stay_inside_host_memory():
         assert peak() <= budget
 
     spawn(rank, 1)
+
+
+def test_a_refusal_does_not_name_a_buffer_that_was_only_written_to():
+    def rank():
+        buffer = torch.empty(1 << 22)
+        _, model, _ = prepared(placement="auto", device_memory="1MB")
+        buffer[:4096].zero_()
+        with pytest.raises(zcore.ZcoreError, match=r"alive: 524.3KB, float32 \[16384, 8\]"):
+            model(torch.ones(16384, 8))
+
+    spawn(rank, 1)

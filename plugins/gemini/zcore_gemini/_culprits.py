@@ -12,6 +12,7 @@ import torch
 import zcore
 from zcore import format_size
 from zcore_gemini import _torch_private as private
+from zcore_gemini._meters import returns_an_operand
 
 _NAMED = 3  # kinds of tensor in one message
 _FEWEST = 1024  # notes that gather before those of dead tensors are thrown out
@@ -65,7 +66,7 @@ class Culprits:
         if type(result) is not torch.Tensor:
             for each in result if isinstance(result, private.SEQUENCES) else ():
                 self.note(op, each)
-        elif result.layout is torch.strided and result.nbytes >= self._smallest and not getattr(op, "is_view", True):
+        elif result.layout is torch.strided and result.nbytes >= self._smallest and _allocates(op):
             self._notes.append((weakref.ref(result.untyped_storage()), result.dtype, _shape_of(result), calling_line()))
             if len(self._notes) > self._most:
                 self._notes = list(self._alive().values())
@@ -79,6 +80,11 @@ class Culprits:
     def _alive(self) -> dict[torch.UntypedStorage, _Note]:
         alive = {storage: note for note in reversed(self._notes) if (storage := note[0]()) is not None}
         return {storage: note for storage, note in alive.items() if storage.device.type == self._type}
+
+
+def _allocates(op: Any) -> bool:
+    """A write in place does not, and it may be to a small part of a large buffer."""
+    return not (getattr(op, "is_view", True) or returns_an_operand(op))
 
 
 def _shape_of(tensor: torch.Tensor) -> torch.Size:

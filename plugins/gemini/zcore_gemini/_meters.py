@@ -84,7 +84,7 @@ class LiveBytes:
         if isinstance(result, torch.Tensor):
             # What torch.from_numpy wraps was there already, and may be a mapped file.
             borrowed = op is torch.ops.aten.lift_fresh.default and not result.untyped_storage().resizable()
-            self.note(result, only_if_known=borrowed or _returns_an_operand(op))
+            self.note(result, only_if_known=borrowed or returns_an_operand(op))
         elif isinstance(result, list | tuple):
             for each in result:
                 self.note_result(op, each)
@@ -115,7 +115,7 @@ class LiveBytes:
 
 
 @functools.cache
-def _returns_an_operand(op: Any) -> bool:
+def returns_an_operand(op: Any) -> bool:
     schema = private.schema_of(op)
     aliases = schema is not None and any(result.alias_info is not None for result in schema.returns)
     return aliases and op is not torch.ops.aten.lift_fresh.default
