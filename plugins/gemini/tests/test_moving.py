@@ -83,6 +83,27 @@ def test_a_tensor_that_is_too_large_for_the_disk_does_not_keep_smaller_ones_from
     spawn(rank, 1)
 
 
+@pytest.mark.needs("zcore-optim-nvme")
+def test_they_make_way_for_the_state_that_the_offload_keeps_on_the_host():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(256, 256), nn.Tanh())))
+
+    def run(model, optimizer):
+        for _ in range(3):
+            (loss := model(torch.linspace(-1, 1, 256 * 256).view(256, 256)).sub(1).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    def rank():
+        model, expected = build(), run(reference := build(), sgd(reference))
+        engine = zcore.launch(placement="auto", device_memory="5MB", offload={"name": "nvme", "fraction": 0.5})
+        assert_close(run(*engine.prepare(model, sgd(model))), expected, rtol=1e-6, atol=0)
+
+    spawn(rank, 1)
+
+
 class Checkpointed(Block):
     reentrant = False
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ class MemoryWatcher(zcore.Watcher):
         self._unplaced = 0  # what the placement has set aside on the device
         self._without_overlap = 0  # what it would set aside if no transfer overlapped computation
         self._with_overlap = 0  # and if all did
-        self._offloaded: Collection[int] = ()  # the units whose update the offload keeps off the device
+        self._offloaded: Mapping[int, str] = {}  # the tier that the offload keeps each unit's state in
         self._room = math.inf  # the most that the device has proved to have for that and the shards
         self._overhead: int | None = None
         self._stops: list[Stop] = []
@@ -115,7 +115,7 @@ class MemoryWatcher(zcore.Watcher):
         device = int(max(device, self._memory.capacities["device"] - self._room))
         if self.evictor.activations is not None:
             # They took what room there was, and can do with less.
-            most = self.gauge.capacity - self._unplaced - self.evictor.immovable()
+            most = self.gauge.capacity - self._unplaced - max(self.evictor.immovable(), self._state_in_memory())
             device = min(device, max(most, self.gauge.overhead))
             self.evictor.shortages += device < needs["device"]  # so a pass that has fitted may not do so again
         return {"device": device, "host": device if self._on_the_host else host}
@@ -285,6 +285,12 @@ class MemoryWatcher(zcore.Watcher):
             for (unit, part), size in sizes.items()
             if part == "weights" or (part in PARTS and unit not in self._offloaded)
         )
+
+    def _state_in_memory(self) -> int:
+        """On the CPU, what the offload keeps on the host. Each placement brings it back there."""
+        tiers = self._memory.capacities if self._on_the_host else []
+        sizes = {key: size for tier in tiers for key, size in self._memory.placed(tier).items()}
+        return sum(sizes.get((unit, "optimizer"), 0) for unit, tier in self._offloaded.items() if tier == "host")
 
     def _next_use(self, unit: int, part: str) -> float:
         return self.route.next_use(unit, part, self._now)
