@@ -7,6 +7,7 @@ import types
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -169,6 +170,8 @@ KERNELS = {
     "pooling": lambda x: functional.avg_pool2d(x.transpose(2, 3), 1),
     "a repeated factor": lambda x: x.view(1, -1).expand(4, -1) @ x.view(-1, 1),
     "a narrow scatter": lambda x: x.view(-1, 64).view(torch.bfloat16).scatter_add(0, *one_row(128)),
+    "all-gather": lambda x: dist.all_gather([torch.empty_like(x)], x),
+    "reduce-scatter": lambda x: dist.reduce_scatter_tensor(torch.empty_like(x), x),
 }
 
 

@@ -21,6 +21,7 @@ _LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"]
 _TAKE_A_MASK = {"masked_fill", "masked_fill_"}
 _SCATTERS = ["scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"]
 _ON_IMAGES = ("_pool", "_pad1d", "_pad2d", "_pad3d", "upsample_")  # parts of their names
+_BUFFERED = ("allgather", "reduce_scatter")  # likewise, of collectives
 _RANKED = 16  # bytes of a value beside its position, while they are put in order
 
 
@@ -46,11 +47,18 @@ def _rule_for(op: Any) -> _Rule | None:
     name = private.name_of(op)
     if op in FUSED_ATTENTION:
         return lambda args, kwargs, results: size_inside(op, args)
+    if getattr(op, "namespace", "") == "c10d" and any(part in str(op) for part in _BUFFERED):
+        return _copied_by_gloo
     if name in _RULES:
         return _RULES[name]
     if name and name not in _TAKE_A_MASK and torch.Tag.pointwise in op.tags:
         return functools.partial(_promoted, name)
     return _laid_out_as_images if any(part in name for part in _ON_IMAGES) else None
+
+
+def _copied_by_gloo(args: Sequence[Any], kwargs: Mapping[str, Any], results: int) -> int:
+    """It works on a copy of the whole tensor, which is the larger of the first two arguments."""
+    return max(sum(each.nbytes for each in private.tensors_in(argument)) for argument in args[:2])
 
 
 def _times_the_input(copies: float) -> _Rule:
