@@ -177,4 +177,23 @@ def test_an_optimizer_whose_state_is_gone_gives_no_empty_state_dict(optimizer):
         with pytest.raises(ZcoreError, match="is closed"):
             closed.state_dict()
 
+    spawn(rank, 2)
+
+
+def test_an_optimizer_gives_what_state_a_release_leaves_it_and_refuses_only_if_it_has_lost_all():
+    def rank():
+        with zcore.launch() as engine:
+            frozen, kept = (engine.prepare(stack(1).requires_grad_(is_trained))[0] for is_trained in (False, True))
+            engine.prepare(model := nn.Sequential(frozen, kept, stack(1)))
+            emptied = torch.optim.Adam([*frozen.parameters(), *model[2].parameters()])
+            partial, stateless = torch.optim.Adam(model.parameters()), torch.optim.SGD(model.parameters())
+            backward(model, 0)
+            for optimizer in (emptied, partial, stateless):
+                optimizer.step()
+            engine.release(model)
+            with pytest.raises(ZcoreError, match="has been released"):
+                emptied.state_dict()
+            assert list(partial.state_dict()["state"]) == [2, 3]
+        assert stateless.state_dict() == torch.optim.SGD(stack(3).parameters()).state_dict()
+
     spawn(rank, 1)

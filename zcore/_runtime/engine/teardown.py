@@ -14,6 +14,7 @@ from zcore._runtime.exchange.history import History
 from zcore._runtime.exchange.publication import Publication
 from zcore._runtime.exchange.residency import Residency
 from zcore._runtime.exchange.sync import Sync
+from zcore._runtime.messages import CLOSED, RELEASED
 from zcore._runtime.model.calls import units_of
 from zcore._runtime.model.models import PreparedModels
 from zcore._runtime.optimizer.optimizers import Optimizers
@@ -54,7 +55,7 @@ class Releaser:
         facts = {"the model": self._models.by_model[model].name}
         with self._sync.change("release", facts, "Release the same on every rank."):
             self._models.forget(model)
-            self._drop.all_but_shards({weight for unit in unused for weight in unit.weights})
+            self._drop.all_but_shards({weight for unit in unused for weight in unit.weights}, RELEASED)
             for unit in [unit for unit in self._inventory.units if unit in unused]:
                 self._free_shards(unit)
             self._inventory.remove(unused)
@@ -78,11 +79,11 @@ class Dropper:
     _handed_out: HandedOut
     _optimizers: Optimizers
 
-    def all_but_shards(self, weights: Collection[Weight]) -> None:
+    def all_but_shards(self, weights: Collection[Weight], why: str) -> None:
         """Their whole values, gradients and optimizer state."""
         self._residency.clear()
         self._handed_out.copies.clear()
-        self._optimizers.forget(weights)
+        self._optimizers.forget(weights, why)
         for weight in weights:
             weight.drop_memory()
 
@@ -103,7 +104,7 @@ class Closer:
         self._peers.start_leaving()
         self._peers.finish_leaving()
         self._peers.stop.close()
-        self._drop.all_but_shards(set(self._inventory.weights))
+        self._drop.all_but_shards(set(self._inventory.weights), CLOSED)
 
     def raise_failures(self) -> None:
         """Those of plugins and of a save, that have not been raised yet."""

@@ -1,7 +1,7 @@
 """Stands in for one optimizer's `step`, `state_dict` and `load_state_dict`."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
@@ -16,6 +16,7 @@ from zcore._runtime.model.state_dict import StateDicts
 from zcore._runtime.optimizer.members import Members
 from zcore._runtime.optimizer.snapshots import own_copy_on_host, snapshot
 from zcore._runtime.optimizer.updater import Call, Updater
+from zcore._runtime.storage.units import Weight
 from zcore._runtime.tensor.paged import plain, weight_of
 from zcore._runtime.training.handed_out import HandedOut
 from zcore._torch.instances import wraps_tensors
@@ -44,6 +45,7 @@ class Binding:
     _stepping: bool = attrs.field(default=False, init=False)
     _shows_shards: bool = attrs.field(default=False, init=False)
     _unchecked_steps: int = attrs.field(default=_STATELESS_STEPS, init=False)
+    _why_state_is_gone: str | None = attrs.field(default=None, init=False)
 
     def install(self) -> None:
         with self._sync.indivisible(f"the preparation of {self.members.name}"):
@@ -92,6 +94,17 @@ class Binding:
         finally:
             self._shows_shards = False
 
+    def forget(self, weights: Collection[Weight], why: str) -> None:
+        """Drop these weights' state. If that leaves none, `state_dict()` is an error that says why."""
+        state, members = self.members.optimizer.state, self.members.all()
+        gone = [member for member in members if member.weight in weights]
+        if any(state.get(member.parameter) or member.weight.owner is not None for member in gone):
+            self._why_state_is_gone = why
+        if len(gone) == len(members):
+            state.clear()  # LBFGS and the like keep theirs under one parameter, or none
+        for weight in weights:
+            self.updater.forget(weight)
+
     def begin_load(self, state_dict: dict[str, Any]) -> None:
         self._handed_out.accept(self)
         self.updater.load(state_dict)
@@ -119,9 +132,6 @@ class Binding:
     def _complete_state_dict(self, optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
         """Turn what torch packed into whole host tensors, with what other ranks hold."""
         self._publication.require_at_rest("state_dict()")
-        shards = [weight.data.shard for weight in map(weight_of, self.members.parameters()) if weight is not None]
-        if shards and all(shard.slot is None for shard in shards):  # its state has gone with them
-            raise ZcoreError(shards[0].gone)
         self._handed_out.check(self)
         if self._shows_shards:
             return
@@ -129,6 +139,8 @@ class Binding:
         for number, weight in zip(numbers, map(weight_of, self.members.parameters()), strict=True):
             if weight is not None and (state := self.updater.state_elsewhere(weight)):
                 packed["state"][number] = state
+        if self._why_state_is_gone is not None and not any(packed["state"].values()):
+            raise ZcoreError(self._why_state_is_gone)
         self._state_dicts.require_room(tree_leaves(packed["state"]))
         packed["state"] = snapshot(dict(packed["state"]), optimizer, self._hand_out)
 

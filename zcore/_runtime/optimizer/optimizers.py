@@ -54,13 +54,10 @@ class Optimizers:
     def owns(self, weight: Weight) -> bool:
         return self._inventory.owns(weight.unit)
 
-    def forget(self, weights: Collection[Weight]) -> None:
+    def forget(self, weights: Collection[Weight], why: str) -> None:
         """Drop the state of weights that have been released."""
         for binding in self._bindings:
-            if all(member.weight in weights for member in binding.members.all()):
-                binding.members.optimizer.state.clear()  # LBFGS and the like keep theirs under one parameter, or none
-            for weight in weights:
-                binding.updater.forget(weight)
+            binding.forget(weights, why)
 
     def _new_binding(self, optimizer: torch.optim.Optimizer) -> Binding:
         self._check(optimizer)
