@@ -38,6 +38,12 @@ def test_small_tensors_of_a_dtype_share_one_message(monkeypatch):
     spawn(rank, 2)
 
 
+def test_only_the_strategy_itself_says_that_a_lone_rank_makes_no_copies():
+    subclass = type("Subclass", (BucketTensorShardStrategy,), {})
+    strategies = BucketTensorShardStrategy(), BucketTensorShardStrategy(always_send=True), subclass()
+    assert [each.copies_when_alone for each in strategies] == [False, True, True]
+
+
 def test_bf16_sums_are_rounded_once():
     def rank(rank):
         tensor = ShardedTensor(torch.full((3,), 256.0 if rank == 0 else 1.0, dtype=torch.bfloat16))

@@ -26,8 +26,13 @@ class BucketTensorShardStrategy(ShardingStrategy):
         for name, value in {"shared_memory": shared_memory, "always_send": always_send}.items():
             if not isinstance(value, bool):
                 raise ZcoreError(f'sharding "bucket": {name}={value!r} is not valid. Use true or false.')
-        self._may_share = shared_memory
-        self._always_sends = self.copies_when_alone = always_send
+        self._may_share, self._always_sends = shared_memory, always_send
+        self.copies_when_alone |= always_send
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """A subclass may make copies of its own, unless it says otherwise."""
+        super().__init_subclass__(**options)
+        cls.copies_when_alone = vars(cls).get("copies_when_alone", True)
 
     @functools.cached_property
     def _hosts(self) -> dict[str, Host | None]:
