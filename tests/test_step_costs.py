@@ -112,6 +112,17 @@ def test_a_lone_rank_keeps_a_large_gradient_where_autograd_made_it_unless_that_m
     spawn(rank, 1)
 
 
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (1, {"stage": 1}), (2, {"host_memory": "8GB"})], ids=str)
+def test_a_gradient_of_zeros_with_no_memory_is_given_some(ranks, settings):
+    def rank():
+        _, model, _ = prepared(nn.Linear(256, 256), **settings)
+        for _ in range(2):
+            model.weight.sgn().sum().backward()
+        assert not model.weight.grad.any()
+
+    spawn(rank, ranks)
+
+
 def test_the_small_trained_weights_of_a_frozen_model_are_updated_in_one_call():
     class Counting(torch.optim.SGD):
         zcore_update, calls = "elementwise", 0

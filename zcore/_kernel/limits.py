@@ -22,7 +22,10 @@ class Limits:
     idle_buffers: int = 2
     """On the host, buffers that wait for reuse may raise the peak by this many of the largest."""
     bucketed_bytes: int = 1 << 18
-    """Smaller tensors travel in one buffer. From this size on, packing costs more than one more message."""
+    """Smaller tensors travel in one buffer. From this size on, packing costs more than one more message.
+
+    It is also the least size at which a lone rank may keep a gradient with no copy.
+    """
     staging_bytes: int = 64 << 20
     """The host memory through which a disk is read and written. An update on the host copies through no more."""
 

@@ -39,7 +39,8 @@ NAMES = {
         EmbeddingBackward0._saved_indices EmbeddingBackward0._raw_saved_indices EmbeddingBackward0._saved_padding_idx
     """,
     "torch.Tensor": """
-        _backward_hooks _lazy_clone _make_subclass _make_wrapper_subclass _neg_view _post_accumulate_grad_hooks _version
+        _backward_hooks _is_zerotensor _lazy_clone _make_subclass _make_wrapper_subclass _neg_view
+        _post_accumulate_grad_hooks _version
     """,
     "torch.UntypedStorage": "_cdata",
     "torch.autograd": """

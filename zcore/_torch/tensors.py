@@ -77,6 +77,13 @@ def with_flags_of(tensor: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
     return view._neg_view() if tensor.is_neg() else view
 
 
+def densified(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd may give a sparse gradient, or zeros that have no memory, as for `sgn`."""
+    if tensor.layout is not torch.strided:
+        return tensor.to_dense()
+    return tensor.clone() if tensor._is_zerotensor() else tensor
+
+
 def memory_is_shared(tensor: torch.Tensor) -> bool:
     """Whether any other tensor is a view of the same storage."""
     return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the storage object itself

@@ -32,7 +32,7 @@ from zcore._runtime.storage.stores import Contents
 from zcore._runtime.storage.units import Inventory, Unit, Weight
 from zcore._torch.autograd import in_backward
 from zcore._torch.modes import unobserved
-from zcore._torch.tensors import memory_is_shared
+from zcore._torch.tensors import densified, memory_is_shared
 
 
 @attrs.define(eq=False)
@@ -85,7 +85,7 @@ class Reduction:
         self.unsettled = True
         self._touched.add(weight.index)
         with unobserved():
-            gradient, layout = gradient if gradient.layout is torch.strided else gradient.to_dense(), data.part.layout
+            gradient, layout = densified(gradient), data.part.layout
             if gradient.shape != layout.shape:
                 self._served.deliver(weight.index, data, data.layout.flatten(gradient))
                 return
@@ -272,7 +272,8 @@ class Reduction:
             return in_transit(flat, flat.numel(), is_sharded=False)
         flat = flat.detach()  # as in `_take_unreduced`
         tensor = in_transit(flat, flat.numel(), is_sharded=False)
-        tensor.is_disposable = flat.nbytes == flat.untyped_storage().nbytes() and not memory_is_shared(flat)
+        fills_its_memory = type(flat) is torch.Tensor and flat.nbytes == flat.untyped_storage().nbytes()
+        tensor.is_disposable = fills_its_memory and not memory_is_shared(flat)
         return tensor
 
     def _take_unreduced(self, weight: Weight, device: torch.device) -> torch.Tensor:
