@@ -94,12 +94,15 @@ class Tiers:
             inner.append((made, size_of_slot(made, part.nbytes)))
             return made
 
-        if (slot := self._wrappers.wrap(info, in_the_tier)) is None:
-            slot = self._slot(tier, info, values := shard.read() if moves else values, moves)
-        elif moves and _takes_compact(slot.resolve(), shard.resolve()):
-            slot.resolve().write_compact(values := shard.resolve().read_compact())
+        slot = self._wrappers.wrap(info, in_the_tier)
+        is_compact = moves and slot is not None and _takes_compact(slot.resolve(), shard.resolve())
+        if moves:
+            values = shard.resolve().read_compact() if is_compact else shard.read()
+        if slot is None:
+            slot = self._slot(tier, info, values, moves)
+        elif is_compact and values is not None:
+            slot.resolve().write_compact(values)
         else:
-            values = shard.read() if moves else values
             slot.write(torch.zeros(info.numel, dtype=info.dtype, device="cpu") if values is None else values)
         if values is not None:
             size = values.nbytes if moves else info.nbytes
