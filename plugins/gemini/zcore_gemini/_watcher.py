@@ -278,8 +278,7 @@ class MemoryWatcher(zcore.Watcher):
 
     def _wanted(self) -> int:
         """The bytes that the placement would take of a device with room to spare, for shards and their transfers."""
-        tiers = self._memory.capacities if self._evicts else ["device"]
-        sizes = {key: size for tier in tiers for key, size in self._memory.placed(tier).items()}
+        sizes = self._placed_anywhere() if self._evicts else self._memory.placed("device")
         return self._with_overlap + sum(
             size
             for (unit, part), size in sizes.items()
@@ -288,9 +287,11 @@ class MemoryWatcher(zcore.Watcher):
 
     def _state_in_memory(self) -> int:
         """On the CPU, what the offload keeps on the host. Each placement brings it back there."""
-        tiers = self._memory.capacities if self._on_the_host else []
-        sizes = {key: size for tier in tiers for key, size in self._memory.placed(tier).items()}
+        sizes = self._placed_anywhere() if self._on_the_host else {}
         return sum(sizes.get((unit, "optimizer"), 0) for unit, tier in self._offloaded.items() if tier == "host")
+
+    def _placed_anywhere(self) -> Mapping[tuple[int, str], int]:
+        return {key: size for tier in self._memory.capacities for key, size in self._memory.placed(tier).items()}
 
     def _next_use(self, unit: int, part: str) -> float:
         return self.route.next_use(unit, part, self._now)

@@ -270,7 +270,7 @@ class Reduction:
         flat = self._take_unreduced(weight, self._device)
         if flat.nbytes < LIMITS.bucketed_bytes or len(weight.unit.mesh.part.row) > 1:
             return in_transit(flat, flat.numel(), is_sharded=False)
-        flat = flat.detach()  # as in `_take_unreduced`
+        flat = flat.detach()  # or its own base would count as another user
         tensor = in_transit(flat, flat.numel(), is_sharded=False)
         fills_its_memory = type(flat) is torch.Tensor and flat.nbytes == flat.untyped_storage().nbytes()
         tensor.is_disposable = fills_its_memory and not memory_is_shared(flat)

@@ -190,12 +190,13 @@ class _Replay:
             ledger.briefly("device", "whole gradients", numel * travel * (held != numel * travel))
             ledger.add("device", "whole gradients", numel * travel - held)
         shard, alone = sum(_shard(numel, ranks) for numel in numels), LIMITS.bucketed_bytes
-        padded = sum(_shard(numel, ranks) * ranks for numel in numels if numel % ranks and numel * travel >= alone)
-        # On gloo the other ranks' parts arrive side by side, and are summed afterwards.
-        parts = max(ranks - 1, 1) if self._job.device == "cpu" else 1
-        buffers = _packed([(numel, travel) for numel in numels], ranks) + (padded + shard * parts) * travel
         if ranks == 1:  # a large gradient is its own shard, and the bucket is that of the small ones
             buffers = sum(numel * travel for numel in numels if numel * travel < alone)
+        else:
+            padded = sum(_shard(numel, ranks) * ranks for numel in numels if numel % ranks and numel * travel >= alone)
+            # On gloo the other ranks' parts arrive side by side, and are summed afterwards.
+            parts = ranks - 1 if self._job.device == "cpu" else 1
+            buffers = _packed([(numel, travel) for numel in numels], ranks) + (padded + shard * parts) * travel
         ledger.add("device", "transfers", buffers)
         ledger.received += shard * travel * (ranks - 1)
 

@@ -56,9 +56,8 @@ class Queue:
     def take_buffer(self, size: int = BLOCK) -> torch.Tensor:
         """A small transfer gets memory of its own, so that it does not keep a large one waiting."""
         if size <= SMALL:
-            if len(self._writing) >= _MOST_WRITES:
-                with self._changed:
-                    self._changed.wait_for(lambda: len(self._writing) < _MOST_WRITES)
+            with self._changed:
+                self._changed.wait_for(lambda: len(self._writing) < _MOST_WRITES)
             return aligned_memory(size)
         with self._changed:
             self._changed.wait_for(lambda: self._idle or not self._writing)
